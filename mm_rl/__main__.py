@@ -1,0 +1,3 @@
+from mm_rl.cli.main import main
+
+main()

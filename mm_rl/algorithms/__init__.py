@@ -1,0 +1,1 @@
+"""Advantages, losses, KL and the group filter, as pure functions. Internal."""

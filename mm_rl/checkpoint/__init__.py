@@ -1,0 +1,1 @@
+"""Weights on disk: conversion, save and resume. Internal."""

@@ -1,0 +1,35 @@
+"""The `mm-rl` command. Each subcommand imports its heavy parts when it runs, so that help is quick."""
+
+import importlib
+import sys
+
+import typer
+
+from mm_rl.errors import InputError, RunError
+from mm_rl.reporting.terminal import printable
+
+app = typer.Typer(
+    help="Megatron-native reinforcement learning for vision-language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for name in ("setup", "demo", "train", "plan", "convert", "data", "score", "eval", "report"):
+    try:
+        app.command(name)(importlib.import_module(f"mm_rl.cli.{name}").command)
+    except ModuleNotFoundError:
+        continue
+
+
+@app.callback()
+def _group() -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="mm-rl")
+    except (InputError, RunError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,1 @@
+"""Ray placement, and the worker that holds the trainer and the engine. Internal."""

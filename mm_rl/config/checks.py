@@ -1,0 +1,62 @@
+"""Contradictions between keys. Those that need the model's sizes are in `planning.layout`."""
+
+from collections.abc import Iterator
+
+from mm_rl.config.schema import Config
+from mm_rl.errors import InputError
+
+
+def check_config(config: Config) -> None:
+    problems = [*_layout(config), *_lengths(config), *_learning(config)]
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def _layout(config: Config) -> Iterator[str]:
+    layout = config.layout
+    ranks = f"rl_config.actor_resource.num_npus ({layout.ranks}) must be a multiple of"
+    if layout.ranks % (layout.tp * layout.pp):
+        yield f"{ranks} tensor_model_parallel_size x pipeline_model_parallel_size ({layout.tp} x {layout.pp})."
+    if layout.ranks % layout.engine_tp:
+        yield f"{ranks} generate_config.infer_tensor_parallel_size ({layout.engine_tp})."
+
+
+def _lengths(config: Config) -> Iterator[str]:
+    longest = f"max_prompt_length + max_tokens ({config.longest_sample})"
+    if (config.engine.max_length or config.longest_sample) < config.longest_sample:
+        yield f"generate_config.max_model_len ({config.engine.max_length}) must be at least {longest}."
+    if config.batch.token_budgets:
+        for field in ("update_tokens", "logprob_tokens", *(["reference_tokens"] if config.loss.kl_weight else [])):
+            if (budget := getattr(config.batch, field)) < config.longest_sample:
+                yield f"{config.batch.key_of(field)} ({budget}) must be at least {longest}."
+    reward, limit = config.reward, config.sampling.max_tokens
+    if reward.overlong_enabled and reward.overlong_limit not in (None, limit):
+        yield f"rl_config.rollout_max_tokens ({reward.overlong_limit}) must equal sampling_config.max_tokens ({limit})."
+    if reward.overlong_enabled and reward.overlong_buffer >= limit:
+        yield f"rl_config.overlong_buffer ({reward.overlong_buffer}) must be below sampling_config.max_tokens ({limit})."
+    data = config.data
+    if data.min_pixels and data.max_pixels and data.min_pixels > data.max_pixels:
+        yield f"rl_config.min_pixels ({data.min_pixels}) must not exceed max_pixels ({data.max_pixels})."
+
+
+def _learning(config: Config) -> Iterator[str]:
+    reward, loss, optimizer = config.reward, config.loss, config.optimizer
+    if not (config.model.weights or config.model.tokenizer):
+        yield "The recipe names no model. Set actor_config.load to an HF folder, a hub name or a Megatron folder."
+    if config.groups_per_step > config.groups_per_iteration:
+        yield (
+            f"rl_config.mini_batch_size ({config.groups_per_step}) must not exceed the {config.groups_per_iteration} "
+            "prompts of an iteration (filter_groups_train_batch_size, or global_batch_size)."
+        )
+    if reward.weights is not None and len(reward.weights) != len(reward.verifiers):
+        yield f"rl_config.verifier_weight needs one weight for each of the {len(reward.verifiers)} verifier_function."
+    if config.filter.enabled and config.filter_verifier not in reward.verifiers:
+        yield f"rl_config.filter_groups_metric ({config.filter_verifier}) must be one of {list(reward.verifiers)}."
+    if loss.clip_higher and loss.clip_low > loss.clip_high:
+        yield f"rl_config.clip_ratio_low ({loss.clip_low}) must not exceed clip_ratio_high ({loss.clip_high})."
+    if optimizer.decay != "constant" and optimizer.min_lr > optimizer.lr:
+        yield f"actor_config.min_lr ({optimizer.min_lr}) must not exceed lr ({optimizer.lr})."
+    if len({file.weight is None for file in config.data.files}) > 1:
+        yield "megatron_training.data_path gives a weight to some files only. Give one to all, or to none."
+    if "valid" in config.data.validation_sets and config.data.split_shares[1]:
+        yield "The rows held out by megatron_training.split are named `valid`. Give val_data_path another name."

@@ -1,0 +1,74 @@
+"""Recipe keys that are accepted without acting, and values that are refused."""
+
+from typing import Any
+
+from mm_rl.config.schema import ACTOR, GENERATE, MEGATRON, RL, SAMPLING, Config
+
+
+def _all(section: str, names: str, reason: str) -> dict[str, str]:
+    return {section + name: reason for name in names.split()}
+
+
+ALWAYS_INERT = {
+    **_all(MEGATRON, "model tokenizer_type", "a label"),
+    **_all(
+        MEGATRON,
+        "normalization swiglu position_embedding_type use_mcore_models init_method_std attention_softmax_in_fp32",
+        "architecture: the HF config decides it",
+    ),
+    **_all(
+        MEGATRON,
+        "use_flash_attn use_fused_rmsnorm use_fused_swiglu use_fused_rotary_pos_emb no_masked_softmax_fusion "
+        "no_gradient_accumulation_fusion",
+        "kernel: the platform chooses its kernels",
+    ),
+    MEGATRON + "distributed_backend": "transport: the platform's own collective back end is used",
+    MEGATRON + "dataset_additional_keys": "transport: a group carries all that it needs",
+    **_all(
+        RL,
+        "reward_dispatch_size adv_dispatch_size actor_rollout_dispatch_size actor_update_dispatch_size "
+        "actor_logprob_dispatch_size",
+        "transport: whole groups travel by reference",
+    ),
+    **_all(RL, "blocking guarantee_order", "transport: a colocated run always takes its turns in order"),
+    **_all(RL, "gamma lam", "feature off: only `gae` uses it"),
+    **_all(SAMPLING, "logprobs detokenize", "transport: the engine always returns ids and their log-probs"),
+}
+
+# Keys with one supported value, and what to tell those who ask for another.
+ONLY_VALUE: dict[str, tuple[Any, str]] = {
+    MEGATRON + "stage": ("ray_dapo", "only DAPO is implemented"),
+    MEGATRON + "attention_dropout": (0, "dropout would make the trainer's policy differ from the engine's"),
+    MEGATRON + "hidden_dropout": (0, "dropout would make the trainer's policy differ from the engine's"),
+    RL + "adv_estimator": ("group_norm", "there is no critic"),
+    RL + "kl_ctrl_type": ("fixed", "the KL weight is constant"),
+    RL + "rule_reward": (True, "there is no reward model"),
+    RL + "use_integrated_worker": (True, "trainer and engine share each device"),
+    GENERATE + "infer_pipeline_parallel_size": (1, "the engine has no pipeline stages"),
+    GENERATE + "infer_expert_parallel_size": (1, "no supported model has experts"),
+}
+
+
+def keys_without_effect(config: Config) -> dict[str, str]:
+    """The given keys that change nothing in this recipe, each with its reason."""
+    reasons = dict(ALWAYS_INERT)
+    budgets = "update_max_packing_token_size actor_max_packing_token_size ref_max_packing_token_size"
+    filter_keys = " ".join(f"filter_groups_{name}" for name in ("metric", "min_spread", "train_batch_size"))
+    filter_keys += " filter_groups_max_batches filter_groups_streaming"
+    overlong_keys = "rollout_max_tokens overlong_buffer overlong_buffer_penalty_factor"
+    for off, section, names, switch in (
+        (not config.batch.token_budgets, RL, budgets, "use_dynamic_bsz is false"),
+        (config.batch.token_budgets, ACTOR, "micro_batch_size", "use_dynamic_bsz is true"),
+        (not config.loss.kl_weight, RL, "kl_penalty kl_ctrl_type ref_max_packing_token_size", "init_kl_coef is 0"),
+        (config.loss.clip_higher, RL, "clip_ratio", "clip_higher_enable is true"),
+        (not config.loss.clip_higher, RL, "clip_ratio_low clip_ratio_high", "clip_higher_enable is false"),
+        (not config.filter.enabled, RL, filter_keys, "filter_groups_enable is false"),
+        (not config.reward.overlong_enabled, RL, overlong_keys, "overlong_buffer_enable is false"),
+        (config.data.multimodal, MEGATRON, "seq_length", "it cuts prompts only when is_multimodal is false"),
+        (config.optimizer.decay == "constant", ACTOR, "min_lr", "lr_decay_style is constant"),
+        (config.layout.tp == 1, MEGATRON, "sequence_parallel", "tensor_model_parallel_size is 1"),
+        (config.model.recompute != "full", ACTOR, "recompute_method recompute_num_layers", "recompute is not full"),
+    ):
+        if off:
+            reasons |= _all(section, names, f"feature off: {switch}")
+    return {name: reasons[name] for name in config.given if name in reasons}

@@ -1,0 +1,161 @@
+"""From a recipe file and `a.b=c` overrides to a checked `Config`, and back to YAML."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from mm_rl.config.checks import check_config
+from mm_rl.config.files import read_mapping
+from mm_rl.config.inert import ALWAYS_INERT, ONLY_VALUE
+from mm_rl.config.model_file import read_model_file
+from mm_rl.config.schema import ACTOR, GROUPS, MEGATRON, SETTING_KEYS, Config
+from mm_rl.errors import InputError
+
+KEYS = (*SETTING_KEYS, *ALWAYS_INERT, *ONLY_VALUE)
+_SECTIONS = {name.rpartition(".")[0] for name in KEYS} - {""}
+
+
+def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
+    """Read a recipe, apply `a.b=c` overrides and check the result. Raises `InputError`."""
+    return build_config(read_mapping(os.fspath(path), "recipe"), overrides, origin=os.fspath(path))
+
+
+def build_config(recipe: Mapping[str, Any], overrides: Iterable[str] = (), origin: str = "the recipe") -> Config:
+    given = _flatten(recipe, origin)
+    for override in overrides:
+        given |= _parse_override(override, given)
+    given = _resolve_references(given, origin)
+    _refuse_unsupported(given)
+
+    values = {name: value for name, value in given.items() if value is not None}
+    if "model" in values:
+        values = _with_model_file(values, given)
+    groups, problems = {}, []
+    for name, group in GROUPS.items():
+        try:
+            groups[name] = group.model_validate(values, by_name=False)
+        except ValidationError as error:
+            problems += [
+                f"{'.'.join(map(str, item['loc']))} is {item['input']!r}: {item['msg'].removeprefix('Value error, ')}."
+                for item in error.errors()
+            ]
+    if problems:
+        raise InputError("\n".join(problems))
+    config = Config.model_validate({**groups, "given": given})
+    check_config(config)
+    return config
+
+
+def resolved_recipe(config: Config) -> dict[str, Any]:
+    """Every key with its value, nested as in a recipe file."""
+    return _nest({**config.given, **config.by_key()})
+
+
+def recipe_yaml(config: Config) -> str:
+    """The resolved recipe as text that loads to the same settings."""
+
+    def literal(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: literal(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [literal(item) for item in value]
+        return value.replace("${", "\\${") if isinstance(value, str) else value
+
+    return OmegaConf.to_yaml(literal(resolved_recipe(config)))
+
+
+def _canonical(name: str) -> str:
+    """MindSpeed merges two sections, so each of their keys may stand in either."""
+    for section, other in ((MEGATRON, ACTOR), (ACTOR, MEGATRON)):
+        if name.startswith(section) and other + name.removeprefix(section) in KEYS:
+            return other + name.removeprefix(section)
+    return name
+
+
+def _flatten(tree: Mapping[str, Any], origin: str, prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    # actor_config comes last, because it wins over megatron_training.
+    for name in sorted(tree, key=lambda name: f"{name}." == ACTOR):
+        dotted, value = _canonical(f"{prefix}{name}"), tree[name]
+        if dotted in KEYS:
+            flat[dotted] = value
+        elif dotted not in _SECTIONS:
+            raise InputError(f"Unknown key {dotted} in {origin}. Did you mean {_nearest(dotted)}?")
+        elif isinstance(value, Mapping):
+            flat |= _flatten(value, origin, dotted + ".")
+        elif value is not None:
+            raise InputError(f"{dotted} in {origin} is a section: give it `key: value` lines, not {value!r}.")
+    return flat
+
+
+def _nearest(name: str) -> str:
+    def likeness(known: str) -> float:
+        leaves = difflib.SequenceMatcher(None, name.lower().rpartition(".")[2], known.rpartition(".")[2])
+        return leaves.ratio() + difflib.SequenceMatcher(None, name.lower(), known).ratio() / 2
+
+    return max((*KEYS, *sorted(_SECTIONS)), key=likeness)
+
+
+def _parse_override(override: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    name, equals, text = override.lstrip("+").partition("=")
+    if not equals:
+        raise InputError(f"The override {override!r} has no value. Write it as section.key=value.")
+    try:
+        value = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index,call-overload]
+    except (yaml.YAMLError, OmegaConfBaseException):
+        raise InputError(f"The value of the override {override!r} is not valid YAML. Put it in quotes.") from None
+    parent, _, entry = name.rpartition(".")
+    parent = _canonical(parent)
+    if parent in _MAP_KEYS:
+        current = given.get(parent)
+        return {parent: {**(current if isinstance(current, dict) else {}), entry: value}}
+    return _flatten({name: value}, "the overrides")
+
+
+_MAP_KEYS = {
+    field.alias for group in GROUPS.values() for field in group.model_fields.values() if isinstance(field.default, dict)
+}
+
+
+def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for name, value in flat.items():
+        *sections, leaf = name.split(".")
+        node = tree
+        for section in sections:
+            node = node.setdefault(section, {})
+        node[leaf] = value
+    return tree
+
+
+def _resolve_references(given: dict[str, Any], origin: str) -> dict[str, Any]:
+    tree = _nest(given)
+    merged = tree.get(MEGATRON[:-1], {}) | tree.get(ACTOR[:-1], {})
+    tree[MEGATRON[:-1]] = tree[ACTOR[:-1]] = merged
+    try:
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key} in {origin} has no value: {str(error).splitlines()[0]}") from None
+    flat = _flatten(resolved, origin)
+    return {name: flat[name] for name in given}
+
+
+def _refuse_unsupported(given: Mapping[str, Any]) -> None:
+    for name, (supported, reason) in ONLY_VALUE.items():
+        if given.get(name) not in (None, supported):
+            raise InputError(f"{name}: {given[name]} is not supported: {reason}. Set it to {supported}.")
+
+
+def _with_model_file(values: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = read_model_file(str(values["model"])).defaults
+    # A model file's split is for its own number of stages; any other number gets the even split.
+    split = defaults.get(ACTOR + "pipeline_num_layers")
+    if isinstance(split, list) and len(split) != values.get(ACTOR + "pipeline_model_parallel_size", 1):
+        del defaults[ACTOR + "pipeline_num_layers"]
+    return {name: value for name, value in defaults.items() if name not in given and value is not None} | values

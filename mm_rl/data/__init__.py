@@ -1,0 +1,1 @@
+"""Rows, prompts, images, groups, the sampler and packing. Internal."""

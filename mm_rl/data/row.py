@@ -1,0 +1,33 @@
+"""A data row in the one form that training reads, whatever file it came from."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+IMAGE_MARKER = "<image>"
+
+ImageSource = Path | bytes
+"""An image that is not decoded yet: its file, or that file's content."""
+
+
+@dataclass(frozen=True)
+class Row:
+    origin: str
+    """File and row, for messages."""
+    messages: list[dict[str, str]]
+    """`role` and `content` each. Together the contents hold one `IMAGE_MARKER` per image, in order."""
+    answer: Any
+    """Text, or a list or object of JSON values."""
+    images: tuple[ImageSource, ...] = ()
+    data_source: str = ""
+    extra_info: dict[str, Any] = field(default_factory=dict)
+    prompt_ids: list[int] | None = None
+    """The finished prompt, where the file holds token ids; no chat template is applied to it."""
+
+
+class Rows(Protocol):
+    """Random access to rows. Reading a bad one raises `RowError`. Safe to read from several threads."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Row: ...

@@ -1,0 +1,1 @@
+"""A tiny model and a picture task that need no download. Internal."""

@@ -1,0 +1,1 @@
+"""Shared layers, and a folder per family with its weight map. Internal."""

@@ -1,0 +1,1 @@
+"""Everything that depends on the device. Internal."""

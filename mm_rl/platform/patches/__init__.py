@@ -1,0 +1,1 @@
+"""Named patches to dependencies; docs/architecture.md lists them. Internal."""

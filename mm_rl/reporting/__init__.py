@@ -1,0 +1,1 @@
+"""Metrics, console, report and trackers. Internal."""

@@ -1,0 +1,1 @@
+"""Verifiers, shaping and the grading pool. Internal."""

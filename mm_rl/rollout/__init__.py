@@ -1,0 +1,1 @@
+"""The vLLM side: the engine and its weight sync. Internal."""

@@ -1,0 +1,1 @@
+"""The Megatron side: actor, reference, optimizer and offload. Internal."""
