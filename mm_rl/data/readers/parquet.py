@@ -1,0 +1,83 @@
+"""Parquet, decoded page by page whatever the size of its row groups."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mm_rl.data.limits import MAX_ROW_BYTES, ROW_TOO_LARGE
+from mm_rl.data.readers.spool import Blob, Spool, refusal
+from mm_rl.errors import InputError, RowError
+
+_BLOB_BYTES = 2**16
+_BATCH_BYTES = 2**22
+_BATCH_ROWS = 64
+
+
+class ParquetRecords:
+    def __init__(self, path: Path) -> None:
+        self._spool = Spool(path, lambda: _blobs(path))
+
+    def __len__(self) -> int:
+        return len(self._spool)
+
+    def read(self, index: int) -> tuple[str, Any]:
+        origin, content, place = self._spool.read(index)
+        return origin, arrow_cells(pa.ipc.open_stream(content).read_next_batch().slice(place, 1), origin)
+
+
+def arrow_cells(row: pa.RecordBatch | pa.Table, origin: str) -> dict[str, Any]:
+    try:
+        for index, field in enumerate(row.schema):
+            # Widened directly, a 32-bit 0.1 would become the label 0.10000000149011612.
+            if pa.types.is_float32(field.type):
+                row = row.set_column(index, field.name, row.column(index).cast(pa.string()).cast(pa.float64()))
+        return dict(row.to_pylist(maps_as_pydicts="strict")[0])
+    except (pa.ArrowException, ValueError, KeyError, OverflowError) as error:
+        raise RowError(f"{origin}: a cell cannot be read ({error}). Correct it, or remove the row.") from None
+
+
+def _blobs(path: Path) -> Iterator[Blob]:
+    with path.open("rb") as handle:
+        try:
+            # Without these two settings a whole row group is read into memory first.
+            file = pq.ParquetFile(handle, buffer_size=2**20, pre_buffer=False)
+            for number in range(file.num_row_groups):
+                group = file.metadata.row_group(number)
+                row_bytes = group.total_byte_size // max(group.num_rows, 1) + 1
+                if row_bytes > MAX_ROW_BYTES:
+                    yield refusal(ROW_TOO_LARGE)._replace(rows=group.num_rows)
+                    continue
+                rows = min(_BATCH_ROWS, _BATCH_BYTES // row_bytes + 1)
+                for batch in file.iter_batches(rows, row_groups=[number], use_threads=False):
+                    yield from _split(_plain(batch))
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            raise InputError(
+                f"{path} cannot be read as Parquet ({str(error).strip()}). Download or export it again; "
+                "if it is a Git LFS pointer, run git lfs pull."
+            ) from None
+    pa.default_memory_pool().release_unused()
+
+
+def _plain(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Without what every slice would repeat: the file's metadata and the dictionaries of categorical columns."""
+    columns = [
+        column.dictionary_decode() if pa.types.is_dictionary(column.type) else column for column in batch.columns
+    ]
+    return pa.RecordBatch.from_arrays(columns, names=batch.schema.names)
+
+
+def _split(batch: pa.RecordBatch) -> Iterator[Blob]:
+    size, half = batch.nbytes, batch.num_rows // 2
+    if half and size > _BLOB_BYTES:
+        yield from _split(batch.slice(0, half))
+        yield from _split(batch.slice(half))
+    elif size > MAX_ROW_BYTES:
+        yield refusal(ROW_TOO_LARGE)
+    else:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+        yield Blob(sink.getvalue().to_pybytes(), rows=batch.num_rows)
