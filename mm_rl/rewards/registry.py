@@ -1,0 +1,66 @@
+"""Checking a recipe's verifiers before a run starts."""
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+
+from mm_rl.config.schema import RewardSettings
+from mm_rl.errors import InputError, RunError
+from mm_rl.rewards.catalog import BUILT_IN
+from mm_rl.rewards.process import GradingProcess
+from mm_rl.rewards.routing import ROUTER, reachable, resolve
+from mm_rl.rewards.user_function import split_name
+
+_LEFT_OUT = {"acc": "MindSpeed's `acc` is not supported; `acc_for_dapo` and `math_17k_acc` grade the same answers"}
+
+
+def check_verifiers(settings: RewardSettings, data_sources: Iterable[str] = ()) -> None:
+    """Raises InputError unless every verifier loads and each of these data sources has one."""
+    check_names(settings)
+    if ROUTER in settings.verifiers:
+        unrouted = sorted({source for source in data_sources if not resolve(ROUTER, source, settings.routes)})
+        if unrouted:
+            raise InputError(
+                f"{ROUTER} has no verifier for the data_source {', '.join(map(repr, unrouted[:10]))}. "
+                f"Add a route to {settings.key_of('routes')}; the pattern '*' matches every source."
+            )
+    if functions := [name for name in reachable(settings.verifiers, settings.routes) if split_name(name)]:
+        # In a process of its own, so that what the user's files import or change stays out of the trainer.
+        process = GradingProcess(Path.cwd())
+        try:
+            process.load(functions)
+        except RunError as error:
+            raise InputError(f"{error} Fix what the file does when imported.") from None
+        finally:
+            process.stop()
+
+
+def check_names(settings: RewardSettings) -> None:
+    """The checks that run none of the user's code."""
+    verifiers_key, routes_key = settings.key_of("verifiers"), settings.key_of("routes")
+    if settings.weights is not None and len(settings.weights) != len(settings.verifiers):
+        raise InputError(f"{settings.key_of('weights')} needs one weight for each name in {verifiers_key}.")
+    for name in settings.verifiers:
+        if settings.verifiers.count(name) > 1:
+            raise InputError(f"{verifiers_key} lists {name!r} twice. List it once, with the sum of the weights.")
+        if name != ROUTER:
+            _check_name(name, verifiers_key)
+    if settings.routes and ROUTER not in settings.verifiers:
+        raise InputError(f"{routes_key} is used only by the verifier {ROUTER}. Add that to {verifiers_key}.")
+    for pattern, name in settings.routes.items():
+        if name == ROUTER:
+            raise InputError(f"{routes_key}: {pattern!r} routes to {ROUTER} itself. Name the verifier that grades it.")
+        _check_name(name, f"{routes_key}[{pattern!r}]")
+
+
+def _check_name(name: str, key: str) -> None:
+    if target := split_name(name):
+        if not target[0].is_file():
+            raise InputError(f"{key}: there is no file {target[0].absolute()}. Paths start at the working directory.")
+    elif name in _LEFT_OUT:
+        raise InputError(f"{key}: {_LEFT_OUT[name]}.")
+    elif name not in BUILT_IN:
+        known = [*BUILT_IN, ROUTER]
+        nearest = difflib.get_close_matches(name.lower(), known, n=1)
+        cure = f"Did you mean {nearest[0]!r}?" if nearest else f"Use `file.py:function` or one of {', '.join(known)}."
+        raise InputError(f"{key}: there is no verifier {name!r}. {cure}")

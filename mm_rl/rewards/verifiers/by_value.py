@@ -1,0 +1,47 @@
+"""Verifiers that grade a mathematical answer by its value."""
+
+from typing import Any
+
+from mm_rl.rewards.equality import same_value
+from mm_rl.rewards.extraction import final_answer, last_box
+from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.references import references
+from mm_rl.rewards.verifier import Verdict
+from mm_rl.rewards.verifiers.formats import thinks_then_answers_in_box, thinks_then_boxes
+
+
+def acc_for_dapo(attempt: Attempt) -> Verdict:
+    return Verdict.of(_accepted(final_answer(attempt.response), attempt.answer), wrong_score=-1.0)
+
+
+def boxed_correct(attempt: Attempt) -> Verdict:
+    return Verdict.of(_accepted(_boxed(attempt.response), attempt.answer, lowest_terms=True))
+
+
+def geo3k(attempt: Attempt) -> Verdict:
+    correct = boxed_correct(attempt).correct
+    return Verdict(0.9 * correct + 0.1 * thinks_then_boxes(attempt.response), correct)
+
+
+def base_acc(attempt: Attempt) -> Verdict:
+    return Verdict.of(thinks_then_answers_in_box(attempt.response) and boxed_correct(attempt).correct)
+
+
+def math_verify_reward(attempt: Attempt) -> Verdict:
+    response = attempt.response
+    return Verdict.of(thinks_then_answers_in_box(response) and _accepted(_boxed(response), attempt.answer))
+
+
+def math_agent(attempt: Attempt) -> Verdict:
+    return Verdict.of(_accepted(_boxed(attempt.response.rpartition("</think>")[2]), attempt.answer))
+
+
+def _boxed(text: str) -> str | None:
+    box = last_box(text)
+    return box.text if box else None
+
+
+def _accepted(given: str | None, answer: Any, lowest_terms: bool = False) -> bool:
+    # Some data sets give a worked solution in place of the answer.
+    wanted = [final_answer(text) or text.rpartition("####")[2] for text in references(answer)]
+    return given is not None and any(same_value(given, text, lowest_terms=lowest_terms) for text in wanted)

@@ -1,0 +1,15 @@
+"""Grading small models, which answer ` 4.` whatever format the prompt asks for."""
+
+import reprlib
+
+from mm_rl.rewards import numerals
+from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.references import references
+from mm_rl.rewards.verifier import Verdict
+
+
+def first_number(attempt: Attempt) -> Verdict:
+    wanted = [numerals.first_number(text) for text in references(attempt.answer)]
+    if None in wanted:
+        raise ValueError(f"the row's answer {reprlib.repr(attempt.answer)} holds no number")
+    return Verdict.of(numerals.first_number(attempt.response) in wanted)

@@ -1,0 +1,95 @@
+"""Intersection over union for grounding. A row's boxes are in the pixels of its image file."""
+
+import json
+import math
+import reprlib
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from mm_rl.rewards.boxes import Box, find_boxes
+from mm_rl.rewards.extraction import reply
+from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.verifier import Verdict
+
+_BOX_KEYS = ("bbox_2d", "bbox", "box", "boxes", "bboxes", "objects")
+_CORNERS = ("x1", "y1", "x2", "y2")
+_HIT = 0.5
+
+
+def box_iou(attempt: Attempt) -> Verdict:
+    """For models that answer in the pixels of the resized image, as Qwen2.5-VL does."""
+    if not attempt.resized_image_sizes:
+        return _judge(attempt, 1.0, 1.0)
+    width, height = _size(attempt, attempt.image_sizes)
+    seen_width, seen_height = _size(attempt, attempt.resized_image_sizes)
+    return _judge(attempt, width / seen_width, height / seen_height)
+
+
+def box_iou_1000(attempt: Attempt) -> Verdict:
+    """For models that answer in thousandths of the image's sides."""
+    width, height = _size(attempt, attempt.image_sizes)
+    return _judge(attempt, width / 1000, height / 1000)
+
+
+def _size(attempt: Attempt, sizes: tuple[tuple[int, int], ...]) -> tuple[int, int]:
+    index = attempt.extra_info.get("image_index") or 0
+    if not 0 <= index < len(sizes):
+        raise ValueError(f"the boxes are on image {index}, but the row has the sizes of {len(sizes)} images")
+    return sizes[index]
+
+
+def _judge(attempt: Attempt, x_scale: float, y_scale: float) -> Verdict:
+    wanted = _reference_boxes(attempt.answer)
+    written = find_boxes(reply(attempt.raw_response or attempt.response))
+    given = [(x1 * x_scale, y1 * y_scale, x2 * x_scale, y2 * y_scale) for x1, y1, x2, y2 in written]
+    # Dividing by the greater count makes a spare box cost as much as a missing one.
+    count = max(len(given), len(wanted))
+    if count == 0:
+        return Verdict.of(True)
+    overlaps = _pair_off(given, wanted)
+    return Verdict(sum(overlaps) / count, sum(overlap >= _HIT for overlap in overlaps) == count)
+
+
+def _pair_off(given: list[Box], wanted: list[Box]) -> list[float]:
+    """The overlaps of one-to-one pairs, taking the best remaining pair each time."""
+    pairs = sorted(((_iou(a, b), i, j) for i, a in enumerate(given) for j, b in enumerate(wanted)), reverse=True)
+    used_given, used_wanted, overlaps = set(), set(), []
+    for overlap, i, j in pairs:
+        if i not in used_given and j not in used_wanted:
+            used_given.add(i)
+            used_wanted.add(j)
+            overlaps.append(overlap)
+    return overlaps
+
+
+def _iou(a: Box, b: Box) -> float:
+    width, height = min(a[2], b[2]) - max(a[0], b[0]), min(a[3], b[3]) - max(a[1], b[1])
+    if width <= 0 or height <= 0:
+        return 0.0
+    return width * height / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - width * height)
+
+
+def _reference_boxes(answer: Any) -> list[Box]:
+    if hasattr(answer, "tolist"):
+        answer = answer.tolist()
+    if isinstance(answer, str):
+        try:
+            return _reference_boxes(json.loads(answer))
+        except json.JSONDecodeError:
+            if boxes := find_boxes(answer):
+                return _reference_boxes(boxes)
+    elif isinstance(answer, Mapping):
+        if all(corner in answer for corner in _CORNERS):
+            return _reference_boxes([answer[corner] for corner in _CORNERS])
+        for key in _BOX_KEYS:
+            if answer.get(key) is not None:
+                return _reference_boxes(answer[key])
+    elif isinstance(answer, list | tuple):
+        if not any(isinstance(item, Real) for item in answer):
+            return [box for item in answer for box in _reference_boxes(item)]
+        if len(answer) == 4 and all(isinstance(item, Real) and math.isfinite(item) for item in answer):
+            x1, y1, x2, y2 = map(float, answer)
+            if x1 < x2 and y1 < y2:
+                return [(x1, y1, x2, y2)]
+    raise ValueError(f"the row's answer has {reprlib.repr(answer)} for a box [x1, y1, x2, y2] with x1 < x2 and y1 < y2")

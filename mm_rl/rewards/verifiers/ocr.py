@@ -1,0 +1,41 @@
+"""Edit distance for transcriptions."""
+
+import unicodedata
+
+from mm_rl.rewards.extraction import reply
+from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.references import references
+from mm_rl.rewards.verifier import Verdict
+
+
+def edit_similarity(attempt: Attempt) -> Verdict:
+    given = _normalize(reply(attempt.response))
+    wanted = [_normalize(text) for text in references(attempt.answer, allow_empty=True)]
+    score = max(1 - edit_distance(given, text) / max(len(given), len(text), 1) for text in wanted)
+    return Verdict(score, given in wanted)
+
+
+def edit_distance(a: str, b: str) -> int:
+    """Levenshtein distance by Myers' bit vectors: a page takes milliseconds, where the table takes seconds."""
+    if len(a) > len(b):
+        a, b = b, a
+    if not a:
+        return len(b)
+    places: dict[str, int] = {}
+    for index, character in enumerate(a):
+        places[character] = places.get(character, 0) | 1 << index
+    # Bit i says whether the table's column rises or falls by one from row i to row i + 1.
+    mask = (1 << len(a)) - 1
+    rises, falls = mask, 0
+    for character in b:
+        same = places.get(character, 0) | falls
+        diagonal = (((same & rises) + rises) ^ rises) | same
+        row_rises = (falls | ~(diagonal | rises)) << 1 | 1
+        row_falls = (rises & diagonal) << 1
+        rises = (row_falls | ~(diagonal | row_rises)) & mask
+        falls = row_rises & diagonal & mask
+    return len(b) + rises.bit_count() - falls.bit_count()
+
+
+def _normalize(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
