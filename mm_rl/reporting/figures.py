@@ -1,0 +1,207 @@
+"""What the report shows of the metrics: headline figures, charts, time by phase and a table of sources."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mm_rl.reporting.plot import Plot, plot
+from mm_rl.reporting.units import duration, number, percent
+
+MAX_CURVES = 8
+MAX_SOURCES = 50
+RECENT = 10
+# Also false for NaN. Beyond it, sums and ranges of values would overflow.
+_LARGEST = 1e100
+
+Series = dict[str, list[tuple[int, float]]]
+Show = Callable[[float], str]
+
+
+def _gibibytes(size: float) -> str:
+    return number(size / 2**30)
+
+
+@dataclass(frozen=True)
+class _Panel:
+    title: str
+    curves: dict[str, str]
+    """Label by metric name. A `*` in the name matches anything, and fills the `*` in the label."""
+    show: Show = number
+    from_zero: bool = True
+
+
+_PHASES = {
+    "timing/rollout": "rollout",
+    "timing/update": "update",
+    "timing/old_log_p": "old log-probs",
+    "timing/ref_log_p": "reference log-probs",
+    "timing/resharding_to_infer": "to the engine",
+    "timing/resharding_to_train": "to the trainer",
+    "timing/adv": "advantages",
+    "timing/validation": "validation",
+}
+_SECTIONS = {
+    "Learning": [
+        _Panel("Accuracy", {"train/accuracy": "training", "val/accuracy": "validation"}, percent),
+        _Panel(
+            "Reward",
+            {"reward/mean": "all groups", "val/reward": "validation", "dapo/score/mean": "kept groups"},
+            from_zero=False,
+        ),
+        _Panel("Response length in tokens", {"response_length/mean": "mean", "response_length/max": "longest"}),
+        _Panel(
+            "Groups kept and filtered",
+            {
+                "filter/kept": "kept",
+                "filter/all_wrong": "all wrong",
+                "filter/all_right": "all right",
+                "filter/all_equal": "all equal",
+                "filter/surplus": "surplus",
+            },
+        ),
+        _Panel("Entropy", {"actor/entropy": "per token"}),
+        _Panel(
+            "Log-prob gap between engine and trainer",
+            {"rollout/logprob_gap_mean": "mean", "rollout/logprob_gap_max": "largest"},
+        ),
+    ],
+    "Data and grading": [
+        _Panel("Score by verifier", {"*_rewards/mean": "*"}, from_zero=False),
+        _Panel("Further reward figures", {"reward/extra/*": "*"}, from_zero=False),
+        _Panel("Grading failures", {"reward/timeouts": "time-outs", "reward/errors": "errors"}),
+        _Panel("Responses cut at the length limit", {"response_length/clip_ratio": "share"}, percent),
+        _Panel("Prompt length in tokens", {"prompt_length/mean": "mean", "prompt_length/max": "longest"}),
+        _Panel("Rows left out", {"data/bad_rows": "unreadable", "data/dropped_rows": "too long"}),
+        _Panel("Training accuracy by source", {"source/*/accuracy": "*"}, percent),
+        _Panel("Keep rate", {"filter/keep_rate": "all sources", "source/*/keep_rate": "*"}, percent),
+        _Panel("Validation accuracy by source", {"val/source/*/accuracy": "*"}, percent),
+        _Panel("Validation accuracy by set", {"val/set/*/accuracy": "*"}, percent),
+    ],
+    "Optimization": [
+        _Panel("Policy loss", {"actor/pg_loss": "loss"}, from_zero=False),
+        _Panel("Gradient norm", {"actor/grad_norm": "before clipping"}),
+        _Panel("Tokens clipped", {"actor/pg_clipfrac": "share"}, percent),
+        _Panel("KL divergence", {"actor/ppo_kl": "from the old policy", "actor/kl_loss": "from the reference"}),
+        _Panel("Learning rate", {"actor/lr": "rate"}),
+        _Panel(
+            "Skipped steps and stale samples",
+            {"train/skipped_steps": "skipped steps", "rollout/stale_samples": "stale samples"},
+        ),
+    ],
+    "Speed": [
+        _Panel("Seconds by phase", _PHASES),
+        _Panel("Tokens per second per device", {"e2e_tps": "overall", "update_tps": "update", "vllm_tps": "rollout"}),
+        _Panel("Model FLOPs utilization", {"perf/mfu": "MFU"}, percent),
+        _Panel("Peak memory in GiB", {"memory/*": "*"}, _gibibytes),
+    ],
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    legend: list[tuple[str, str]]
+    """Each curve's label and latest value."""
+    left_out: int
+    plot: Plot
+
+
+def by_name(lines: Sequence[Mapping[str, Any]]) -> Series:
+    """Each metric's finite values, with their iterations."""
+    series: Series = defaultdict(list)
+    for line in lines:
+        iteration = line["iteration"]
+        for name, value in line.items():
+            if type(value) in (float, int) and -_LARGEST < value < _LARGEST:
+                series[name].append((iteration, value))
+    return dict(series)
+
+
+def headlines(series: Series) -> list[tuple[str, str, str]]:
+    """Label, latest value and a remark for the figures at the top."""
+    cards = []
+    if points := series.get("val/accuracy"):
+        at, best = max(points, key=lambda point: point[1])
+        remark = f"from {percent(points[0][1])}, best {percent(best)} at {at:,}"
+        cards.append(("Validation accuracy", percent(points[-1][1]), remark))
+    for name, label, show in (
+        ("train/accuracy", "Training accuracy", percent),
+        ("reward/mean", "Reward", number),
+        ("response_length/mean", "Response length", number),
+        ("e2e_tps", "Tokens/s per device", number),
+    ):
+        if points := series.get(name):
+            cards.append((label, show(points[-1][1]), f"from {show(points[0][1])}"))
+    if points := series.get("timing/all"):
+        seconds = _total(series, "timing/all")
+        remark = f"{duration(seconds / len(points))} per iteration"
+        cards.append(("Time", duration(seconds + _total(series, "timing/validation")), remark))
+    return cards
+
+
+def grading_failures(series: Series) -> tuple[int, int]:
+    """The run's time-outs and errors."""
+    return round(_total(series, "reward/timeouts")), round(_total(series, "reward/errors"))
+
+
+def sections(series: Series) -> dict[str, list[Chart]]:
+    """The charts that have data, by section."""
+    charts = {
+        title: [chart for panel in panels if (chart := _chart(panel, series))] for title, panels in _SECTIONS.items()
+    }
+    return {title: found for title, found in charts.items() if found}
+
+
+def time_by_phase(series: Series) -> list[tuple[str, float, float]]:
+    """Label, seconds over the whole run and share, in the order of the chart's curves."""
+    seconds = {label: _total(series, name) for name, label in _PHASES.items() if name in series}
+    rest = _total(series, "timing/all") + _total(series, "timing/validation") - sum(seconds.values())
+    if rest > 1e-3:
+        seconds["other"] = rest
+    whole = sum(seconds.values())
+    return [(label, part, part / whole) for label, part in seconds.items()] if whole > 0 else []
+
+
+def sources(series: Series) -> list[tuple[str, list[float | None]]]:
+    """Each source with its first and recent training accuracy, recent keep rate, and first and last validation."""
+    names = {*_matches("source/*/accuracy", series).values(), *_matches("val/source/*/accuracy", series).values()}
+    rows = []
+    for name in sorted(names):
+        accuracy, kept = series.get(f"source/{name}/accuracy", []), series.get(f"source/{name}/keep_rate", [])
+        validation = series.get(f"val/source/{name}/accuracy", [])
+        # A short run's first and recent iterations must not be the same ones.
+        count = max(1, min(RECENT, len(accuracy) // 2))
+        parts = (accuracy[:count], accuracy[-count:], kept[-count:], validation[:1], validation[-1:])
+        rows.append((name, [sum(value for _, value in part) / len(part) if part else None for part in parts]))
+    return rows
+
+
+def _chart(panel: _Panel, series: Series) -> Chart | None:
+    curves = [
+        (label.replace("*", part), series[name])
+        for pattern, label in panel.curves.items()
+        for name, part in _matches(pattern, series).items()
+    ]
+    if not curves:
+        return None
+    shown = curves[:MAX_CURVES]
+    span = series["iteration"][0][0], series["iteration"][-1][0]
+    label = (lambda share: f"{number(100 * share)}%") if panel.show is percent else panel.show
+    return Chart(
+        panel.title,
+        [(name, panel.show(points[-1][1])) for name, points in shown],
+        len(curves) - len(shown),
+        plot([points for _, points in shown], span, label, panel.from_zero),
+    )
+
+
+def _matches(pattern: str, series: Series) -> dict[str, str]:
+    """What `*` stands for in each metric name that fits the pattern."""
+    expression = re.compile(re.escape(pattern).replace(r"\*", "(.*)"), re.DOTALL)
+    return {name: "".join(match.groups()) for name in sorted(series) if (match := expression.fullmatch(name))}
+
+
+def _total(series: Series, name: str) -> float:
+    return sum(value for _, value in series.get(name, ()))

@@ -1,0 +1,90 @@
+"""The sample groups that the report shows: a bounded choice from early, middle and latest iterations."""
+
+import json
+import math
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+
+from mm_rl.reporting.rollouts import StoredGroup, StoredImage, StoredSample, read_rollouts, rollout_files
+from mm_rl.rewards.boxes import find_boxes
+
+MAX_GROUPS = 4
+MAX_SAMPLES = 6
+MAX_IMAGES = 4
+MAX_BOXES = 20
+MAX_CHARACTERS = 4000
+
+Rectangle = tuple[float, float, float, float]
+"""Left, top, width and height in the image's original pixels."""
+
+
+@dataclass(frozen=True)
+class ShownGroup:
+    group: StoredGroup
+    answer: str
+    images: list[StoredImage]
+    answer_boxes: list[Rectangle]
+    samples: list[tuple[StoredSample, list[Rectangle]]]
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    iteration: int
+    groups: list[ShownGroup]
+    problem: str = ""
+
+
+def stages(folder: Path) -> list[Stage]:
+    files = list(rollout_files(folder).items())
+    if not files:
+        return []
+    # Where there are too few files for three stages, the later entries win.
+    names = {len(files) // 2: "Middle", 0: "Early", len(files) - 1: "Latest"}
+    return [_stage(name, *files[index]) for index, name in sorted(names.items())]
+
+
+def shorten(text: str, limit: int = MAX_CHARACTERS) -> str:
+    """The text without its middle, since a response's answer comes at its end."""
+    half = limit // 2
+    if len(text) <= limit:
+        return text
+    return f"{text[:half]} [… {len(text) - 2 * half:,} characters left out …] {text[-half:]}"
+
+
+def _stage(name: str, iteration: int, path: Path) -> Stage:
+    try:
+        groups = read_rollouts(path)
+    except (OSError, ValueError, RecursionError) as error:
+        reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+        return Stage(name, iteration, [], f"{path.name} cannot be read: {reason}")
+    return Stage(name, iteration, [_shown(group) for group in groups[:MAX_GROUPS]])
+
+
+def _shown(group: StoredGroup) -> ShownGroup:
+    answer = group.answer if isinstance(group.answer, str) else json.dumps(group.answer, ensure_ascii=False)
+    images = [image for image in group.images[:MAX_IMAGES] if image.thumbnail]
+    samples = _both_kinds(group.samples)
+    if not images:
+        return ShownGroup(group, answer, [], [], [(sample, []) for sample in samples])
+    # A box names no image, so it goes on the first.
+    (width, height), (seen_width, seen_height) = images[0].size, images[0].resized_size
+    drawn = [(sample, _rectangles(sample.response, width / seen_width, height / seen_height)) for sample in samples]
+    return ShownGroup(group, answer, images, _rectangles(answer, 1, 1), drawn)
+
+
+def _both_kinds(samples: list[StoredSample]) -> list[StoredSample]:
+    """Right, wrong and ungraded responses in turn, so that a rare kind is not cut off."""
+    kinds: list[list[StoredSample]] = [[], [], []]
+    for sample in samples:
+        kinds[2 if sample.failure else 0 if sample.correct else 1].append(sample)
+    return [sample for turn in zip_longest(*kinds) for sample in turn if sample][:MAX_SAMPLES]
+
+
+def _rectangles(text: str, x_scale: float, y_scale: float) -> list[Rectangle]:
+    rectangles = (
+        (min(x1, x2) * x_scale, min(y1, y2) * y_scale, abs(x2 - x1) * x_scale, abs(y2 - y1) * y_scale)
+        for x1, y1, x2, y2 in find_boxes(text)[:MAX_BOXES]
+    )
+    return [rectangle for rectangle in rectangles if all(map(math.isfinite, rectangle))]

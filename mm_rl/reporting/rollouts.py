@@ -1,0 +1,150 @@
+"""The files in `rollouts/`: a few groups of each iteration, with thumbnails of their images."""
+
+import base64
+import io
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from pydantic import BaseModel, Field, PositiveInt
+
+from mm_rl.reporting.atomic import write_atomically
+
+FOLDER = "rollouts"
+FORMAT_VERSION = 1
+THUMBNAIL_SIDE = 448
+THUMBNAILS_PER_GROUP = 8
+_NAME = re.compile(r"iter_([0-9]{7,})\.json")
+
+
+@dataclass(frozen=True)
+class LoggedSample:
+    response: str
+    """With its special tokens."""
+    length: int
+    score: float
+    reward: float
+    correct: bool
+    failure: str | None
+
+
+@dataclass(frozen=True)
+class LoggedGroup:
+    origin: str
+    data_source: str
+    prompt: str
+    answer: Any
+    kept: bool
+    images: list[Image.Image]
+    """At their original size."""
+    resized_sizes: list[tuple[int, int]]
+    """(width, height) of each image as the model saw it."""
+    samples: list[LoggedSample]
+
+
+class StoredImage(BaseModel):
+    size: tuple[PositiveInt, PositiveInt]
+    resized_size: tuple[PositiveInt, PositiveInt]
+    # The report puts this in a link, so a run folder from elsewhere must not be able to name an address.
+    thumbnail: str | None = Field(pattern=r"^data:image/(png|jpeg);base64,[A-Za-z0-9+/=]+$")
+
+
+class StoredSample(BaseModel):
+    response: str
+    length: int
+    score: float | None
+    reward: float | None
+    correct: bool
+    failure: str | None
+
+
+class StoredGroup(BaseModel):
+    origin: str
+    data_source: str
+    prompt: str
+    answer: Any
+    kept: bool
+    images: list[StoredImage]
+    samples: list[StoredSample]
+
+
+def rollout_files(run_folder: Path) -> dict[int, Path]:
+    """The run's rollout files by iteration, in order."""
+    folder = run_folder / FOLDER
+    paths = folder.iterdir() if folder.is_dir() else ()
+    return dict(sorted((int(match[1]), path) for path in paths if (match := _NAME.fullmatch(path.name))))
+
+
+def write_rollouts(run_folder: Path, iteration: int, groups: Sequence[LoggedGroup]) -> None:
+    record = {"format_version": FORMAT_VERSION, "iteration": iteration, "groups": [_stored(group) for group in groups]}
+    text = json.dumps(_strict(record), ensure_ascii=False, allow_nan=False, indent=1)
+    (run_folder / FOLDER).mkdir(exist_ok=True)
+    write_atomically(run_folder / FOLDER / f"iter_{iteration:07d}.json", text.encode(errors="replace"))
+
+
+def read_rollouts(path: Path) -> list[StoredGroup]:
+    """Raises ValueError where the file is damaged or of another format."""
+    record = json.loads(path.read_bytes())
+    if not isinstance(record, dict) or not isinstance(record.get("groups"), list):
+        raise ValueError("it has no list of groups")
+    if record.get("format_version") != FORMAT_VERSION:
+        raise ValueError(f"its format_version is not {FORMAT_VERSION}")
+    return [StoredGroup.model_validate(group) for group in record["groups"]]
+
+
+def _stored(group: LoggedGroup) -> dict[str, Any]:
+    return {
+        "origin": group.origin,
+        "data_source": group.data_source,
+        "prompt": group.prompt,
+        "answer": group.answer,
+        "kept": bool(group.kept),
+        "images": [
+            {
+                "size": image.size,
+                "resized_size": [int(side) for side in resized],
+                "thumbnail": _thumbnail(image) if index < THUMBNAILS_PER_GROUP else None,
+            }
+            for index, (image, resized) in enumerate(zip(group.images, group.resized_sizes, strict=True))
+        ],
+        "samples": [
+            {
+                "response": sample.response,
+                "length": int(sample.length),
+                "score": float(sample.score),
+                "reward": float(sample.reward),
+                "correct": bool(sample.correct),
+                "failure": sample.failure,
+            }
+            for sample in group.samples
+        ],
+    }
+
+
+def _thumbnail(image: Image.Image) -> str:
+    small = image.convert("RGB")
+    small.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    small.info.clear()  # Colour profiles and comments can outweigh the pixels.
+    # Diagrams are smaller and sharper as PNG, photographs as JPEG.
+    kind = "png" if small.getcolors(256) else "jpeg"
+    buffer = io.BytesIO()
+    small.save(buffer, kind, quality=80)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def _strict(value: Any) -> Any:
+    """The value in strict JSON's terms. An answer is whatever a data file held: a date, bytes, an array."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, dict):
+        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return _strict(value.tolist()) if hasattr(value, "tolist") else str(value)
