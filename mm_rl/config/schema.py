@@ -65,7 +65,9 @@ class DataSettings(Settings):
     validation_sets: dict[str, str] = key(
         MEGATRON + "val_data_path", {}, "Held-out data: a path, or a map of name to path"
     )
-    split: str = key(MEGATRON + "split", "100,0,0", "Weights that cut each file into training, held-out and unused rows")
+    split: str = key(
+        MEGATRON + "split", "100,0,0", "Weights that cut each file into training, held-out and unused rows"
+    )
     keep_file_order: bool = key(MEGATRON + "no_shuffle", False, "Read rows in file order, not in a new order each pass")
     columns: dict[Literal["prompt", "answer", "images", "data_source"], str] = key(
         MEGATRON + "data_columns", {}, "Column of `prompt`, `answer`, `images` or `data_source`, where not recognised"
@@ -124,7 +126,9 @@ class LayoutSettings(Settings):
     tp: PositiveInt = key(ACTOR + "tensor_model_parallel_size", 1, "Tensor-parallel size in training")
     pp: PositiveInt = key(ACTOR + "pipeline_model_parallel_size", 1, "Pipeline stages in training")
     stage_layers: tuple[PositiveInt, ...] | None = key(
-        ACTOR + "pipeline_num_layers", None, "Decoder layers per stage; default: even, with later stages taking the rest"
+        ACTOR + "pipeline_num_layers",
+        None,
+        "Decoder layers per stage; default: even, with later stages taking the rest",
     )
     sequence_parallel: bool = key(MEGATRON + "sequence_parallel", False, "Split activations over the TP ranks")
     engine_tp: PositiveInt = key(GENERATE + "infer_tensor_parallel_size", 1, "Tensor-parallel size of the engine")

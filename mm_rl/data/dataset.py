@@ -1,0 +1,61 @@
+"""A recipe's files as two sequences of rows: for training, and held out."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mm_rl.config.schema import DataSettings
+from mm_rl.data.readers import open_rows
+from mm_rl.data.row import Row, Rows
+from mm_rl.errors import InputError
+
+
+@dataclass(frozen=True)
+class _Part:
+    name: str
+    rows: Rows
+    indices: range
+
+
+class JoinedRows:
+    def __init__(self, parts: Sequence[_Part]) -> None:
+        self._parts = parts
+        self.sizes = [len(part.indices) for part in parts]
+        self._starts = [0, *itertools.accumulate(self.sizes)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Row:
+        number = bisect.bisect_right(self._starts, index) - 1
+        part = self._parts[number]
+        return part.rows[part.indices[index - self._starts[number]]]
+
+    def set_name(self, index: int) -> str:
+        return self._parts[bisect.bisect_right(self._starts, index) - 1].name
+
+
+@dataclass(frozen=True)
+class Dataset:
+    training: JoinedRows
+    held_out: JoinedRows
+
+
+def open_dataset(settings: DataSettings, tokenizer: Any) -> Dataset:
+    training, held_out = [], []
+    for name, path in settings.validation_sets.items():
+        rows = open_rows(path, settings, held_out=True, tokenizer=tokenizer)
+        if not len(rows):
+            raise InputError(f"{path} has no rows. Correct megatron_training.val_data_path.")
+        held_out.append(_Part(name, rows, range(len(rows))))
+    training_share, held_out_share = settings.split_shares
+    for file in settings.files:
+        rows = open_rows(file.path, settings, tokenizer=tokenizer)
+        first_cut, second_cut = round(len(rows) * training_share), round(len(rows) * (training_share + held_out_share))
+        if not first_cut:
+            raise InputError(f"{file.path} leaves no rows to train on. Check the file and megatron_training.split.")
+        training.append(_Part(file.path, rows, range(first_cut)))
+        held_out.append(_Part("valid", rows, range(first_cut, second_cut)))
+    return Dataset(JoinedRows(training), JoinedRows(held_out))

@@ -1,0 +1,55 @@
+"""The unit that travels from sampler to loss: a prompt, its images and its responses."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: np.ndarray
+    """int32 [P], with each image's placeholder expanded."""
+    images: tuple[np.ndarray, ...] = ()
+    """uint8 [3, height, width] each, at the size the model sees."""
+    image_spans: tuple[tuple[int, int], ...] = ()
+    """Start and length of each image's placeholder."""
+    original_sizes: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def image_sizes(self) -> tuple[tuple[int, int], ...]:
+        return tuple((image.shape[2], image.shape[1]) for image in self.images)
+
+
+@dataclass(frozen=True)
+class Response:
+    token_ids: np.ndarray
+    """int32 [R], as sampled, with the end token."""
+    logprobs: np.ndarray
+    """float32 [R], the engine's."""
+    loss_mask: np.ndarray
+    """bool [R]"""
+    truncated: bool = False
+
+
+@dataclass(frozen=True)
+class Group:
+    draw: int
+    """Its place in the run's draw order. Rows may repeat; draws do not."""
+    prompt: Prompt
+    responses: tuple[Response, ...]
+    weight_version: int
+
+
+@dataclass(frozen=True)
+class GroupShape:
+    """All that batching needs to know of a group."""
+
+    prompt_length: int
+    response_lengths: tuple[int, ...]
+    loss_tokens: tuple[int, ...]
+
+    @classmethod
+    def of(cls, group: Group) -> "GroupShape":
+        lengths = tuple(len(response.token_ids) for response in group.responses)
+        counted = tuple(int(response.loss_mask.sum()) for response in group.responses)
+        return cls(len(group.prompt.token_ids), lengths, counted)

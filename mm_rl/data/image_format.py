@@ -1,0 +1,27 @@
+"""How a model family turns images into tokens and tensors."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from PIL import Image
+from torch import Tensor
+
+Size = tuple[int, int]
+"""Width and height in pixels."""
+
+
+class ImageFormat(Protocol):
+    def fit(self, sizes: Sequence[Size], token_budget: int) -> list[Size]:
+        """The sizes that the model will see: within the budget if it can be, else the smallest allowed."""
+
+    def placeholder(self, size: Size) -> list[int]:
+        """The ids that replace one image token of the chat template."""
+
+    def resize(self, image: Image.Image, size: Size) -> Tensor:
+        """uint8 [3, height, width], resampled as the HF processor does."""
+
+    def model_inputs(self, pixels: Tensor) -> dict[str, Tensor]:
+        """The HF processor's tensors for one resized image, for engine and trainer alike."""
+
+    def processor_settings(self) -> dict[str, Any]:
+        """The entries of an image processor's config that make it scale images this way."""

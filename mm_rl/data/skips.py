@@ -1,0 +1,69 @@
+"""The rows that a run skips, and the point at which they are too many."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from mm_rl.config.schema import DataSettings
+from mm_rl.data.prompts import PromptEncoder, PromptTooLong
+from mm_rl.data.row import Rows
+from mm_rl.errors import InputError, RowError
+
+_PROBED_ROWS = 256
+_WARNINGS_PER_KIND = 20
+
+
+class TooManySkips(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Skip:
+    kind: Literal["bad", "dropped"]
+    message: str
+
+    @classmethod
+    def of(cls, error: RowError) -> "Skip":
+        return cls("dropped" if isinstance(error, PromptTooLong) else "bad", str(error))
+
+
+class SkipLedger:
+    """Counts each row once, however often it is drawn."""
+
+    def __init__(self, total: int, settings: DataSettings, warn: Callable[[str], None]) -> None:
+        self.rows: dict[str, set[int]] = {"bad": set(), "dropped": set()}
+        self._total, self._settings, self._warn = total, settings, warn
+
+    def record(self, index: int, skip: Skip) -> None:
+        rows = self.rows[skip.kind]
+        if index not in rows and len(rows) < _WARNINGS_PER_KIND:
+            self._warn(f"Skipping a row: {skip.message}")
+        rows.add(index)
+        if len(rows) > self._share(skip) * self._total:
+            raise self._too_many(skip, self._total)
+
+    def probe(self, rows: Rows, encoder: PromptEncoder) -> set[str]:
+        """Try rows from all over the data, to fail before any worker starts. Returns their data sources."""
+        count, sources = min(len(rows), _PROBED_ROWS), set()
+        for index in (number * len(rows) // count for number in range(count)):
+            try:
+                row = rows[index]
+                sources.add(row.data_source)
+                encoder.encode(row)
+            except RowError as error:
+                skip = Skip.of(error)
+                self.record(index, skip)
+                # A sample must be well over the limit before it speaks for the whole.
+                if len(self.rows[skip.kind]) > min(2 * self._share(skip) * count + 8, count - 1):
+                    raise self._too_many(skip, count) from None
+        return sources
+
+    def _share(self, skip: Skip) -> float:
+        return self._settings.max_bad_share if skip.kind == "bad" else self._settings.max_dropped_share
+
+    def _too_many(self, skip: Skip, among: int) -> TooManySkips:
+        state, field = ("unusable", "max_bad_share") if skip.kind == "bad" else ("too long", "max_dropped_share")
+        return TooManySkips(
+            f"{skip.message}\nAt least {len(self.rows[skip.kind])} of {among} rows are {state}, more than "
+            f"{self._settings.key_of(field)} ({self._share(skip):g}) lets a run skip."
+        )

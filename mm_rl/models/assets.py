@@ -1,0 +1,88 @@
+"""Finding a model's files other than its weights: config, tokenizer and processor."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mm_rl.config.schema import Config, ModelSettings
+from mm_rl.errors import InputError
+from mm_rl.models.architecture import Architecture
+from mm_rl.models.families import read_architecture, read_json
+
+if TYPE_CHECKING:
+    from mm_rl.data.prompts import PromptEncoder
+
+ASSET_PATTERNS = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.py")
+
+
+def find_folder(name: str, what: str, *, weights: bool) -> Path:
+    """A local folder, or the download of the hub model of that name."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.exists():
+        raise InputError(f"{what}: {name} is not a folder. Correct the path.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=[*ASSET_PATTERNS, *(["*.safetensors"] if weights else [])]))
+    except Exception as error:  # The hub client raises its transport's errors as well as its own.
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{what}: {name} is neither a folder nor a hub model that can be had ({cause}).") from None
+
+
+@dataclass(frozen=True)
+class Assets:
+    config_folder: Path
+    tokenizer_folder: Path
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return read_architecture(self.config_folder)
+
+    def stop_token_ids(self, tokenizer_eos: int | None) -> list[int]:
+        path = self.tokenizer_folder / "generation_config.json"
+        listed = read_json(path).get("eos_token_id") if path.exists() else None
+        return sorted({*(listed if isinstance(listed, list) else [listed]), tokenizer_eos} - {None})  # type: ignore[type-var,arg-type]
+
+
+def find_assets(settings: ModelSettings, *, weights_may_be_absent: bool = False) -> Assets:
+    """The config beside the weights wins over the tokenizer folder's, since it describes those weights."""
+    tokenizer = weights = None
+    if settings.tokenizer:
+        tokenizer = find_folder(settings.tokenizer, settings.key_of("tokenizer"), weights=False)
+    if settings.weights and not (weights_may_be_absent and tokenizer and not Path(settings.weights).exists()):
+        weights = find_folder(settings.weights, settings.key_of("weights"), weights=False)
+    for folder in (weights, tokenizer):
+        if folder and (folder / "config.json").exists():
+            return Assets(folder, tokenizer or folder)
+    raise InputError(
+        f"No config.json in {weights or tokenizer}. Set {settings.key_of('tokenizer')} to the model's HF folder."
+    )
+
+
+def load_prompt_encoder(config: Config, assets: Assets | None = None) -> "PromptEncoder":
+    from transformers import AutoProcessor
+    from transformers.utils import logging
+
+    from mm_rl.data.prompts import PromptEncoder
+
+    logging.set_verbosity_error()
+    assets = assets or find_assets(config.model, weights_may_be_absent=True)
+    model, folder = assets.architecture, assets.tokenizer_folder
+    cure = f"Set {config.model.key_of('tokenizer')} to the model's HF folder."
+    try:
+        processor = AutoProcessor.from_pretrained(folder, trust_remote_code=config.model.trust_remote_code)
+    except Exception as error:  # transformers and tokenizers raise anything, down to the bare Exception.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"Cannot load a processor from {folder}: {cause} {cure}") from None
+    if not hasattr(processor, "image_processor") or not processor.chat_template:
+        raise InputError(f"{folder} has no image processor or no chat template. {cure}")
+    if not max(model.banned_ids) < len(processor.tokenizer) <= model.vocabulary:
+        raise InputError(
+            f"The tokenizer in {folder} has {len(processor.tokenizer)} tokens, which does not suit a model with "
+            f"{model.vocabulary} and the image token {model.image_token_id}. {cure}"
+        )
+    return PromptEncoder(processor, model.image_format(processor, config.data), model.image_token_id, config.data)

@@ -1,0 +1,43 @@
+"""The supported families, by the `model_type` of their HF config."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from mm_rl.errors import InputError
+from mm_rl.models.architecture import Architecture
+from mm_rl.models.idefics3.architecture import Idefics3
+from mm_rl.models.qwen2_5_vl.architecture import Qwen25VL
+
+FAMILIES: dict[str, type[Architecture]] = {"qwen2_5_vl": Qwen25VL, "idefics3": Idefics3}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. Restore the file."
+        ) from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object. Restore the file.")
+    return content
+
+
+def read_architecture(folder: Path) -> Architecture:
+    path = folder / "config.json"
+    config = read_json(path)
+    if config.get("model_type") not in FAMILIES:
+        raise InputError(f"{path} is of the type {config.get('model_type')!r}. Supported: {', '.join(FAMILIES)}.")
+    try:
+        require_unquantized(config)
+        return FAMILIES[config["model_type"]].from_hf(config)
+    except KeyError as error:
+        raise InputError(f"{path} lacks the entry {error}. Use the model's published config.") from None
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} cannot be used: {error}.") from None
+
+
+def require_unquantized(config: dict[str, Any]) -> None:
+    if config.get("quantization_config"):
+        raise ValueError("the model is quantized, and training needs the full-precision one")

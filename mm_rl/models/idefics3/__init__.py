@@ -1,0 +1,1 @@
+"""Idefics3 and SmolVLM: a SigLIP tower and a Llama decoder. Internal."""

@@ -1,0 +1,1 @@
+"""The Megatron modules that all families share. Internal."""

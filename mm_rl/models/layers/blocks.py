@@ -1,0 +1,118 @@
+"""Megatron's transformer block with our norm and variable-length attention."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from torch import Tensor, nn
+
+from mm_rl.models.architecture import Stack
+from mm_rl.platform.attention import Segments
+from mm_rl.platform.detect import current_platform
+
+
+@dataclass(kw_only=True)
+class Bounds(PackedSeqParams):
+    """Travels with a micro-batch to each attention layer, also under pipelining and recompute.
+
+    Megatron's own fields stay empty, so it sees one segment and rotates by per-token angles.
+    """
+
+    segments: Segments
+    by_layer: dict[int, Segments] = field(default_factory=dict)
+    """Other segments for some layers, counted from 0."""
+
+
+class _Attention(nn.Module):
+    def __init__(self, layer_number: int, **_: Any) -> None:
+        super().__init__()
+        self._layer = layer_number - 1
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Bounds, **__: Any
+    ) -> Tensor:
+        """[T, 1, heads, D] -> [T, 1, heads x D]"""
+        segments = packed_seq_params.by_layer.get(self._layer, packed_seq_params.segments)
+        output = current_platform().attention(query.squeeze(1), key.squeeze(1), value.squeeze(1), segments)
+        return output.view(len(query), 1, -1)
+
+
+def empty_parameter(config: TransformerConfig, *shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=current_platform().device))
+
+
+class Norm(nn.Module):
+    """Megatron's own fallback without Apex refuses sequence parallelism."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self._eps = empty_parameter(config, hidden_size), eps
+        self.bias = empty_parameter(config, hidden_size) if config.normalization == "LayerNorm" else None
+        for parameter in self.parameters():
+            # Makes Megatron sum these gradients over the TP ranks, which each saw a part of the sequence.
+            vars(parameter)["sequence_parallel"] = config.sequence_parallel
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if self.bias is None:
+            return nn.functional.rms_norm(hidden, self.weight.shape, self.weight, self._eps)
+        return nn.functional.layer_norm(hidden, self.weight.shape, self.weight, self.bias, self._eps)
+
+
+def parallel_linear(kind: type, inputs: int, outputs: int, config: TransformerConfig, **options: bool) -> nn.Module:
+    return kind(inputs, outputs, config=config, init_method=config.init_method, skip_bias_add=False, **options)
+
+
+def transformer_config(stack: Stack, dtype: torch.dtype, **options: Any) -> TransformerConfig:
+    gated = stack.activation == "swiglu"
+    return TransformerConfig(
+        num_layers=stack.layers,
+        hidden_size=stack.hidden,
+        ffn_hidden_size=stack.ffn,
+        num_attention_heads=stack.heads,
+        num_query_groups=stack.kv_heads,
+        kv_channels=stack.head_dim,
+        normalization="RMSNorm" if stack.norm == "rms" else "LayerNorm",
+        layernorm_epsilon=stack.eps,
+        gated_linear_unit=gated,
+        activation_func=nn.functional.silu if gated else functools.partial(nn.functional.gelu, approximate="tanh"),
+        add_bias_linear=stack.bias,
+        add_qkv_bias=stack.qkv_bias,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        bf16=dtype == torch.bfloat16,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        # Every weight is loaded.
+        perform_initialization=False,
+        **options,
+    )
+
+
+def block_spec(layers: int) -> TransformerBlockSubmodules:
+    attention = SelfAttentionSubmodules(
+        linear_qkv=ColumnParallelLinear, core_attention=_Attention, linear_proj=RowParallelLinear
+    )
+    submodules = TransformerLayerSubmodules(
+        input_layernorm=Norm,
+        # The mask type is unused: each call's segments say whether it is causal.
+        self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.no_mask}, attention),
+        self_attn_bda=get_bias_dropout_add,
+        pre_mlp_layernorm=Norm,
+        mlp=ModuleSpec(MLP, submodules=MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)),
+        mlp_bda=get_bias_dropout_add,
+    )
+    return TransformerBlockSubmodules([ModuleSpec(TransformerLayer, submodules=submodules)] * layers, layer_norm=Norm)
+
+
+def tower_blocks(config: TransformerConfig, final_norm: bool) -> TransformerBlock:
+    return TransformerBlock(config, block_spec(config.num_layers), post_layer_norm=final_norm)

@@ -1,0 +1,140 @@
+"""One pipeline stage of a vision-language model: Megatron's GPTModel behind a family's image encoder."""
+
+import pkgutil
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.enums import ModelType
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from torch import Tensor, nn
+
+from mm_rl.config.schema import LayoutSettings, ModelSettings
+from mm_rl.models.architecture import Architecture
+from mm_rl.models.layers.blocks import Bounds, block_spec, transformer_config
+from mm_rl.models.weight_map import stage_weights
+from mm_rl.platform.attention import Segments
+
+
+class ImageEncoder(nn.Module):
+    """`encoder` maps images' `model_inputs` to [image tokens, features]; `projector` maps those to the decoder's width."""
+
+    def __init__(self, encoder: nn.Module, projector: nn.Module) -> None:
+        super().__init__()
+        self.encoder, self.projector = encoder, projector
+
+
+class _Decoder(GPTModel):
+    def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
+        # Logits are left to the caller, which needs them at few positions and in chunks.
+        return hidden_states
+
+
+def _decoder_config(
+    model: Architecture,
+    settings: ModelSettings,
+    layout: LayoutSettings,
+    stage_layers: Sequence[int],
+    dtype: torch.dtype,
+) -> TransformerConfig:
+    options: dict[str, Any] = {"recompute_granularity": settings.recompute}
+    if settings.recompute == "full":
+        options |= {"recompute_method": settings.recompute_method, "recompute_num_layers": settings.recompute_layers}
+    if layout.pp > 1:
+        stages = [["decoder"] * count for count in stage_layers]
+        options["pipeline_model_parallel_layout"] = [["embedding", *stages[0]], *stages[1:-1], [*stages[-1], "loss"]]
+    return transformer_config(
+        model.decoder,
+        dtype,
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        sequence_parallel=layout.sequence_parallel and layout.tp > 1,
+        mrope_section=list(model.mrope_section),
+        variable_seq_lengths=True,
+        # Megatron rejects variable lengths with its default dispatcher, even for a dense model.
+        moe_token_dispatcher_type="alltoall",
+        **options,
+    )
+
+
+class VisionLanguageModel(MegatronModule):
+    """Its parameter names are those of MindSpeed-MM's checkpoints."""
+
+    model_type = ModelType.encoder_or_decoder
+
+    def __init__(
+        self, model: Architecture, settings: ModelSettings, layout: LayoutSettings, stage_layers: Sequence[int]
+    ) -> None:
+        dtype = torch.bfloat16 if settings.bf16 else torch.float32
+        super().__init__(_decoder_config(model, settings, layout, stage_layers, dtype))
+        stage = parallel_state.get_pipeline_model_parallel_rank()
+        self.pre_process, self.post_process = stage == 0, stage == layout.pp - 1
+        self.share_embeddings_and_output_weights = model.tied
+        if self.pre_process:
+            recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+            options = recompute if settings.recompute == "full" and not settings.freeze_tower else {}
+            tower_config = transformer_config(model.tower, dtype, tensor_model_parallel_size=layout.tp, **options)
+            self.image_encoder: ImageEncoder = pkgutil.resolve_name(model.image_encoder)(model, tower_config)
+            self.image_encoder.encoder.requires_grad_(not settings.freeze_tower)
+            self.image_encoder.projector.requires_grad_(not settings.freeze_projector)
+        self.text_decoder = _Decoder(
+            self.config,
+            block_spec(stage_layers[stage]),
+            vocab_size=-(-model.vocabulary // layout.tp) * layout.tp,
+            max_sequence_length=0,
+            pre_process=self.pre_process,
+            post_process=self.post_process,
+            share_embeddings_and_output_weights=model.tied,
+            # The plain "rope" type ignores position ids.
+            position_embedding_type="mrope",
+            rotary_base=model.rope_theta,
+            scatter_embedding_sequence_parallel=False,
+        )
+
+        self.weight_of = stage_weights(model.weights, stage_layers, stage)
+        shapes = {name: tuple(parameter.shape) for name, parameter in self.named_parameters()}
+        mapped = {name: weight.shard_shape(layout.tp) for name, weight in self.weight_of.items()}
+        if shapes != mapped:
+            raise RuntimeError(f"The weight map and the model differ: {sorted(shapes.items() ^ mapped.items())[:6]}")
+        for name, parameter in self.named_parameters():
+            # Megatron sets this only while initialising. Without it the gradient norm counts TP rank 0 alone.
+            parameter.tensor_model_parallel = self.weight_of[name].axis is not None
+
+    def set_input_tensor(self, tensor: list[Tensor | None]) -> None:
+        self.text_decoder.set_input_tensor(tensor)
+
+    def shared_embedding_or_output_weight(self) -> Tensor:
+        """On the last stage this is the output head [vocabulary / TP, hidden], tied or not."""
+        decoder = self.text_decoder
+        return (
+            decoder.shared_embedding_or_output_weight()
+            if self.share_embeddings_and_output_weights
+            else decoder.output_layer.weight
+        )
+
+    def forward(
+        self,
+        token_ids: Tensor,
+        position_ids: Tensor,
+        segments: Segments,
+        image_features: Tensor | None,
+        image_places: Tensor,
+    ) -> Tensor:
+        """token_ids [T], position_ids [3, T], the tower's output -> [T, hidden], or the next stage's input."""
+        embedded = None
+        if self.pre_process:
+            embedded = self.text_decoder.embedding(token_ids[None], None)
+            if image_features is not None:
+                embedded = embedded.index_copy(0, image_places, self.image_encoder.projector(image_features)[:, None])
+            if self.config.sequence_parallel:
+                embedded = tensor_parallel.scatter_to_sequence_parallel_region(embedded)
+        hidden = self.text_decoder(
+            None, position_ids[:, None], None, decoder_input=embedded, packed_seq_params=Bounds(segments=segments)
+        )
+        if not self.post_process:
+            return hidden
+        if self.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
+        return hidden.squeeze(1)

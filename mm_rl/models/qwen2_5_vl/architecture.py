@@ -1,0 +1,98 @@
+"""Qwen2.5-VL: its sizes, weight map and three-axis positions."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from mm_rl.config.schema import DataSettings
+from mm_rl.data.group import Prompt
+from mm_rl.models import weight_map
+from mm_rl.models.architecture import Architecture, Stack, require, rope_settings
+from mm_rl.models.weight_map import TOWER_LAYERS, LayerNames, Weight
+
+if TYPE_CHECKING:
+    from mm_rl.data.image_format import ImageFormat
+
+_TOWER_NAMES = LayerNames(attention_norm="norm1", qkv=("attn.qkv",), attention_out="attn.proj", mlp_norm="norm2")
+
+
+@dataclass(frozen=True)
+class Qwen25VL(Architecture):
+    merge: int
+    """An image token is a square of this many patches a side."""
+    frames: int
+    """An image is repeated to this many frames."""
+    window: int
+    """The side of an attention window, in pixels."""
+    full_attention_layers: tuple[int, ...]
+
+    image_encoder: ClassVar[str] = "mm_rl.models.qwen2_5_vl.tower:Qwen25VLImageEncoder"
+    hf_renames: ClassVar[Mapping[str, str]] = {
+        "model.language_model.visual.": "visual.",
+        "model.visual.": "visual.",
+        "model.language_model.": "model.",
+    }
+
+    @classmethod
+    def from_hf(cls, config: Mapping[str, Any]) -> Self:
+        text, vision = {**config, **(config.get("text_config") or {})}, config["vision_config"]
+        decoder, rope = Stack.llama_like(text, qkv_bias=True), rope_settings(text)
+        require(vision, hidden_act="silu", out_hidden_size=decoder.hidden)
+        heads, hidden = vision.get("num_heads", 16), vision["hidden_size"]
+        image_token = config.get("image_token_id", 151655)
+        return cls(
+            decoder=decoder,
+            tower=Stack(
+                layers=vision.get("depth", 32),
+                hidden=hidden,
+                ffn=vision.get("intermediate_size", 3420),
+                heads=heads,
+                kv_heads=heads,
+                head_dim=hidden // heads,
+                eps=1e-6,
+                qkv_bias=True,
+                bias=True,
+            ),
+            vocabulary=text["vocab_size"],
+            tied=bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings")),
+            rope_theta=rope["rope_theta"],
+            mrope_section=tuple(rope["mrope_section"]),
+            patch=vision.get("patch_size", 14),
+            image_token_id=image_token,
+            banned_ids=(image_token, config.get("video_token_id", 151656), config.get("vision_start_token_id", 151652)),
+            merge=vision.get("spatial_merge_size", 2),
+            frames=vision.get("temporal_patch_size", 2),
+            window=vision.get("window_size", 112),
+            full_attention_layers=tuple(vision.get("fullatt_block_indexes", (7, 15, 23, 31))),
+        )
+
+    def list_weights(self) -> Iterator[Weight]:
+        tower, merged, projector = self.tower, self.tower.hidden * self.merge**2, "image_encoder.projector"
+        kernel = (tower.hidden, 3, self.frames, self.patch, self.patch)
+        yield Weight("image_encoder.encoder.patch_embed.proj.weight", {"visual.patch_embed.proj.weight": kernel})
+        for index in range(tower.layers):
+            yield from weight_map.layer(f"{TOWER_LAYERS}{index}", f"visual.blocks.{index}", tower, _TOWER_NAMES)
+        yield from weight_map.norm(f"{projector}.layernorm", "visual.merger.ln_q", tower)
+        for axis, (hf, rows) in enumerate((("mlp.0", merged), ("mlp.2", self.decoder.hidden))):
+            name = f"{projector}.encoder.linear_fc{axis + 1}"
+            yield from weight_map.linear(name, {f"visual.merger.{hf}": rows}, merged, axis, bias=True)
+        yield from weight_map.decoder("model", self.decoder, self.vocabulary, self.tied)
+
+    def image_format(self, processor: Any, settings: DataSettings) -> "ImageFormat":
+        from mm_rl.models.qwen2_5_vl.images import Qwen25VLImages
+
+        return Qwen25VLImages(self, processor.image_processor, settings)
+
+    def positions(self, prompt: Prompt) -> np.ndarray:
+        """Text advances on all axes; an image's tokens take (0, row, column) from where it starts."""
+        runs, place, position = [], 0, 0
+        side = self.patch * self.merge
+        for (start, length), (width, height) in zip(prompt.image_spans, prompt.image_sizes, strict=True):
+            runs.append(np.tile(position + np.arange(start - place), (3, 1)))
+            position += start - place
+            runs.append(position + np.indices((1, height // side, width // side)).reshape(3, length))
+            position, place = position + max(height, width) // side, start + length
+        runs.append(np.tile(position + np.arange(len(prompt.token_ids) - place), (3, 1)))
+        return np.concatenate(runs, axis=1)

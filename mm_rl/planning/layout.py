@@ -1,0 +1,61 @@
+"""Whether a model can be cut as a layout asks, and how its layers fall on the stages."""
+
+import operator
+from collections.abc import Iterator, Sequence
+
+from mm_rl.config.model_file import SIZES, read_model_file
+from mm_rl.config.schema import Config
+from mm_rl.errors import InputError
+from mm_rl.models.architecture import Architecture
+
+
+def split_layers(model: Architecture, stages: int, given: Sequence[int] | None, what: str) -> tuple[int, ...]:
+    layers = model.decoder.layers
+    if stages > layers:
+        raise InputError(f"{stages} pipeline stages are more than the model's {layers} layers. Use fewer stages.")
+    if given is None:
+        # Later stages take the remainder, because the first also has the tower.
+        return tuple((layers + stage) // stages for stage in range(stages))
+    if len(given) != stages or sum(given) != layers or min(given) < 1:
+        raise InputError(f"{what} is {list(given)}, but must be {stages} positive counts that sum to {layers} layers.")
+    return tuple(given)
+
+
+def stage_layers(config: Config, model: Architecture) -> tuple[int, ...]:
+    return split_layers(model, config.layout.pp, config.layout.stage_layers, config.layout.key_of("stage_layers"))
+
+
+def _undivided(model: Architecture, tp: int, copies_kv_heads: bool) -> Iterator[str]:
+    decoder, tower = model.decoder, model.tower
+    sizes = {
+        "attention heads": decoder.heads,
+        "key/value heads": tp if copies_kv_heads and tp % decoder.kv_heads == 0 else decoder.kv_heads,
+        "hidden units": decoder.hidden,
+        "MLP units": decoder.ffn,
+        "tower heads": tower.heads,
+        "tower MLP units": tower.ffn,
+    }
+    return (f"{size} {name}" for name, size in sizes.items() if size % tp)
+
+
+def check_tensor_parallel(model: Architecture, tp: int, what: str, copies_kv_heads: bool = False) -> None:
+    if undivided := list(_undivided(model, tp, copies_kv_heads)):
+        possible = [n for n in range(1, model.decoder.heads + 1) if not any(_undivided(model, n, copies_kv_heads))]
+        raise InputError(f"{what} ({tp}) does not divide the model's {' or '.join(undivided)}. Choose from {possible}.")
+
+
+def check_layout(config: Config, model: Architecture) -> None:
+    layout, settings = config.layout, config.model
+    if settings.file:
+        for name, size in read_model_file(settings.file).sizes.items():
+            if size != (actual := operator.attrgetter(SIZES[name])(model)):
+                raise InputError(
+                    f"{name} is {size} in the model file {settings.file}, but {actual} by the HF config. "
+                    "Use this model's own file, or set model=null."
+                )
+    check_tensor_parallel(model, layout.tp, layout.key_of("tp"))
+    check_tensor_parallel(model, layout.engine_tp, layout.key_of("engine_tp"), copies_kv_heads=True)
+    stages = stage_layers(config, model)
+    chunked = settings.recompute == "full" and settings.recompute_method == "uniform"
+    if chunked and any(count % settings.recompute_layers for count in stages):
+        raise InputError(f"{settings.key_of('recompute_layers')} must divide each stage's layers {list(stages)}.")

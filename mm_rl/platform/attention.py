@@ -1,0 +1,141 @@
+"""Variable-length attention: the description of a call, and the kernel that runs on any device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from mm_rl.errors import SelfCheckError
+
+
+@dataclass(eq=False)
+class Segments:
+    """Consecutive runs of queries, each attending to its own run of keys.
+
+    Where `key_index` is given, the runs of keys are taken from `keys[key_index]`. A causal mask
+    is aligned bottom-right: a segment's last query sees all of its keys.
+    """
+
+    query_lengths: np.ndarray
+    key_lengths: np.ndarray
+    causal: bool
+    key_index: np.ndarray | None = None
+    plans: dict[object, object] = field(default_factory=dict, repr=False)
+    """What a kernel derives from the above, kept for the other layers."""
+
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Segments], Tensor]
+"""query [T, heads, D], key and value [T, kv_heads, D] -> [T, heads, D]"""
+
+
+@dataclass
+class _Bucket:
+    """Segments of about one size, padded to one batch."""
+
+    count: int
+    queries: int
+    keys: int
+    is_causal: bool
+    bias: Tensor | None  # [count, 1, queries or 1, keys]
+
+
+@dataclass
+class _Plan:
+    buckets: list[_Bucket]
+    query_index: Tensor
+    key_index: Tensor
+    output_index: Tensor
+
+
+def _plan(segments: Segments, like: Tensor) -> _Plan:
+    q_lengths, k_lengths = segments.query_lengths.astype(np.int64), segments.key_lengths.astype(np.int64)
+    q_starts, k_starts = np.cumsum(q_lengths) - q_lengths, np.cumsum(k_lengths) - k_lengths
+    # SDPA's own causal mask is top-left, and skips half the work. Dummy queries in front of the
+    # real ones make it bottom-right, which pays unless they would outnumber them.
+    square = (2 * q_lengths > k_lengths) & segments.causal
+    q_class = np.where(square, -1, np.ceil(2 * np.log2(np.maximum(q_lengths, 8))))
+    classes = np.stack([q_class, np.ceil(3 * np.log2(k_lengths))], axis=1)
+    _, bucket_of = np.unique(classes, axis=0, return_inverse=True)
+
+    buckets, query_index, key_index = [], [], []
+    output_index, outputs = np.empty(q_lengths.sum(), np.int64), 0
+    for number in range(bucket_of.max() + 1):
+        members = np.flatnonzero(bucket_of == number)
+        q_length, k_length, is_causal = q_lengths[members, None], k_lengths[members, None], bool(square[members[0]])
+        key_place = np.arange(k_length.max())[None]
+        query_place = key_place - (k_length - q_length) if is_causal else np.arange(q_length.max())[None]
+        real = (query_place >= 0) & (query_place < q_length)
+        queries = q_starts[members, None] + query_place.clip(0, q_length - 1)
+        output_index[queries[real]] = outputs + np.flatnonzero(real)
+        outputs += queries.size
+        query_index.append(queries.ravel())
+        key_index.append((k_starts[members, None] + np.minimum(key_place, k_length - 1)).ravel())
+
+        visible = (key_place < k_length)[:, None]
+        if segments.causal and not is_causal:
+            visible = visible & (key_place[:, None] <= (query_place + k_length - q_length)[:, :, None])
+        bias = None
+        if not is_causal and not visible.all():
+            hidden = torch.from_numpy(~visible[:, None]).to(like.device)
+            bias = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        buckets.append(_Bucket(len(members), queries.shape[1], key_place.size, is_causal, bias))
+
+    keys = np.concatenate(key_index)
+    keys = keys if segments.key_index is None else segments.key_index[keys]
+    indices = (np.concatenate(query_index), keys, output_index)
+    return _Plan(buckets, *(torch.from_numpy(index).to(like.device) for index in indices))
+
+
+def portable_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+    """One SDPA call per size class of segments, however many segments there are."""
+    if "portable" not in segments.plans:
+        segments.plans["portable"] = _plan(segments, query)
+    plan = segments.plans["portable"]
+    assert isinstance(plan, _Plan)
+    key_counts = [bucket.count * bucket.keys for bucket in plan.buckets]
+    queries = query.index_select(0, plan.query_index).split([bucket.count * bucket.queries for bucket in plan.buckets])
+    keys = key.index_select(0, plan.key_index).split(key_counts)
+    values = value.index_select(0, plan.key_index).split(key_counts)
+    outputs = []
+    for bucket, *tensors in zip(plan.buckets, queries, keys, values, strict=True):
+        q, k, v = (tensor.unflatten(0, (bucket.count, -1)).transpose(1, 2) for tensor in tensors)
+        output = scaled_dot_product_attention(q, k, v, bucket.bias, is_causal=bucket.is_causal, enable_gqa=True)
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs).index_select(0, plan.output_index)
+
+
+def _by_definition(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+    if segments.key_index is not None:
+        key, value = key[segments.key_index], value[segments.key_index]
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+    blocks = [
+        torch.ones(q, k).tril(k - q if segments.causal else k)
+        for q, k in zip(segments.query_lengths.tolist(), segments.key_lengths.tolist(), strict=True)
+    ]
+    scores = torch.einsum("qhd,khd->hqk", query, key) * query.shape[-1] ** -0.5
+    return torch.einsum("hqk,khd->qhd", (scores + torch.block_diag(*blocks).log()).softmax(-1), value)
+
+
+def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> None:
+    """Compare a kernel with the definition, forward and backward: a wrong mask alignment is silent."""
+    shared = np.concatenate([np.r_[0:9], np.r_[0:9, 9:12], np.r_[0:9, 12:25]])
+    cases = (
+        Segments(np.array([9, 3, 13]), np.array([9, 12, 22]), causal=True, key_index=shared),
+        Segments(np.array([4, 10, 11]), np.array([4, 10, 11]), causal=False),
+    )
+    generator = torch.Generator().manual_seed(0)
+    for segments in cases:
+        *inputs, cotangent = (torch.randn(25, heads, 64, generator=generator).to(dtype) for heads in (4, 2, 2, 4))
+        results = []
+        for function, place, precision in ((kernel, device, dtype), (_by_definition, "cpu", torch.float32)):
+            q, k, v = (tensor.to(place, precision).detach().requires_grad_() for tensor in inputs)
+            output = function(q, k, v, segments)
+            gradients = torch.autograd.grad(output, (q, k, v), cotangent.to(output))
+            results.append(torch.cat([tensor.detach().float().cpu().flatten() for tensor in (output, *gradients)]))
+        error = (results[0] - results[1]).abs().max().item()
+        if not error < (1e-3 if dtype == torch.float32 else 0.1):
+            kind = "causal" if segments.causal else "bidirectional"
+            raise SelfCheckError(f"The {kind} attention kernel is wrong on {device}: off by {error:.3g}.")

@@ -1,0 +1,42 @@
+"""What the rest of the library asks of a device."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mm_rl.platform.attention import Segments, portable_attention
+
+
+class Platform(ABC):
+    name: str
+    collective_backend: str
+    ray_resource: str | None
+    """The Ray resource that stands for one device; None where ranks share the cores."""
+    engine_sleeps: bool
+    pins_host_memory: bool
+    device: torch.device
+
+    def environment(self, *, eager: bool, deterministic: bool) -> dict[str, str]:
+        """Variables that a worker needs before it starts."""
+        return {}
+
+    @abstractmethod
+    def activate(self) -> None:
+        """Prepare this process. Must run before Megatron is imported."""
+
+    @abstractmethod
+    def engine_arguments(self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int) -> dict[str, Any]:
+        """Prepare vLLM and give its device-specific arguments. `full_cache_bytes` is the most it could use."""
+
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+        return portable_attention(query, key, value, segments)
+
+    @abstractmethod
+    def release_memory(self) -> None:
+        """Finish pending work, and hand freed memory back to the device."""
+
+    @abstractmethod
+    def take_peak_memory(self) -> int:
+        """The most bytes in use since the last call."""

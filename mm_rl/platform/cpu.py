@@ -1,0 +1,48 @@
+"""CPU: gloo for collectives, and no engine sleep."""
+
+import contextlib
+import re
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from mm_rl.platform.base import Platform
+from mm_rl.platform.patches import megatron_on_cpu, vllm_on_cpu
+
+
+class CpuPlatform(Platform):
+    name = "cpu"
+    collective_backend = "gloo"
+    ray_resource = None
+    engine_sleeps = False
+    pins_host_memory = False
+    device = torch.device("cpu")
+
+    def environment(self, *, eager: bool, deterministic: bool) -> dict[str, str]:
+        # vLLM's sampler compiles itself for most of a minute, even in eager mode.
+        return {"CUDA_VISIBLE_DEVICES": "", **({"TORCHDYNAMO_DISABLE": "1"} if eager else {})}
+
+    def activate(self) -> None:
+        megatron_on_cpu.apply()
+
+    def engine_arguments(self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int) -> dict[str, Any]:
+        vllm_on_cpu.keep_linear_weights()
+        # Nothing leaves host memory by offloading, so half of it stays with the trainer.
+        allowed = int(psutil.virtual_memory().total * memory_share / ranks_on_node / 2)
+        return {
+            "kv_cache_memory_bytes": min(full_cache_bytes, allowed),
+            "skip_mm_profiling": True,
+            # The default of 128 hides short prompts from the prefix cache.
+            "block_size": 32,
+        }
+
+    def release_memory(self) -> None:
+        pass
+
+    def take_peak_memory(self) -> int:
+        peak = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+        return int(peak[1]) * 1024 if peak else psutil.Process().memory_info().rss

@@ -1,0 +1,42 @@
+"""Which platform this is. Imports no torch until a platform is asked for."""
+
+import functools
+import importlib.util
+import os
+import shutil
+import subprocess
+from typing import TYPE_CHECKING
+
+from mm_rl.errors import InputError
+
+if TYPE_CHECKING:
+    from mm_rl.platform.base import Platform
+
+VARIABLE = "MM_RL_PLATFORM"
+
+
+@functools.cache
+def platform_name() -> str:
+    if chosen := os.environ.get(VARIABLE):
+        if chosen not in ("cpu", "cuda", "ascend"):
+            raise InputError(f"{VARIABLE} is {chosen!r}. Set it to cpu, cuda or ascend, or unset it.")
+        return chosen
+    # Ascend first: its adapters make torch claim CUDA.
+    if importlib.util.find_spec("torch_npu"):
+        return "ascend"
+    if shutil.which("nvidia-smi") and subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode == 0:
+        return "cuda"
+    return "cpu"
+
+
+@functools.cache
+def current_platform() -> "Platform":
+    if platform_name() == "ascend":
+        raise InputError(f"The Ascend back end is not implemented yet. Set {VARIABLE}=cpu to run on this host's cores.")
+    if platform_name() == "cuda":
+        from mm_rl.platform.cuda import CudaPlatform
+
+        return CudaPlatform()
+    from mm_rl.platform.cpu import CpuPlatform
+
+    return CpuPlatform()
