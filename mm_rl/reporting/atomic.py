@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-PARTIAL_SUFFIX = ".partial"
+_SUFFIX = ".partial"
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     # The process id keeps a run and `mm-rl report` apart when both write the same file.
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f".{path.name}.{os.getpid()}{_SUFFIX}")
     try:
         with partial.open("wb") as file:
             file.write(content)
@@ -21,5 +21,5 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def remove_partials(folder: Path, pattern: str) -> None:
     """Remove what killed writers left of the files whose names match the pattern."""
-    for partial in folder.glob(f".{pattern}.*{PARTIAL_SUFFIX}"):
+    for partial in folder.glob(f".{pattern}.*{_SUFFIX}"):
         partial.unlink(missing_ok=True)

@@ -107,7 +107,7 @@ class RunDisplay:
 
     def _redraw(self) -> None:
         if self._live:
-            self._live.update(self._render())
+            self._live.update(self._render(), refresh=True)
 
     def _render(self) -> RenderableType:
         rows: list[RenderableType] = []

@@ -19,10 +19,6 @@ Series = dict[str, list[tuple[int, float]]]
 Show = Callable[[float], str]
 
 
-def _gibibytes(size: float) -> str:
-    return number(size / 2**30)
-
-
 @dataclass(frozen=True)
 class _Panel:
     title: str
@@ -30,6 +26,7 @@ class _Panel:
     """Label by metric name. A `*` in the name matches anything, and fills the `*` in the label."""
     show: Show = number
     from_zero: bool = True
+    unit: int = 1
 
 
 _PHASES = {
@@ -94,7 +91,7 @@ _SECTIONS = {
         _Panel("Seconds by phase", _PHASES),
         _Panel("Tokens per second per device", {"e2e_tps": "overall", "update_tps": "update", "vllm_tps": "rollout"}),
         _Panel("Model FLOPs utilization", {"perf/mfu": "MFU"}, percent),
-        _Panel("Peak memory in GiB", {"memory/*": "*"}, _gibibytes),
+        _Panel("Peak memory in GiB", {"memory/*": "*"}, unit=2**30),
     ],
 }
 
@@ -123,8 +120,7 @@ def headlines(series: Series) -> list[tuple[str, str, str]]:
     """Label, latest value and a remark for the figures at the top."""
     cards = []
     if points := series.get("val/accuracy"):
-        at, best = max(points, key=lambda point: point[1])
-        remark = f"from {percent(points[0][1])}, best {percent(best)} at {at:,}"
+        remark = f"from {percent(points[0][1])}, best {percent(max(value for _, value in points))}"
         cards.append(("Validation accuracy", percent(points[-1][1]), remark))
     for name, label, show in (
         ("train/accuracy", "Training accuracy", percent),
@@ -187,6 +183,8 @@ def _chart(panel: _Panel, series: Series) -> Chart | None:
     if not curves:
         return None
     shown = curves[:MAX_CURVES]
+    if panel.unit != 1:
+        shown = [(name, [(at, value / panel.unit) for at, value in points]) for name, points in shown]
     span = series["iteration"][0][0], series["iteration"][-1][0]
     label = (lambda share: f"{number(100 * share)}%") if panel.show is percent else panel.show
     return Chart(

@@ -1,7 +1,7 @@
 """The sample groups that the report shows: a bounded choice from early, middle and latest iterations."""
 
 import json
-import math
+import re
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -14,6 +14,7 @@ MAX_SAMPLES = 6
 MAX_IMAGES = 4
 MAX_BOXES = 20
 MAX_CHARACTERS = 4000
+_BOX_MARKER = re.compile(r"<\|box_start\|>|<box>|bbox")
 
 Rectangle = tuple[float, float, float, float]
 """Left, top, width and height in the image's original pixels."""
@@ -70,8 +71,13 @@ def _shown(group: StoredGroup) -> ShownGroup:
         return ShownGroup(group, answer, [], [], [(sample, []) for sample in samples])
     # A box names no image, so it goes on the first.
     (width, height), (seen_width, seen_height) = images[0].size, images[0].resized_size
-    drawn = [(sample, _rectangles(sample.response, width / seen_width, height / seen_height)) for sample in samples]
-    return ShownGroup(group, answer, images, _rectangles(answer, 1, 1), drawn)
+    expected = _rectangles(answer, 1, 1)
+    drawn = []
+    for sample in samples:
+        # Two points in a geometry proof read like a box, so something else must say that boxes are meant.
+        text = sample.response if expected or _BOX_MARKER.search(sample.response) else ""
+        drawn.append((sample, _rectangles(text, width / seen_width, height / seen_height)))
+    return ShownGroup(group, answer, images, expected, drawn)
 
 
 def _both_kinds(samples: list[StoredSample]) -> list[StoredSample]:
@@ -83,8 +89,7 @@ def _both_kinds(samples: list[StoredSample]) -> list[StoredSample]:
 
 
 def _rectangles(text: str, x_scale: float, y_scale: float) -> list[Rectangle]:
-    rectangles = (
+    return [
         (min(x1, x2) * x_scale, min(y1, y2) * y_scale, abs(x2 - x1) * x_scale, abs(y2 - y1) * y_scale)
         for x1, y1, x2, y2 in find_boxes(text)[:MAX_BOXES]
-    )
-    return [rectangle for rectangle in rectangles if all(map(math.isfinite, rectangle))]
+    ]

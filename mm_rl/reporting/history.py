@@ -12,9 +12,10 @@ from mm_rl.reporting import rollouts
 from mm_rl.reporting.atomic import remove_partials, write_atomically
 from mm_rl.reporting.rollouts import LoggedGroup, LoggedSample
 
-__all__ = ["METRICS_FILE", "LoggedGroup", "LoggedSample", "RunHistory", "read_metrics"]
+__all__ = ["METRICS_FILE", "REPORT_FILE", "LoggedGroup", "LoggedSample", "RunHistory", "read_metrics"]
 
 METRICS_FILE = "metrics.jsonl"
+REPORT_FILE = "report.html"
 
 
 class RunHistory:
@@ -27,9 +28,11 @@ class RunHistory:
         self._folder = folder
         self._path = folder / METRICS_FILE
         self._pending: dict[int, bytes] = {}
+        self._size, self._last = 0, -1  # The length of the whole lines on disk, and the latest iteration among them.
         last = -1 if resume_after is None else resume_after
         folder.mkdir(parents=True, exist_ok=True)
-        remove_partials(folder, METRICS_FILE)
+        for name in (METRICS_FILE, REPORT_FILE):
+            remove_partials(folder, name)
         remove_partials(folder / rollouts.FOLDER, "iter_*")
         self._rewrite({iteration: line for iteration, line, _ in _whole_lines(self._path) if iteration <= last})
         for iteration, path in rollouts.rollout_files(folder).items():

@@ -32,8 +32,8 @@ class Plot:
 def plot(series: Sequence[Points], span: tuple[int, int], label: Callable[[float], str], from_zero: bool) -> Plot:
     """Lay out series of (iteration, value), none of them empty, over the iterations of `span`."""
     first, last = span[0], max(span[1], span[0] + 1)
-    values = [value for points in series for _, value in points] + ([0.0] if from_zero else [])
-    levels = _levels(min(values), max(values), whole=all(isinstance(points[0][1], int) for points in series))
+    values = [value for points in series for _, value in points] + ([0] if from_zero else [])
+    levels = _levels(*_widened(min(values), max(values)), whole=all(isinstance(value, int) for value in values))
 
     def x(iteration: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * (iteration - first) / (last - first), 1)
@@ -59,11 +59,16 @@ def _bins(points: Points) -> list[tuple[float, list[float]]]:
     return [(fmean([at for at, _ in part]), [value for _, value in part]) for part in members.values()]
 
 
+def _widened(low: float, high: float) -> tuple[float, float]:
+    """A range wide enough for labels of three digits to differ."""
+    size = max(abs(low), abs(high))
+    if size < 1e-30:
+        return 0, 1
+    return (low - size / 10, high + size / 10) if high - low < size / 20 else (low, high)
+
+
 def _levels(low: float, high: float, whole: bool) -> list[float]:
     """At least two round numbers that enclose low and high."""
-    if high - low <= max(1e-9 * abs(high), 1e-30):
-        margin = abs(high) / 10 if abs(high) > 1e-30 else 1.0
-        low, high = (low - margin if low else low), high + margin
     rough = max((high - low) / 5, 1.0 if whole else 0.0)
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough * (1 - 1e-9))

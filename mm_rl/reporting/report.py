@@ -11,7 +11,7 @@ from markupsafe import Markup
 from mm_rl.errors import InputError
 from mm_rl.reporting import figures, gallery, plot, units
 from mm_rl.reporting.atomic import write_atomically
-from mm_rl.reporting.history import METRICS_FILE, read_metrics
+from mm_rl.reporting.history import METRICS_FILE, REPORT_FILE, read_metrics
 from mm_rl.reporting.terminal import printable
 
 _MAX_RECIPE_BYTES = 200_000
@@ -36,7 +36,7 @@ def write_report(folder: Path) -> Path:
         stages=gallery.stages(folder),
         recipe=_recipe(folder / "config.yaml"),
     )
-    path = folder / "report.html"
+    path = folder / REPORT_FILE
     write_atomically(path, page.encode())
     return path
 

@@ -18,7 +18,7 @@ def number(value: float) -> str:
 
 
 def percent(share: float) -> str:
-    return f"{share:.1%}"
+    return f"{number(100 * share)}%" if 0 < share < 1e-3 else f"{share:.1%}"
 
 
 def duration(seconds: float) -> str:
