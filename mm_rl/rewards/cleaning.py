@@ -36,6 +36,8 @@ _REWRITES = [
     )
 ]
 _LEAD_IN = re.compile(r"(?:[A-Za-z']+ )+?(?:is|are|equals):? (?=.)")
+_ROUGHLY = re.compile(r"^(?:(?i:about|approximately) |(?:\\approx|≈|=) ?)")
+_BRACKETED_UNIT = re.compile(r"(?<=\d) \(([A-Za-z]{3,}[A-Za-z ]*)\)$")
 _SHORT_UNITS = "mm|cm|dm|km|ft|in|yd|mi|mg|kg|lb|oz|ml|mL|hr|sq|cu|ms"
 _UNIT = re.compile(
     rf"(?:(?<=[\d}}%)])|(?<=\\pi))(?P<scale> (?:{'|'.join(SCALES)}))?"
@@ -45,6 +47,7 @@ _UNIT = re.compile(
 # Words that change the value before them, or hedge it.
 _NOT_UNITS = {*WORDS, *SCALES, "or", "not", "plus", "minus", "squared", "cubed", "factorial", "root", "sqrt", "half"}
 _NOT_UNITS |= {"dozen", "thirds", "fourths", "fifths", "tenths", "sin", "cos", "tan", "log", "ln", "exp", "than"}
+_NOT_UNITS |= {"alpha", "beta", "gamma", "delta", "theta", "lambda", "omega", "phi", "abc", "xyz"}
 
 
 def clean(text: str) -> str:
@@ -59,6 +62,7 @@ def bare_value(text: str) -> str:
     """A cleaned answer without the words around its value: `18` for `The cost is 18 dollars a day`."""
     if lead_in := _LEAD_IN.match(text):
         text = text[lead_in.end() :]
+    text = _BRACKETED_UNIT.sub(r" \1", _ROUGHLY.sub("", text))
     unit = _UNIT.search(text)
     if unit and _NOT_UNITS.isdisjoint(re.findall("[a-z]+", unit["unit"].lower())):
         return text[: unit.start("unit")]

@@ -7,10 +7,13 @@ from mm_rl.rewards.cleaning import MAX_ANSWER_LENGTH, bare_value, clean
 from mm_rl.rewards.numerals import Number, parse_number
 
 _LETTER = re.compile(r"\(?([A-Ja-j])\)?")
-_CHOICE = re.compile(r"(?i:(?:option|choice) )?(?:[(\[] ?([A-Ja-j]) ?[)\]][.:]?|([A-Ja-j])(?:$| ?[.:)]))(?: (.*))?")
+_CHOICE = re.compile(
+    r"(?i:(?:option|choice) )?(?:[(\[] ?([A-Ja-j]) ?[)\]][.:]?|([A-Ja-j])(?:$| ?[.:)])|([A-J])(?= \d))(?: (.*))?"
+)
 _OTHER_CHOICE = re.compile(r"(?:^|[ ,/])\(?[A-J][.:)](?: |$)|(?:^|\b(?:or|and) )\(?[A-J]\)?$")
 _ASSIGNMENT = re.compile(r"[A-Za-z]{1,3} ?= ?")
 _WORDS_ONLY = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]+)*")
+_CLOCK = re.compile(r"[0-2]?\d:[0-5]\d")
 _LOOSE_DIGITS = re.compile(r"[\d ]+")
 _ROUNDED_DECIMALS = 6
 
@@ -26,13 +29,15 @@ def same_value(given: str, reference: str, *, lowest_terms: bool = False) -> boo
         return True
 
     letter, rest = _split_choice(given)
-    if wanted := _LETTER.fullmatch(reference):
+    if (wanted := _LETTER.fullmatch(reference)) and (letter or reference not in ("e", "i")):
         return letter == wanted[1].upper()
     wanted_letter, wanted_rest = _split_choice(reference)
     if letter and wanted_letter:
         return letter == wanted_letter
     given, reference = bare_value(rest or given), bare_value(wanted_rest or reference)
 
+    if _CLOCK.fullmatch(given) and _CLOCK.fullmatch(reference):  # as ratios, 4:30 would equal 2:15
+        return given.lstrip("0") == reference.lstrip("0")
     wanted_number = parse_number(reference)
     if wanted_number:
         assignment = _ASSIGNMENT.match(given)
@@ -54,11 +59,11 @@ def same_value(given: str, reference: str, *, lowest_terms: bool = False) -> boo
 def _split_choice(text: str) -> tuple[str | None, str | None]:
     """The one choice letter that the text names, and the option's text after it."""
     found = _CHOICE.fullmatch(text) or _CHOICE.fullmatch(bare_value(text))
-    if found is None or _OTHER_CHOICE.search(found[3] or ""):
+    if found is None or _OTHER_CHOICE.search(found[4] or ""):
         return None, None
-    if found[1] and found[1].islower() and found[3]:  # `(a) b` may be a product
+    if found[1] and found[1].islower() and found[4]:  # `(a) b` may be a product
         return None, None
-    return (found[1] or found[2]).upper(), found[3]
+    return (found[1] or found[2] or found[3]).upper(), found[4]
 
 
 def _same_number(given: Number, reference: Number) -> bool:

@@ -133,7 +133,7 @@ class GradingPool:
         """Returns whether the process is still of use. If not, the jobs that it never began are queued again."""
         sendable = [(job, request) for job in jobs if (request := self._request(job))]
         try:
-            process.send([request for _, request in sendable], time.monotonic() + self._settings.timeout)
+            process.send([request for _, request in sendable])
         except OSError:  # it died while idle, which is no attempt's fault
             self._put_back([job for job, _ in sendable])
             return False

@@ -16,6 +16,7 @@ from typing import Any
 from mm_rl.errors import InputError, RunError
 
 _WARM_UP_SECONDS = 300
+_SEND_SECONDS = 60
 # A fresh interpreter: a fork would carry torch along, and multiprocessing's spawn runs the user's script again.
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[3:]; from mm_rl.rewards.worker import main; "
@@ -46,7 +47,7 @@ class GradingProcess:
         """Waits until the process has these verifiers ready, and returns the wrong score of each."""
         deadline = time.monotonic() + _WARM_UP_SECONDS
         try:
-            self.send(list(names), deadline)
+            self.send(list(names))
             message = self.receive(deadline)
         except TimeoutError:
             raise RunError(f"Loading the verifiers {', '.join(names)} took over {_WARM_UP_SECONDS} s.") from None
@@ -56,14 +57,15 @@ class GradingProcess:
             raise InputError(message["error"])
         return dict(message["wrong_scores"])
 
-    def send(self, request: Any, deadline: float) -> None:
-        self._wait_until(deadline)
+    def send(self, request: Any) -> None:
+        self._channel.settimeout(_SEND_SECONDS)
         self._channel.sendall(pickle.dumps(request))
 
     def receive(self, deadline: float) -> dict[str, Any]:
         """The next message. Raises TimeoutError at the deadline, and ConnectionError if the process is gone."""
         while (end := self._received.find(b"\n")) < 0:
-            self._wait_until(deadline)
+            # Never zero: an answer that came while this thread was held up still counts.
+            self._channel.settimeout(min(max(deadline - time.monotonic(), 1e-3), 1e6))
             data = self._channel.recv(1 << 16)
             if not data:
                 raise ConnectionError
@@ -85,7 +87,3 @@ class GradingProcess:
         code = self._process.wait()
         self._channel.close()
         return f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
-
-    def _wait_until(self, deadline: float) -> None:
-        # Never zero: an answer that came while this thread was held up still counts.
-        self._channel.settimeout(min(max(deadline - time.monotonic(), 1e-3), 1e6))

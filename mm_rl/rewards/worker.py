@@ -53,8 +53,10 @@ def _load(name: str) -> Verifier:
     if target := split_name(name):
         return load_function(*target)
     if BUILT_IN[name].symbolic:
-        from mm_rl.rewards.symbolic import warm_up
-
+        try:
+            from mm_rl.rewards.symbolic import warm_up
+        except ModuleNotFoundError as error:
+            raise InputError(f"{name} needs {error.name}, which is not installed. Run `mm-rl setup`.") from None
         warm_up()
     return BUILT_IN[name]
 

@@ -70,6 +70,10 @@ def _iou(a: Box, b: Box) -> float:
     return width * height / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - width * height)
 
 
+def _is_point(item: Any) -> bool:
+    return isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(side, Real) for side in item)
+
+
 def _reference_boxes(answer: Any) -> list[Box]:
     if hasattr(answer, "tolist"):
         answer = answer.tolist()
@@ -86,6 +90,8 @@ def _reference_boxes(answer: Any) -> list[Box]:
             if answer.get(key) is not None:
                 return _reference_boxes(answer[key])
     elif isinstance(answer, list | tuple):
+        if len(answer) == 2 and all(_is_point(item) for item in answer):
+            answer = [*answer[0], *answer[1]]
         if not any(isinstance(item, Real) for item in answer):
             return [box for item in answer for box in _reference_boxes(item)]
         if len(answer) == 4 and all(isinstance(item, Real) and math.isfinite(item) for item in answer):
