@@ -13,7 +13,8 @@ from mm_rl.data.row import ImageSource
 # What spreadsheets and data frames write for a missing value.
 _NO_IMAGE = {"null", "none", "nan", "na", "n/a", "#n/a", "<na>", "\\n", "-"}
 # How PNG, JPEG, GIF, WebP, BMP and TIFF files begin in base64. A JPEG's start also looks like a path.
-_BASE64 = re.compile(r"(?:iVBORw0K|[/_]9j[/_]|R0lGOD|UklGR|Qk|SUkqA|TU0AK)[\w+/=\s-]{40,}")
+_BASE64 = re.compile(r"(?:iVBORw0K|[/_]9j[/_]|R0lGOD|UklGR|Qk[\w+/]{6}AAAA|SUkqA|TU0AK)[\w+/=\s-]{20,}")
+_IMAGE_TEXT = re.compile(r"data:image/|(?!https?:)\S{1,300}\.(?:png|jpe?g|webp|gif|bmp|tiff?)\Z", re.IGNORECASE)
 _LONGEST_PATH = 4096
 
 
@@ -34,6 +35,17 @@ def image_sources(cell: Any, folder: Path) -> list[ImageSource]:
         if entries:
             return image_sources(next((entry for entry in entries if not is_empty(entry)), None), folder)
     raise CellError(f"{repr(cell)[:60]} is not an image. Give a path, base64 text, bytes or {{bytes, path}}.")
+
+
+def looks_like_image(cell: Any) -> bool:
+    cell = structured(cell)
+    if isinstance(cell, list):
+        return any(map(looks_like_image, cell))
+    if isinstance(cell, dict):
+        return looks_like_image([cell.get("bytes"), cell.get("path")])
+    if isinstance(cell, str):
+        return bool(_IMAGE_TEXT.match(cell) or _BASE64.fullmatch(cell))
+    return isinstance(cell, bytes) and cell.startswith((b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF"))
 
 
 def _from_text(text: str, folder: Path) -> ImageSource:

@@ -9,8 +9,14 @@ from mm_rl.data.row import IMAGE_MARKER, ImageSource
 
 NO_VIDEO = "the row has video, which is not supported. Remove the row, or give frames as images."
 
-_ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
-_ROLES["tool"] = "tool"
+_ROLES = {
+    "system": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "tool": "tool",
+}
 
 
 def read_messages(cell: Any, folder: Path) -> tuple[list[dict[str, str]], list[ImageSource]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mm_rl.config.schema import DataSettings
-from mm_rl.data.image_cells import image_sources
+from mm_rl.data.image_cells import image_sources, looks_like_image
 from mm_rl.data.messages import NO_VIDEO, place_markers, read_messages
 from mm_rl.data.record import ABSENT, CellError, Record, as_text, is_empty, plain_name, structured
 from mm_rl.data.row import ImageSource, Row
@@ -29,7 +29,7 @@ RECOGNISED: dict[str, tuple[tuple[str, ...], ...]] = {
     "data_source": (("data_source",),),
 }
 
-_GSM8K_RESULT = re.compile(r"(?:^|\s)#### *(-?[\d,]*\.?\d+)\Z")
+_GSM8K_RESULT = re.compile(r"(?:^|\s)#### *(-?[\d,]{0,60}\.?\d{1,60})\Z")
 _BRACES = re.compile(r"\\.|[{}]")
 
 
@@ -56,6 +56,8 @@ class Schema:
         for part in ("prompt", "answer") if any(map(_is_prompt, fields)) else ("answer",):
             if not has(part):
                 raise CellError(_no_column(part, sample[0]))
+        if self._settings.multimodal and not has("images"):
+            self._refuse_unread_images(sample)
         if not fields and not has("images"):
             raise CellError("prompt_template has no field, so all rows would be alike. Put {prompt} in it.")
         answer = self._column(sample[0], "answer") or ""
@@ -81,9 +83,9 @@ class Schema:
             raise CellError("the row has an image, but is_multimodal is false. Set it to true.")
         if not images and not any(message["content"].strip() for message in messages if message["role"] == "user"):
             raise CellError("the prompt is empty. Fill it in, or remove the row.")
-        place_markers(messages, len(images))
         if self._settings.system_prompt and all(message["role"] != "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self._settings.system_prompt})
+        place_markers(messages, len(images))
 
         source = self._data_source if is_empty(cells["data_source"]) else as_text(cells["data_source"]).strip()
         return Row(
@@ -94,6 +96,19 @@ class Schema:
             data_source=source,
             extra_info=_extra_info(record, {plain_name(name) for name in columns.values() if name}),
         )
+
+    def _refuse_unread_images(self, sample: Sequence[Record]) -> None:
+        """Without markers nothing else would show that the model is trained blind."""
+        for record in sample:
+            prompt = self._column(record, "prompt")
+            if prompt and isinstance(structured(record.get(prompt)), list):
+                continue  # Messages can carry their own images.
+            for name, cell in record.cells.items():
+                if looks_like_image(cell) and cell is not record.get(self._column(record, "answer") or ""):
+                    raise CellError(
+                        f"the column {name} seems to hold images, but would not be read. Name it with "
+                        f"data_columns.images (--column images={name}), remove it, or set is_multimodal to false."
+                    )
 
     def _column(self, record: Record, part: str) -> str | None:
         groups = [[self._mapped[part]]] if part in self._mapped else RECOGNISED[part]

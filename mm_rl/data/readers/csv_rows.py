@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Collection, Iterator
 from itertools import zip_longest
 from pathlib import Path
@@ -15,16 +16,19 @@ from mm_rl.errors import InputError
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN_LINES = 20
+_COMMA_NUMBER = re.compile(r"-?[\d.]+,\d+")
 
 
-def open_csv(path: Path, expected: Collection[str]) -> TextRecords:
-    """`expected` are column names by which the header is told from a title above it."""
+def open_csv(path: Path, expected: Collection[str], answers: Collection[str]) -> TextRecords:
+    """`expected` are column names by which the header is told from a title above it; `answers` may hold the label."""
     names = {plain_name(name) for column in expected for name in (column, column.partition(".")[0])}
     # The default of 128 KiB is less than one embedded image.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     with open_text(path) as file:
         skip, delimiter = _find_header(file, names)
-    return TextRecords(Spool(path, lambda: _blobs(path, skip, delimiter), f"{skip}{delimiter}"))
+    # Spreadsheets write semicolons where the comma is the decimal mark, and a grader would read 1,500 as 1500.
+    numbers = sorted(map(plain_name, answers)) if delimiter == ";" else []
+    return TextRecords(Spool(path, lambda: _blobs(path, skip, delimiter, numbers), f"{skip}{delimiter}{numbers}"))
 
 
 def _find_header(file: TextIO, names: set[str]) -> tuple[int, str]:
@@ -39,7 +43,7 @@ def _find_header(file: TextIO, names: set[str]) -> tuple[int, str]:
     return max(readings, key=lambda reading: reading[0])[1:]
 
 
-def _blobs(path: Path, skip: int, delimiter: str) -> Iterator[Blob]:
+def _blobs(path: Path, skip: int, delimiter: str, numbers: list[str]) -> Iterator[Blob]:
     header: list[str] = []
     for line, cells in _filled_rows(path, skip, delimiter):
         if not header:
@@ -48,11 +52,16 @@ def _blobs(path: Path, skip: int, delimiter: str) -> Iterator[Blob]:
                 raise InputError(f"{path}, line {line}: two columns are named {twice}. Rename one.")
         # Writers leave out empty cells at the end of a row, but one cell alone is a note or a broken line.
         elif any(cells[len(header) :]) or len(cells) == 1 < len(header):
-            reason = f"it has {len(cells)} cells but the header has {len(header)}."
+            reason = f"it has {len(cells)} cell(s) but the header has {len(header)}."
             yield refusal(f"{reason} Give one per column, and quote those that hold {delimiter!r}.", line)
         elif cells != header:  # Joined files repeat their header.
             named = {name: cell for name, cell in zip_longest(header, cells, fillvalue="") if name}
-            yield row_blob(json.dumps(named, ensure_ascii=False), line)
+            labels = (cell for name, cell in named.items() if numbers and plain_name(name) in numbers)
+            if unclear := next(filter(_COMMA_NUMBER.fullmatch, labels), None):
+                cure = "Write decimals with a point, thousands without a mark, and pairs with a space after the comma."
+                yield refusal(f"the answer {unclear[:40]} is ambiguous in a file with semicolons. {cure}", line)
+            else:
+                yield row_blob(json.dumps(named, ensure_ascii=False), line)
 
 
 def _filled_rows(path: Path, skip: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:

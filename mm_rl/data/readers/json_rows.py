@@ -28,7 +28,9 @@ def _blobs(path: Path) -> Iterator[Blob]:
         start = file.read(_CHUNK)
         file.seek(0)
         array = bool(_ARRAY.match(start))
-        if not array and not _INDENTED_OR_WRAPPED.match(start):
+        # A .json file that starts with anything else is one broken document, not many broken lines.
+        by_line = path.suffix.lower() != ".json" or start.lstrip().startswith("{")
+        if by_line and not array and not _INDENTED_OR_WRAPPED.match(start):
             yield from _lines(file)
             return
         values = _values(file, path, array)
@@ -40,7 +42,8 @@ def _blobs(path: Path) -> Iterator[Blob]:
 
 
 def _wrapped_rows(value: Any) -> list[Any] | None:
-    return next((value[name] for name in _WRAPPERS if isinstance(value.get(name), list)), None)
+    names = _WRAPPERS if isinstance(value, dict) else ()
+    return next((value[name] for name in names if isinstance(value.get(name), list)), None)
 
 
 def _lines(file: TextIO) -> Iterator[Blob]:

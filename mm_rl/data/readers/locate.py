@@ -70,8 +70,9 @@ def _open_file(file: Path, settings: DataSettings) -> Records:
 
         return ParquetRecords(file)
     if suffix in (".csv", ".tsv"):
-        known = [name for groups in RECOGNISED.values() for group in groups for name in group]
-        return open_csv(file, [*known, *settings.columns.values()])
+        names = {part: [name for group in groups for name in group] for part, groups in RECOGNISED.items()}
+        names |= {part: [name] for part, name in settings.columns.items()}
+        return open_csv(file, [name for part in names.values() for name in part], names["answer"])
     if suffix in SUFFIXES:
         return open_json(file)
     raise InputError(
@@ -89,7 +90,7 @@ def _is_hub_name(name: str) -> bool:
 def _not_found(place: Path) -> str:
     if place.name and place.exists():
         return f"{place} is not a regular file, and rows are read in any order. Save it to a file first."
-    siblings = [entry.name for entry in place.parent.iterdir()] if place.parent.is_dir() else []
-    if nearest := difflib.get_close_matches(place.name, siblings, n=1):
-        return f"The data path {place} does not exist. Did you mean {place.parent / nearest[0]}?"
+    siblings = {entry.stem: entry for entry in sorted(place.parent.iterdir())} if place.parent.is_dir() else {}
+    if nearest := difflib.get_close_matches(place.stem, siblings, n=1):
+        return f"The data path {place} does not exist. Did you mean {siblings[nearest[0]]}?"
     return f"The data path {place.absolute()} does not exist. Give a file, a folder or a hub name (owner/name)."

@@ -11,6 +11,7 @@ from mm_rl.data.schemas import Schema
 from mm_rl.errors import InputError, RowError
 
 _SAMPLE_ROWS = 32
+_SAMPLE_CELL = 2**17
 
 
 class TableRows:
@@ -45,16 +46,14 @@ class TableRows:
         sample = []
         for index in sorted({step * (len(self) - 1) // _SAMPLE_ROWS for step in range(_SAMPLE_ROWS + 1)}):
             with suppress(RowError, CellError):
-                cells = Record(self._read(index)[1]).cells
-                # Only names matter here, so the pixels need not pile up.
-                sample.append(Record({name: _names_only(value) for name, value in cells.items()}))
+                sample.append(Record(_abridged(Record(self._read(index)[1]).cells)))
         return sample
 
 
-def _names_only(value: object) -> object:
+def _abridged(value: object) -> object:
+    """The shape of a row without its bulk, so that a sample of large rows stays small."""
     if isinstance(value, dict):
-        return {name: _names_only(item) for name, item in value.items()}
-    large = isinstance(value, list | bytes) or (
-        isinstance(value, str) and not value.startswith("{") and len(value) > 99
-    )
-    return "..." if large else value
+        return {name: _abridged(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_abridged(item) for item in value[:_SAMPLE_ROWS]]
+    return value[:_SAMPLE_CELL] if isinstance(value, str | bytes) else value

@@ -22,7 +22,7 @@ _MARKS = {
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     with path.open("rb") as binary:
-        start = binary.read(64)
+        start = binary.read(4)
     encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
     advice = f"{path} is not UTF-8 text, nor UTF-16 with a byte-order mark. Save it as UTF-8."
     if encoding == "utf-8-sig" and b"\0" in start:

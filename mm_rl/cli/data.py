@@ -1,0 +1,174 @@
+"""`mm-rl data`: rows as training will read them."""
+
+import json
+import textwrap
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from mm_rl.errors import InputError
+from mm_rl.reporting.terminal import printable
+
+if TYPE_CHECKING:
+    from mm_rl.config.schema import Config, DataSettings
+    from mm_rl.data.row import Row
+    from mm_rl.data.survey import SeenRow, Survey
+
+_SHOWN_CHARACTERS = 2000
+
+
+def command(
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="FILE...", help="Files, folders, hub names or .bin/.idx prefixes; default: the recipe's"
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every row as a line of JSON, and no summary")] = False,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PART=NAME", help="The column of prompt, answer, images or data_source; repeatable"),
+    ] = None,
+    template: Annotated[str | None, typer.Option(help="The user message, with {prompt} and {column} fields")] = None,
+    system: Annotated[str | None, typer.Option(help="System message for rows that have none")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Count tokens with this model's processor; needs no weights")
+    ] = None,
+    config: Annotated[
+        str | None, typer.Option(metavar="RECIPE", help="Take data settings and the model from this recipe")
+    ] = None,
+    max_prompt_length: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Drop prompts of more tokens; default: the recipe's")
+    ] = None,
+    held_out: Annotated[bool, typer.Option("--held-out", help="Read the validation or test split")] = False,
+    show: Annotated[int, typer.Option(min=0, metavar="N", help="Rows to print of each file")] = 3,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Read only each file's first N rows")] = None,
+) -> None:
+    """Check data files and show their rows as training will read them."""
+    from mm_rl.config.schema import DataSettings
+    from mm_rl.data.readers import open_rows
+    from mm_rl.data.survey import Survey
+
+    recipe = _recipe(config, model)
+    settings = recipe.data if recipe else DataSettings()
+    given = {
+        "columns": settings.columns | _column_map(column or []),
+        "prompt_template": template,
+        "system_prompt": system,
+        "max_prompt_tokens": max_prompt_length,
+    }
+    settings = settings.model_copy(update={name: value for name, value in given.items() if value is not None})
+    paths = files or (list(settings.validation_sets.values()) if held_out else [file.path for file in settings.files])
+    if not paths:
+        raise InputError("There is no data to read. Give a FILE, or a recipe that names one with --config.")
+    tokenizer, measure = _token_counter(recipe.model_copy(update={"data": settings})) if recipe else (None, None)
+    if max_prompt_length and not measure:
+        raise InputError("--max-prompt-length counts tokens, which needs a model. Add --model DIR.")
+    opened = [(path, open_rows(path, settings, held_out=held_out, tokenizer=tokenizer)) for path in paths]
+
+    faults = []
+    for path, rows in opened:
+        survey = Survey(measure)
+        for number, seen in enumerate(survey.scan(rows, limit)):
+            if as_json:
+                print(json.dumps(_json_row(seen, counted=measure is not None)))
+            elif number < show:
+                print(printable(_row_text(seen)), end="\n\n")
+        if not as_json:
+            print(printable("\n  ".join(_summary(path, len(rows), survey, settings if measure else None))))
+        if survey.bad:
+            more = survey.bad - len(survey.first_faults)
+            faults += survey.first_faults + ([f"{path} has {more:,} more bad rows."] if more else [])
+    if faults:
+        raise InputError("\n".join(faults))
+
+
+def _recipe(path: str | None, model: str | None) -> "Config | None":
+    from mm_rl.config.loading import build_config, load_config
+    from mm_rl.config.schema import ModelSettings
+
+    overrides = [
+        f"{ModelSettings.key_of(name)}={json.dumps(model, ensure_ascii=False)}"
+        for name in ("weights", "tokenizer")
+        if model
+    ]
+    if path:
+        return load_config(path, overrides)
+    return build_config({}, overrides) if model else None
+
+
+def _column_map(entries: list[str]) -> dict[Any, str]:
+    from mm_rl.data.schemas import RECOGNISED
+
+    mapped = {}
+    for entry in entries:
+        part, _, name = entry.partition("=")
+        if part not in RECOGNISED or not name:
+            raise InputError(f"--column {entry} is not PART=NAME with PART one of {', '.join(RECOGNISED)}.")
+        mapped[part] = name
+    return mapped
+
+
+def _token_counter(recipe: "Config") -> tuple[Any, Callable[["Row"], int | str]]:
+    """The model's tokenizer, and the survey's measure."""
+    from mm_rl.data.prompts import PromptTooLong
+    from mm_rl.models.assets import load_prompt_encoder
+
+    encoder = load_prompt_encoder(recipe)
+
+    def measure(row: "Row") -> int | str:
+        try:
+            return len(encoder.encode(row).token_ids)
+        except PromptTooLong as error:
+            return str(error)
+
+    return encoder.tokenizer, measure
+
+
+def _json_row(seen: "SeenRow", counted: bool) -> dict[str, Any]:
+    shown = {"messages": seen.row.messages, "answer": seen.row.answer, "images": seen.image_sizes}
+    return shown | ({"tokens": seen.tokens, "dropped": seen.dropped is not None} if counted else {})
+
+
+def _row_text(seen: "SeenRow") -> str:
+    answer = seen.row.answer
+    entries = [(message["role"], message["content"]) for message in seen.row.messages]
+    entries.append(("answer", answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)))
+    if seen.image_sizes:
+        entries.append(("images", ", ".join(f"{width} x {height}" for width, height in seen.image_sizes)))
+    if seen.tokens or seen.dropped:
+        entries.append(("tokens", "too many: dropped" if seen.dropped else f"{seen.tokens:,}"))
+    lines = [seen.row.origin]
+    for label, text in entries:
+        rest = len(text) - _SHOWN_CHARACTERS
+        shown = text[:_SHOWN_CHARACTERS] + (f" ... ({rest:,} more characters)" if rest > 0 else "")
+        lines.append(f"  {label:<10}" + textwrap.indent(shown, " " * 12).removeprefix(" " * 12))
+    return "\n".join(lines)
+
+
+def _summary(path: str, total: int, survey: "Survey", limits: "DataSettings | None") -> list[str]:
+    read = survey.good + survey.bad
+    lines = [f"{path}: {total:,} rows" + (f", the first {read:,} read" if read < total else "")]
+    lines.append(f"bad       {survey.bad:,}")
+    if not survey.good:
+        return lines
+    lines.append(f"repeats   {survey.repeats:,}")
+    sources = ", ".join(f"{name[:60]} ({count:,})" for name, count in survey.sources.most_common(8))
+    lines.append(f"sources   {sources}" + (", ..." if len(survey.sources) > 8 else ""))
+    answer, count = survey.answers.most_common(1)[0]
+    commonest = f"{json.dumps(answer[:40], ensure_ascii=False)} ({count / survey.good:.1%})"
+    lines.append(f"answers   {len(survey.answers):,} different; the commonest is {commonest}")
+    if sizes := sorted(survey.image_sizes, key=lambda size: size[0] * size[1]):
+        smallest, largest = (f"{width} x {height}" for width, height in (sizes[0], sizes[-1]))
+        lines.append(f"images    {survey.image_sizes.total():,}, from {smallest} to {largest}")
+    if lengths := sorted(survey.lengths.elements()):
+        median, high = (lengths[(len(lengths) - 1) * percent // 100] for percent in (50, 95))
+        lines.append(f"tokens    least {lengths[0]:,}, median {median:,}, 95% {high:,}, most {lengths[-1]:,}")
+    if limits:
+        share = survey.dropped / read
+        lines.append(f"dropped   {survey.dropped:,} ({share:.1%}) over max_prompt_length {limits.max_prompt_tokens}")
+        lines += [" " * 10 + reason for reason in survey.first_drops[:3]]
+        if share > limits.max_dropped_share:
+            lines.append(f"Training would stop: max_dropped_row_share is {limits.max_dropped_share:g}.")
+    return lines

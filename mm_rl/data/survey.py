@@ -1,0 +1,76 @@
+"""Reading every row as training would, and counting what it finds."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from mm_rl.data.images import decode_image
+from mm_rl.data.row import Row, Rows
+from mm_rl.errors import RowError
+
+_FAULTS_KEPT = 10
+
+
+@dataclass(frozen=True)
+class SeenRow:
+    row: Row
+    image_sizes: list[tuple[int, int]]
+    tokens: int | None = None
+    dropped: str | None = None
+    """Why training would drop the row."""
+
+
+class Survey:
+    """`measure` gives a row's prompt length, or the reason why the row would be dropped."""
+
+    def __init__(self, measure: Callable[[Row], int | str] | None = None) -> None:
+        self._measure = measure
+        self._digests: set[bytes] = set()
+        self.sources: Counter[str] = Counter()
+        self.answers: Counter[str] = Counter()
+        self.image_sizes: Counter[tuple[int, int]] = Counter()
+        self.lengths: Counter[int] = Counter()
+        self.bad = self.dropped = 0
+        self.first_faults: list[str] = []
+        self.first_drops: list[str] = []
+
+    @property
+    def good(self) -> int:
+        return self.sources.total()
+
+    @property
+    def repeats(self) -> int:
+        """Rows with the messages and pixels of an earlier row."""
+        return self.good - len(self._digests)
+
+    def scan(self, rows: Rows, limit: int | None = None) -> Iterator[SeenRow]:
+        for index in range(len(rows))[:limit]:
+            try:
+                seen = self._see(rows[index])
+            except RowError as error:
+                self.bad += 1
+                self.first_faults = [*self.first_faults, str(error)][:_FAULTS_KEPT]
+            else:
+                yield seen
+
+    def _see(self, row: Row) -> SeenRow:
+        digest, sizes = hashlib.sha256(json.dumps(row.messages).encode()), []
+        for source in row.images:
+            image = decode_image(source, row.origin)
+            sizes.append(image.size)
+            digest.update(repr(image.size).encode() + image.tobytes())
+        length = self._measure(row) if self._measure else None
+
+        self._digests.add(digest.digest()[:12])
+        self.sources[row.data_source] += 1
+        self.answers[str(row.answer)[:200]] += 1
+        self.image_sizes.update(sizes)
+        if isinstance(length, str):
+            self.dropped += 1
+            self.first_drops = [*self.first_drops, length][:_FAULTS_KEPT]
+            return SeenRow(row, sizes, dropped=length)
+        if length is not None:
+            self.lengths[length] += 1
+        return SeenRow(row, sizes, tokens=length)
