@@ -96,6 +96,7 @@ BAD_ROWS = {
     "latin.csv": (b"problem,answer\nQ,1\ncaf\xe9,2\nQ,3\n", "row 2 (line 3): the text is not valid UTF-8"),
     "comma.csv": ("problem,answer\nQ,1\nIf x, then?,2\nQ,3\n", "row 2 (line 3): it has 3 cell(s)"),
     "decimal.csv": ("problem;answer\nQ;1\nQ;1,500\nQ;3\n", "row 2 (line 3): the answer 1,500 is ambiguous"),
+    "spaced.csv": ("problem;answer\nQ;1\nQ;1\u00a0234,5\nQ;3\n", "234,5 is ambiguous"),
 }
 
 

@@ -16,7 +16,7 @@ from mm_rl.errors import InputError
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN_LINES = 20
-_COMMA_NUMBER = re.compile(r"-?[\d.]+,\d+")
+_COMMA_NUMBER = re.compile(r"[-\u2212]?\d[\d.\s]*,\d+")
 
 
 def open_csv(path: Path, expected: Collection[str], answers: Collection[str]) -> TextRecords:
