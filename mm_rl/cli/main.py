@@ -1,10 +1,10 @@
 """The `mm-rl` command. Each subcommand imports its heavy parts when it runs, so that help is quick."""
 
-import importlib
 import sys
 
 import typer
 
+from mm_rl.cli import convert, data, demo, eval, plan, report, score, setup, train
 from mm_rl.errors import InputError, RunError
 from mm_rl.reporting.terminal import printable
 
@@ -15,16 +15,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for name in ("setup", "demo", "train", "plan", "convert", "data", "score", "eval", "report"):
-    try:
-        app.command(name)(importlib.import_module(f"mm_rl.cli.{name}").command)
-    except ModuleNotFoundError:
-        continue
-
-
-@app.callback()
-def _group() -> None:
-    pass
+for module in (setup, demo, train, plan, convert, data, score, eval, report):
+    app.command(module.__name__.rpartition(".")[2])(module.command)
 
 
 def main() -> None:

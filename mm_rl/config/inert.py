@@ -30,7 +30,7 @@ ALWAYS_INERT = {
         "actor_logprob_dispatch_size",
         "transport: whole groups travel by reference",
     ),
-    **_all(RL, "blocking guarantee_order", "transport: a colocated run always takes its turns in order"),
+    RL + "blocking": "transport: colocated phases always take turns",
     **_all(RL, "gamma lam", "feature off: only `gae` uses it"),
     **_all(SAMPLING, "logprobs detokenize", "transport: the engine always returns ids and their log-probs"),
 }

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -26,8 +27,14 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     return build_config(read_mapping(os.fspath(path), "recipe"), overrides, origin=os.fspath(path))
 
 
-def build_config(recipe: Mapping[str, Any], overrides: Iterable[str] = (), origin: str = "the recipe") -> Config:
-    given = _flatten(recipe, origin)
+def build_config(
+    recipe: Mapping[str, Any],
+    overrides: Iterable[str] = (),
+    origin: str = "the recipe",
+    changes: Mapping[str, Any] | None = None,
+) -> Config:
+    """`changes`, by dotted key, apply after the recipe and before the overrides."""
+    given = _flatten(recipe, origin) | as_literal(dict(changes or {}))
     for override in overrides:
         given |= _parse_override(override, given)
     given = _resolve_references(given, origin)
@@ -59,15 +66,16 @@ def resolved_recipe(config: Config) -> dict[str, Any]:
 
 def recipe_yaml(config: Config) -> str:
     """The resolved recipe as text that loads to the same settings."""
+    return OmegaConf.to_yaml(as_literal(resolved_recipe(config)))
 
-    def literal(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: literal(item) for name, item in value.items()}
-        if isinstance(value, list):
-            return [literal(item) for item in value]
-        return value.replace("${", "\\${") if isinstance(value, str) else value
 
-    return OmegaConf.to_yaml(literal(resolved_recipe(config)))
+def as_literal(value: Any) -> Any:
+    """Escaped, so that loading takes a `${` in it as text."""
+    if isinstance(value, dict):
+        return {name: as_literal(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [as_literal(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _canonical(name: str) -> str:

@@ -58,7 +58,7 @@ class ModelFile:
 
 
 def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
         if isinstance(value, dict) and name != "rope_scaling":
             flat |= _flatten(value, f"{prefix}{name}.")

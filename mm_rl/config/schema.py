@@ -247,7 +247,7 @@ class EngineSettings(Settings):
         GENERATE + "max_model_len", None, "Context length; default and least: `max_prompt_length` + `max_tokens`"
     )
     max_batched_tokens: PositiveInt | None = key(
-        GENERATE + "max_num_batched_tokens", None, "Tokens per engine step; default: vLLM's"
+        GENERATE + "max_num_batched_tokens", None, "Tokens per engine step; default: 2048"
     )
     memory_share: float = key(GENERATE + "gpu_memory_utilization", 0.8, "Share of the device's memory", gt=0, le=1)
     eager: bool = key(GENERATE + "enforce_eager", True, "No compilation or graph capture")
@@ -287,6 +287,9 @@ class RunSettings(Settings):
     tensorboard: bool = key(RL + "use_tensorboard", False, "Write metrics to `tensorboard/` in the run folder")
     wandb: bool = key(RL + "use_wandb", False, "Send metrics to Weights & Biases")
     swanlab: bool = key(RL + "use_swanlab", False, "Send metrics to SwanLab")
+    reproducible: bool = key(
+        RL + "guarantee_order", True, "Act on grades by engine step; false: as soon as they arrive"
+    )
     max_restarts: NonNegativeInt = key(RL + "max_restarts", 3, "Restarts after a dead or hung worker")
     worker_timeout: PositiveFloat = key(RL + "worker_timeout", 3600.0, "Seconds that one call to the workers may take")
     separate_disks: bool = key(MEGATRON + "no_shared_storage", False, "The nodes need not share the run folder")

@@ -25,3 +25,6 @@ class ImageFormat(Protocol):
 
     def processor_settings(self) -> dict[str, Any]:
         """The entries of an image processor's config that make it scale images this way."""
+
+    def engine_processor_arguments(self, max_tokens: int) -> dict[str, Any]:
+        """Processor arguments from which vLLM learns the largest image that it may get."""

@@ -33,6 +33,12 @@ def find_folder(name: str, what: str, *, weights: bool) -> Path:
         raise InputError(f"{what}: {name} is neither a folder nor a hub model that can be had ({cause}).") from None
 
 
+def initial_weights_folder(settings: ModelSettings) -> Path:
+    if not settings.weights:
+        raise InputError(f"Set {settings.key_of('weights')} to an HF folder, a hub name or a Megatron folder.")
+    return find_folder(settings.weights, settings.key_of("weights"), weights=True)
+
+
 @dataclass(frozen=True)
 class Assets:
     config_folder: Path

@@ -22,6 +22,9 @@ class Platform(ABC):
         """Variables that a worker needs before it starts."""
         return {}
 
+    def check_head_size(self, size: int) -> None:  # noqa: B027 - most platforms take any
+        """Refuse an attention head size that the engine has no kernel for."""
+
     @abstractmethod
     def activate(self) -> None:
         """Prepare this process. Must run before Megatron is imported."""

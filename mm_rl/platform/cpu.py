@@ -8,8 +8,11 @@ from typing import Any
 import psutil
 import torch
 
+from mm_rl.errors import InputError
 from mm_rl.platform.base import Platform
 from mm_rl.platform.patches import megatron_on_cpu, vllm_on_cpu
+
+_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 
 
 class CpuPlatform(Platform):
@@ -23,6 +26,10 @@ class CpuPlatform(Platform):
     def environment(self, *, eager: bool, deterministic: bool) -> dict[str, str]:
         # vLLM's sampler compiles itself for most of a minute, even in eager mode.
         return {"CUDA_VISIBLE_DEVICES": "", **({"TORCHDYNAMO_DISABLE": "1"} if eager else {})}
+
+    def check_head_size(self, size: int) -> None:
+        if size not in _HEAD_SIZES:
+            raise InputError(f"vLLM on a CPU needs attention heads of one of the sizes {_HEAD_SIZES}, not {size}.")
 
     def activate(self) -> None:
         megatron_on_cpu.apply()

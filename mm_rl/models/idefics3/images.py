@@ -48,3 +48,7 @@ class Idefics3Images(ProcessorPixels):
 
     def processor_settings(self) -> dict[str, Any]:
         return {"do_image_splitting": False}
+
+    def engine_processor_arguments(self, max_tokens: int) -> dict[str, Any]:
+        # With splitting on, vLLM counts an image as one tile or more; with it off, wrongly as none.
+        return {}

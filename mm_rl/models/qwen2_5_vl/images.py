@@ -54,3 +54,6 @@ class Qwen25VLImages(ProcessorPixels):
     def processor_settings(self) -> dict[str, Any]:
         size = {"shortest_edge": self._min_pixels, "longest_edge": self._max_pixels}
         return {"min_pixels": self._min_pixels, "max_pixels": self._max_pixels, "size": size}
+
+    def engine_processor_arguments(self, max_tokens: int) -> dict[str, Any]:
+        return {"min_pixels": self._side**2, "max_pixels": max_tokens * self._side**2}

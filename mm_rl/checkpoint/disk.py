@@ -1,0 +1,56 @@
+"""Writing files and folders so that a crash leaves the old state or the new one."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+UNFINISHED = ".partial"
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(path.name + UNFINISHED)
+    draft.write_text(text, encoding="utf-8")
+    flush(draft)
+    draft.replace(path)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=1) + "\n")
+
+
+def remove_folder(folder: Path) -> None:
+    """Renamed first, so that a half-deleted folder is never taken for a whole one."""
+    doomed = folder.with_name(f"{folder.name}.old{UNFINISHED}")
+    shutil.rmtree(doomed, ignore_errors=True)
+    folder.rename(doomed)
+    shutil.rmtree(doomed)
+
+
+@contextlib.contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yields a draft that takes the place of `folder` when the block succeeds."""
+    draft = folder.with_name(folder.name + UNFINISHED)
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in (*draft.rglob("*"), draft):
+            flush(path)
+        if folder.exists():
+            remove_folder(folder)
+        draft.rename(folder)
+        flush(folder.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,142 @@
+"""A run's own checkpoints: a safetensors file per rank, and a JSON manifest of the slices in them."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from mm_rl.checkpoint.source import WeightSource, check_names, wrong_shape
+from mm_rl.checkpoint.tensor_files import open_tensors
+from mm_rl.errors import InputError
+from mm_rl.models.architecture import Architecture
+from mm_rl.models.families import read_json
+from mm_rl.models.weight_map import OUTPUT_LAYER, Weight
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION = 1
+
+Kind = Literal["weight", "exp_avg", "exp_avg_sq"]
+MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
+
+
+class Slice(BaseModel):
+    """Entries `start` to `stop` of one flattened TP shard. The file holds them as `<kind>/<name>`."""
+
+    name: str
+    shard_shape: tuple[int, ...]
+    tp_rank: int
+    start: int
+    stop: int
+    file: str
+    trained: bool
+    """Then its weight is the fp32 master, and Adam's moments are there too."""
+
+
+class Progress(BaseModel):
+    """All that the loop remembers between iterations."""
+
+    iteration: int = 0
+    optimizer_steps: int = 0
+    draws: int = 0
+    """Groups drawn so far; each draw has its own random streams."""
+    data_position: int = 0
+    """The sampler's next position. Surplus prompts are pending by lying beyond it."""
+    data_sizes: list[int] = []
+    keep_rate: float = 1.0
+    unkept_streak: dict[str, int] = {}
+    """Verdicts on the groups drawn since the last kept one."""
+    skipped_rows: dict[str, list[int]] = {}
+    best_iteration: int | None = None
+    best_accuracy: float | None = None
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    progress: Progress
+    recipe: dict[str, Any]
+    """Every setting, by dotted key."""
+    dtype: Literal["bfloat16", "float32"]
+    tp: int
+    slices: list[Slice]
+
+
+def check_version(path: Path, content: dict[str, Any]) -> None:
+    if (version := content.get("format_version")) != FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version}; this mm_rl reads {FORMAT_VERSION}. Upgrade mm_rl.")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    content = read_json(folder / MANIFEST)
+    check_version(folder / MANIFEST, content)
+    try:
+        return Manifest.model_validate(content)
+    except ValidationError as error:
+        raise InputError(f"{folder / MANIFEST} is damaged at {error.errors()[0]['loc']}. Restore the file.") from None
+
+
+class RunCheckpoint(WeightSource):
+    def __init__(self, folder: Path, model: Architecture) -> None:
+        self.folder, self.manifest = folder, read_manifest(folder)
+        self._slices: dict[str, list[Slice]] = {}
+        for entry in sorted(self.manifest.slices, key=lambda entry: entry.start):
+            self._slices.setdefault(entry.name, []).append(entry)
+        tied_copy = {OUTPUT_LAYER} if model.tied else set()
+        check_names(folder, self._slices.keys() - tied_copy, (weight.name for weight in model.weights))
+        for weight in model.weights:
+            self._check_complete(weight)
+        for name in {entry.file for entry in self.manifest.slices}:
+            with open_tensors(folder / Path(name).name):
+                pass
+
+    def read(self, weight: Weight) -> list[Tensor]:
+        return [tensor.to(getattr(torch, self.manifest.dtype)) for tensor in self._read_whole(weight, "weight")]
+
+    def read_shard(self, weight: Weight, rank: int, tp: int) -> Tensor:
+        return self.read_range(weight, "weight", rank, tp, slice(None)).view(weight.shard_shape(tp))
+
+    def read_range(self, weight: Weight, kind: Kind, rank: int, tp: int, span: slice) -> Tensor:
+        """A range of a flattened shard, under any TP size."""
+        if tp == self.manifest.tp:
+            return self._read_flat(weight, kind, rank if weight.axis is not None else 0, span)
+        return weight.shard(self._read_whole(weight, kind), rank, tp).flatten()[span]
+
+    def stored_as(self, name: str, weight: Weight) -> Weight:
+        """The last stage's copy of a tied embedding has an entry of its own, if it was saved by a pipeline."""
+        return replace(weight, name=name) if name == OUTPUT_LAYER and name in self._slices else weight
+
+    def untrained(self, weights: Iterable[Weight]) -> list[str]:
+        return [weight.name for weight in weights if not self._slices[weight.name][0].trained]
+
+    def _ranks(self, weight: Weight) -> range:
+        return range(self.manifest.tp if weight.axis is not None else 1)
+
+    def _check_complete(self, weight: Weight) -> None:
+        shape, entries = weight.shard_shape(self.manifest.tp), self._slices[weight.name]
+        if entries[0].shard_shape != shape:
+            raise wrong_shape(self.folder, weight.name, entries[0].shard_shape, shape)
+        for rank in self._ranks(weight):
+            starts, stops = ([getattr(e, end) for e in entries if e.tp_rank == rank] for end in ("start", "stop"))
+            if [0, *stops] != [*starts, math.prod(shape)]:
+                raise InputError(f"{self.folder / MANIFEST} does not cover all of {weight.name}. Restore the file.")
+
+    def _read_whole(self, weight: Weight, kind: Kind) -> list[Tensor]:
+        shape = weight.shard_shape(self.manifest.tp)
+        return weight.unshard(
+            [self._read_flat(weight, kind, rank, slice(None)).view(shape) for rank in self._ranks(weight)]
+        )
+
+    def _read_flat(self, weight: Weight, kind: Kind, rank: int, span: slice) -> Tensor:
+        start, stop, _ = span.indices(math.prod(weight.shard_shape(self.manifest.tp)))
+        parts = []
+        for entry in self._slices[weight.name]:
+            if entry.tp_rank == rank and entry.start < stop and start < entry.stop:
+                with open_tensors(self.folder / Path(entry.file).name) as file:
+                    parts.append(
+                        file.get_tensor(f"{kind}/{entry.name}")[max(start - entry.start, 0) : stop - entry.start]
+                    )
+        return torch.cat(parts)

@@ -1,0 +1,137 @@
+"""Starting Ray, or joining it: alone on loopback, over NNODES machines, or at RAY_ADDRESS."""
+
+import contextlib
+import ipaddress
+import logging
+import os
+import socket
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+from mm_rl.errors import InputError, RunError
+from mm_rl.platform.patches.ray_dashboard import no_dashboard_process
+
+_JOIN_SECONDS = 900
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+@dataclass(frozen=True)
+class Launch:
+    nodes: int
+    node_rank: int
+    host: str
+    port: int
+
+    @classmethod
+    def from_environment(cls) -> "Launch":
+        numbers = {}
+        for name, default in (("NNODES", "1"), ("NODE_RANK", "0"), ("MASTER_PORT", "6766")):
+            if not (text := os.environ.get(name) or default).isdecimal():
+                raise InputError(f"{name} is {text!r}, but must be a whole number.")
+            numbers[name] = int(text)
+        nodes, host = numbers["NNODES"], os.environ.get("MASTER_ADDR")
+        if numbers["NODE_RANK"] >= nodes:
+            raise InputError(f"NODE_RANK ({numbers['NODE_RANK']}) must be below NNODES ({nodes}).")
+        if nodes > 1 and not (host and os.environ.get("NODE_RANK")):
+            raise InputError(
+                "With NNODES above 1, set NODE_RANK on each node, and MASTER_ADDR to the address of node 0."
+            )
+        try:
+            return cls(
+                nodes,
+                numbers["NODE_RANK"],
+                socket.gethostbyname(host) if host and nodes > 1 else "127.0.0.1",
+                numbers["MASTER_PORT"],
+            )
+        except OSError as error:
+            raise InputError(f"MASTER_ADDR ({host}) cannot be resolved: {error.strerror}.") from None
+
+    def head_listens(self) -> bool:
+        with contextlib.suppress(OSError), socket.create_connection((self.host, self.port), timeout=5):
+            return True
+        return False
+
+
+def is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _prepare(host: str) -> None:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    no_dashboard_process()
+    if is_loopback(host):
+        # Without this switch Ray replaces a loopback address by the machine's outside one.
+        os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+        ray_constants.ENABLE_RAY_CLUSTER = False
+
+
+@contextlib.contextmanager
+def _own_node(launch: Launch) -> Iterator[Any]:
+    head, address = launch.node_rank == 0, f"{launch.host}:{launch.port}"
+    place = {"gcs_server_port": launch.port} if head else {"gcs_address": address}
+    ip = launch.host if head else ray._private.services.get_node_ip_address(address)
+    parameters = RayParams(node_ip_address=ip, include_dashboard=False, no_monitor=True, **place)
+    node = Node(parameters, head=head, shutdown_at_exit=True, spawn_reaper=True)
+    try:
+        yield node
+    finally:
+        node.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
+
+
+def _wait(condition: Any, failure: str) -> None:
+    deadline = time.monotonic() + _JOIN_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"{failure} within {_JOIN_SECONDS // 60} minutes. Check NNODES, MASTER_ADDR and MASTER_PORT."
+            )
+        time.sleep(0.5)
+
+
+def lend_this_node(launch: Launch) -> None:
+    """What a node other than the first does: it joins the cluster, and leaves when the first one does."""
+    _prepare(launch.host)
+    _wait(launch.head_listens, f"Node 0 did not answer at {launch.host}:{launch.port}")
+    with _own_node(launch) as node:
+        while launch.head_listens() and node.remaining_processes_alive():
+            time.sleep(1)
+
+
+@contextlib.contextmanager
+def ray_cluster() -> Iterator[None]:
+    """Stops only what it started."""
+    if ray.is_initialized():
+        yield
+        return
+    launch, address = Launch.from_environment(), os.environ.get("RAY_ADDRESS")
+    with contextlib.ExitStack() as stack:
+        with warnings.catch_warnings(action="ignore"):
+            _prepare(address.rpartition(":")[0] if address else launch.host)
+            if not address and launch.nodes > 1:
+                if launch.head_listens():
+                    raise InputError(f"Port {launch.port} of {launch.host} is in use. Set MASTER_PORT to a free one.")
+                address = stack.enter_context(_own_node(launch)).gcs_address
+            stack.callback(ray.shutdown, wait_for_processes=True)
+            try:
+                # Workers ask for no CPUs, and Ray would start an idle process for each.
+                ray.init(address, **_QUIET) if address else ray.init(
+                    "local", num_cpus=0, include_dashboard=False, **_QUIET
+                )
+            except ConnectionError:
+                raise InputError(
+                    f"No Ray cluster answers at RAY_ADDRESS ({address}). Start it, or unset that."
+                ) from None
+        _wait(
+            lambda: sum(node["Alive"] for node in ray.nodes()) >= launch.nodes, f"Not all {launch.nodes} nodes joined"
+        )
+        yield

@@ -1,0 +1,135 @@
+"""The driver's handle on all workers: starting them, calling them and noticing their faults."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from mm_rl.cluster.worker import Seat, Worker
+from mm_rl.config.schema import Config
+from mm_rl.errors import InputError, RunError
+from mm_rl.planning.placement import place_ranks
+from mm_rl.platform.detect import VARIABLE, current_platform
+
+_ANSWER_SECONDS = 10
+_LEAST_START_SECONDS = 1800
+
+
+class WorkerLost(RunError):
+    """A worker died or hangs. New ones may succeed."""
+
+
+class WorkerGroup:
+    def __init__(self, config: Config, environment: dict[str, str], log_folder: Path) -> None:
+        self._log_folder, self.handles = log_folder, []
+        self._timeout = config.run.worker_timeout
+        platform, own_node = current_platform(), ray.get_runtime_context().get_node_id()
+        resource = platform.ray_resource
+        # The driver's node first, then in an order that survives a restart.
+        nodes = sorted(
+            (node for node in ray.nodes() if node["Alive"]),
+            key=lambda node: (node["NodeID"] != own_node, node["NodeManagerAddress"], node["NodeID"]),
+        )
+        devices = [int(node["Resources"].get(resource, 0)) if resource else None for node in nodes]
+        self.node_of = [nodes[number]["NodeID"] for number in place_ranks(devices, config.layout)]
+        claim = {"num_gpus": 1} if resource == "GPU" else {"resources": {resource: 1} if resource else {}}
+        remote = ray.remote(
+            num_cpus=0,
+            concurrency_groups={"watch": 1},
+            runtime_env={"env_vars": {**environment, VARIABLE: platform.name}},
+            **claim,
+        )(Worker)
+        self._seats = []
+        for rank, node in enumerate(self.node_of):
+            follows_driver = node == own_node or not config.run.separate_disks
+            here = str(Path.cwd()) if follows_driver else None
+            self._seats.append(Seat(rank, config.layout.ranks, Counter(self.node_of)[node], here, str(log_folder)))
+            self.handles.append(
+                remote.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote()
+            )
+
+    def __enter__(self) -> Self:
+        try:
+            addresses = self.wait(self.send_each("take_seat", lambda rank: (self._seats[rank],)), starting=True)
+            self.wait(self.send("join", *addresses[0], max(self._timeout, _LEAST_START_SECONDS) + 300), starting=True)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for handle in self.handles:
+            ray.kill(handle)
+
+    def send(self, method: str, *arguments: Any) -> list[ray.ObjectRef]:
+        return self.send_each(method, lambda _: arguments)
+
+    def send_each(self, method: str, arguments_of: Callable[[int], Sequence[Any]]) -> list[ray.ObjectRef]:
+        return [getattr(handle, method).remote(*arguments_of(rank)) for rank, handle in enumerate(self.handles)]
+
+    def call(self, method: str, *arguments: Any, starting: bool = False) -> list[Any]:
+        return self.wait(self.send(method, *arguments), starting=starting)
+
+    def run_on(self, ranks: Sequence[int], function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """Run `function(worker, *arguments)` in some workers."""
+        return self.wait([self.handles[rank].__ray_call__.remote(function, *arguments) for rank in ranks], ranks)
+
+    def wait(
+        self, results: list[ray.ObjectRef], ranks: Sequence[int] | None = None, starting: bool = False
+    ) -> list[Any]:
+        """The results in order. Raises at the first failure, since the other ranks may then wait for ever."""
+        limit = max(self._timeout, _LEAST_START_SECONDS) if starting else self._timeout
+        deadline = time.monotonic() + limit
+        pending, values = dict(zip(results, ranks or range(len(results)), strict=True)), {}
+        while pending:
+            done, _ = ray.wait(list(pending), timeout=max(deadline - time.monotonic(), 0))
+            if not done:
+                raise self._hung(sorted(pending.values()), limit)
+            try:
+                values[done[0]] = ray.get(done[0])
+            except RayError as error:
+                raise self._failed(pending[done[0]], error) from None
+            del pending[done[0]]
+        return [values[result] for result in results]
+
+    def _ask_around(self) -> list[tuple[bool, str] | RayError | None]:
+        """Each rank's whereabouts; an error where it is dead, None where it is silent."""
+        questions = self.send("whereabouts")
+        answered, _ = ray.wait(questions, num_returns=len(questions), timeout=_ANSWER_SECONDS)
+        answers: list[tuple[bool, str] | RayError | None] = []
+        for question in questions:
+            try:
+                answers.append(ray.get(question) if question in answered else None)
+            except RayError as error:
+                answers.append(error)
+        return answers
+
+    def _failed(self, rank: int, error: RayError) -> Exception:
+        cause = error.cause if isinstance(error, RayTaskError) else error
+        if isinstance(cause, InputError) and self.node_of[rank] != ray.get_runtime_context().get_node_id():
+            return InputError(f"On the node of rank {rank}: {cause}")
+        if isinstance(cause, InputError | RunError):
+            return cause
+        # A death often shows first as a broken collective on another rank.
+        answers = self._ask_around()
+        dead = [number for number, answer in enumerate(answers) if not isinstance(answer, tuple)]
+        if dead or isinstance(cause, RayError):
+            rank = dead[0] if dead else rank
+            return WorkerLost(f"The worker of rank {rank} died. See {self._log_folder / f'rank_{rank}.log'}.")
+        return RunError(f"Rank {rank} failed:\n{getattr(error, 'traceback_str', error)}")
+
+    def _hung(self, unfinished: list[int], limit: float) -> WorkerLost:
+        answers = self._ask_around()
+        states = {
+            rank: answer if isinstance(answer := answers[rank], tuple) else (False, "and does not answer")
+            for rank in unfinished
+        }
+        # The ranks that wait in a collective are the victims, unless all do.
+        culprits = [rank for rank, (waits, _) in states.items() if not waits] or unfinished
+        named = "; ".join(f"rank {rank} hangs {states[rank][1]}" for rank in culprits)
+        return WorkerLost(f"No result after {limit:g} s (rl_config.worker_timeout): {named}.")

@@ -1,0 +1,90 @@
+"""The counting task: one to four shapes of any colour, somewhere in a picture."""
+
+import io
+import itertools
+import random
+from collections.abc import Iterable
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from PIL import Image, ImageDraw
+from transformers.utils import logging
+
+from mm_rl.checkpoint.convert import write_megatron
+from mm_rl.checkpoint.disk import new_folder
+from mm_rl.checkpoint.run_folder import claim_run_folder
+from mm_rl.config.schema import Config
+from mm_rl.demo.tiny_model import tiny_processor, tiny_qwen
+from mm_rl.demo.warm_up import teach_format
+from mm_rl.models.assets import Assets
+
+QUESTION = "How many shapes are there?"
+COUNTS = (1, 2, 3, 4)
+_CELL, _CELLS = 28, 4
+_COLOURS = ("red", "green", "blue", "orange", "purple", "teal")
+
+
+def draw_shapes(count: int, chance: random.Random) -> Image.Image:
+    image = Image.new("RGB", (_CELL * _CELLS,) * 2, "white")
+    pen = ImageDraw.Draw(image)
+    for row, column in chance.sample(list(itertools.product(range(_CELLS), repeat=2)), count):
+        side = chance.randint(18, 22)
+        left, top = (place * _CELL + chance.randint(1, _CELL - side - 1) for place in (column, row))
+        chance.choice((pen.rectangle, pen.ellipse))(
+            (left, top, left + side - 1, top + side - 1), fill=chance.choice(_COLOURS)
+        )
+    return image
+
+
+def make_pictures(total: int, seed: int) -> list[tuple[Image.Image, int]]:
+    """All different, with each count equally often."""
+    chance = random.Random(seed)
+    pictures: dict[bytes, tuple[Image.Image, int]] = {}
+    while len(pictures) < total:
+        count = COUNTS[len(pictures) % len(COUNTS)]
+        image = draw_shapes(count, chance)
+        pictures.setdefault(image.tobytes(), (image, count))
+    return list(pictures.values())
+
+
+def write_rows(path: Path, pictures: Iterable[tuple[Image.Image, int]], question: str = QUESTION) -> None:
+    """As Parquet in verl's schema."""
+    rows = []
+    for image, count in pictures:
+        image.save(file := io.BytesIO(), "PNG")
+        rows.append(
+            {
+                "data_source": "counting",
+                "prompt": [{"role": "user", "content": f"<image>{question}"}],
+                "images": [{"bytes": file.getvalue(), "path": None}],
+                "reward_model": {"style": "rule", "ground_truth": str(count)},
+            }
+        )
+    pq.write_table(pa.Table.from_pylist(rows), path)
+
+
+def prepare_inputs(config: Config) -> None:
+    """Write the data and the model that the demo's recipe names, unless they are there."""
+    with claim_run_folder(Path(config.run.folder).expanduser()) as run:
+        if (run.path / "demo").exists():
+            return
+        print("Drawing pictures, and teaching a tiny random Qwen2.5-VL the answer's format.", flush=True)
+        logging.disable_progress_bar()
+        logging.set_verbosity_error()
+        with new_folder(run.path / "demo") as folder, torch.random.fork_rng(devices=[]):
+            pictures = make_pictures(4200, seed=0)
+            held_out, training = pictures[:200], pictures[200:]
+            write_rows(folder / "train.parquet", training)
+            write_rows(folder / "val.parquet", held_out)
+            write_rows(folder / "blank.parquet", ((draw_shapes(0, random.Random()), count) for _, count in held_out))
+
+            answers = [f"Answer: {count}" for count in COUNTS]
+            processor = tiny_processor([QUESTION, *answers])
+            model = tiny_qwen(processor.tokenizer, seed=0)
+            teach_format(model, processor, [(image, QUESTION) for image, _ in training], answers, steps=100, lr=2e-3)
+            model.save_pretrained(folder / "hf")
+            processor.save_pretrained(folder / "hf")
+            layers = [model.config.text_config.num_hidden_layers]
+            write_megatron(folder / "hf", Assets(folder / "hf", folder / "hf"), folder / "megatron", 2, layers)

@@ -1,0 +1,159 @@
+"""vLLM in this process, driven by submit, abort and step."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm import EngineArgs, SamplingParams
+from vllm.inputs import mm_input, tokens_input
+from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.llm_engine import LLMEngine
+
+from mm_rl.config.schema import Config
+from mm_rl.data.group import Prompt, Response
+from mm_rl.data.prompts import PromptEncoder
+from mm_rl.errors import SelfCheckError
+from mm_rl.models.assets import Assets
+from mm_rl.platform.base import Platform
+from mm_rl.platform.patches.vllm_logprobs import logprobs_before_truncation
+from mm_rl.rollout.weight_sync import load_and_verify
+
+_MAX_IMAGES = 999
+
+
+class Engine:
+    """All ranks build theirs together. The ranks of one replica must make the same calls."""
+
+    def __init__(
+        self, config: Config, assets: Assets, encoder: PromptEncoder, platform: Platform, ranks_on_node: int
+    ) -> None:
+        self._config, self._model, self._platform = config, assets.architecture, platform
+        self._images, self._dtype = encoder.image_format, getattr(torch, config.engine_dtype)
+        self._stop_ids = assets.stop_token_ids(encoder.tokenizer.eos_token_id)
+        self.weight_version: int | None = None
+        settings, decoder = config.engine, self._model.decoder
+        length = settings.max_length or config.longest_sample
+        token_bytes = 2 * decoder.layers * max(decoder.kv_heads // config.layout.engine_tp, 1) * decoder.head_dim
+        full_cache = (settings.max_sequences + 1) * (length + 128) * token_bytes * self._dtype.itemsize
+        arguments = EngineArgs(
+            model=str(assets.tokenizer_folder),
+            hf_config_path=str(assets.config_folder),
+            trust_remote_code=config.model.trust_remote_code,
+            load_format="dummy",
+            dtype=config.engine_dtype,
+            distributed_executor_backend="external_launcher",
+            tensor_parallel_size=config.layout.engine_tp,
+            seed=config.sampling.seed % 2**31,
+            max_model_len=length,
+            max_num_seqs=settings.max_sequences,
+            max_num_batched_tokens=settings.max_batched_tokens or max(2048, settings.max_sequences),
+            enforce_eager=settings.eager,
+            enable_prefix_caching=True,
+            async_scheduling=False,
+            # Nothing is inherited from the checkpoint's generation_config.json.
+            generation_config="vllm",
+            logprobs_mode="processed_logprobs",
+            limit_mm_per_prompt={"image": _MAX_IMAGES, "video": 0},
+            # Images arrive processed. These settings only size vLLM's encoder budget.
+            mm_processor_kwargs=self._images.engine_processor_arguments(config.data.max_prompt_tokens),
+            mm_processor_cache_gb=0,
+            disable_log_stats=True,
+            **platform.engine_arguments(
+                memory_share=settings.memory_share, full_cache_bytes=full_cache, ranks_on_node=ranks_on_node
+            ),
+        )
+        self._vllm = LLMEngine.from_engine_args(arguments)
+        self._runner = self._vllm.model_executor.driver_worker.worker.model_runner
+        if config.sampling.truncates:
+            logprobs_before_truncation(self._runner.sampler)
+
+    def submit(self, request: int, prompt: Prompt, samples: int, seed: int | None) -> None:
+        """Without a seed the response is greedy."""
+        sampling, greedy = self._config.sampling, seed is None
+        parameters = SamplingParams(
+            n=samples,
+            seed=seed,
+            temperature=0.0 if greedy else sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=max(sampling.top_k, 0),
+            min_p=sampling.min_p,
+            max_tokens=sampling.max_tokens,
+            ignore_eos=sampling.ignore_eos,
+            stop_token_ids=[] if sampling.ignore_eos else self._stop_ids,
+            logit_bias=dict.fromkeys(self._model.banned_ids, -1e30),
+            logprobs=0,
+            flat_logprobs=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        self._vllm.add_request(str(request), self._engine_input(prompt), parameters)
+
+    def abort(self, requests: Iterable[int]) -> None:
+        self._vllm.abort_request([str(request) for request in requests])
+
+    def step(self) -> list[tuple[int, tuple[Response, ...]]]:
+        """The requests that finished in this step."""
+        return [
+            (int(output.request_id), tuple(map(_response, sorted(output.outputs, key=lambda sample: sample.index))))
+            for output in self._vllm.step()
+            if output.finished
+        ]
+
+    def load_weights(self, tensors: Iterable[tuple[str, Tensor]], version: int) -> None:
+        self.weight_version = None
+        load_and_verify(
+            self._runner, ((name, t.to(self._platform.device, self._dtype)) for name, t in tensors), self._model
+        )
+        self._reset_caches()
+        self._check_caches_empty()
+        self.weight_version = version
+
+    def sleep(self) -> None:
+        if self._platform.engine_sleeps:
+            self._platform.release_memory()
+            self._vllm.sleep(level=1)
+
+    def wake(self, tag: str) -> None:
+        """`tag` is "weights" or "kv_cache"."""
+        if self._platform.engine_sleeps:
+            self._vllm.wake_up([tag])
+
+    def _reset_caches(self) -> None:
+        self._vllm.reset_prefix_cache()
+        self._vllm.reset_mm_cache()
+        self._vllm.reset_encoder_cache()
+
+    def _check_caches_empty(self) -> None:
+        scheduler = self._vllm.engine_core.engine_core.scheduler
+        for name, entries in (
+            ("prefix", len(scheduler.kv_cache_manager.block_pool.cached_block_hash_to_block)),
+            ("image encoder", len(scheduler.encoder_cache_manager.cached) + len(self._runner.encoder_cache)),
+        ):
+            if entries:
+                raise SelfCheckError(f"The engine's {name} cache still holds results of the previous weights.")
+
+    def _engine_input(self, prompt: Prompt) -> Any:
+        """Already tokenised, expanded and resized, so that the engine cannot see a prompt other than the trainer's."""
+        token_ids = prompt.token_ids.tolist()
+        if not prompt.images:
+            return tokens_input(token_ids)
+        items, hashes, places = [], [], []
+        for image, (start, length) in zip(prompt.images, prompt.image_spans, strict=True):
+            inputs = self._images.model_inputs(torch.from_numpy(image))
+            inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
+            fields = self._vllm.renderer.get_mm_processor()._get_mm_fields_config(inputs, {})
+            items += MultiModalKwargsItems.from_hf_inputs(inputs, fields)["image"]
+            hashes.append(f"{image.shape}{hashlib.sha256(image).hexdigest()}")
+            is_feature = torch.from_numpy(prompt.token_ids[start : start + length] == self._model.image_token_id)
+            places.append(PlaceholderRange(start, length, None if is_feature.all() else is_feature))
+        return mm_input(token_ids, MultiModalKwargsItems({"image": items}), {"image": hashes}, {"image": places})
+
+
+def _response(sample: Any) -> Response:
+    token_ids = np.array(sample.token_ids, np.int32)
+    logprobs = np.array(sample.logprobs.logprobs, np.float32)[sample.logprobs.start_indices]
+    return Response(token_ids, logprobs, np.ones(len(token_ids), bool), truncated=sample.finish_reason == "length")

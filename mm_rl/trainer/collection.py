@@ -1,0 +1,120 @@
+"""Dynamic sampling: draw prompts until enough groups have something to teach.
+
+Groups are accepted in the order drawn; the order finished would favour short answers. Whatever was
+drawn beyond the last accepted group is surplus, and is drawn again in the next iteration.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from mm_rl.algorithms.advantages import Verdict, judge_group
+from mm_rl.checkpoint.run_format import Progress
+from mm_rl.config.schema import Config
+from mm_rl.data.sampler import Sampler, derive_seed
+from mm_rl.data.skips import Skip, SkipLedger
+from mm_rl.rollout.messages import Draw
+from mm_rl.trainer.sampling import Graded, Outcome, Sampling
+
+# The last iteration's keep rate counts as this many groups of the present one.
+_PRIOR_GROUPS = 16
+
+
+@dataclass
+class Collection:
+    judged: list[tuple[Graded, Verdict]] = field(default_factory=list)
+    kept: list[Graded] = field(default_factory=list)
+    drawn: int = 0
+    """Draws used up, skipped rows included."""
+    surplus: int = 0
+    unkept_streak: Counter[str] = field(default_factory=Counter)
+    starved: bool = False
+    """A whole pass over the data gave no group to keep."""
+
+    def keep_rate(self, prior: float) -> float:
+        return (len(self.kept) + prior * _PRIOR_GROUPS) / (len(self.judged) + _PRIOR_GROUPS)
+
+
+class Collector:
+    def __init__(self, config: Config, sampler: Sampler, rows: int, skips: SkipLedger) -> None:
+        self._config, self._sampler, self._rows, self._skips = config, sampler, rows, skips
+        rounds = config.filter.max_rounds if config.filter.enabled else 0
+        self._draw_limit = rounds * config.batch.prompts_per_round if rounds > 0 else math.inf
+
+    def draw(self, progress: Progress, offset: int) -> Draw:
+        number = progress.draws + offset
+        row = self._sampler.row_at(progress.data_position + offset)
+        return Draw(number, row, self._config.batch.samples_per_prompt, derive_seed(self._config.sampling.seed, number))
+
+    def collect(self, sampling: Sampling, progress: Progress, interrupted: Callable[[], bool]) -> Collection | None:
+        """Leaves `progress` as it is. None if interrupted."""
+        result = Collection(unkept_streak=Counter(progress.unkept_streak))
+        # Drawn but not yet accepted, in draw order; None until graded.
+        window: dict[Draw, Outcome | None] = {}
+        admitted = 0
+        while not self._is_complete(result):
+            if interrupted():
+                return None
+            cutoff = self._drop_surplus(window, result)
+            count = min(self._wanted(window, result, progress.keep_rate), self._draw_limit - admitted)
+            admit = [self.draw(progress, admitted + offset) for offset in range(int(count))]
+            admitted += len(admit)
+            window |= dict.fromkeys(admit)
+            window |= {draw: outcome for draw, outcome in sampling.advance(admit, cutoff) if draw in window}
+            for draw, outcome in list(window.items()):
+                if outcome is None or self._is_complete(result):
+                    break
+                self._accept(draw, outcome, result)
+                del window[draw]
+        result.surplus = admitted - result.drawn
+        return result
+
+    def _verdict(self, group: Graded) -> Verdict:
+        if not self._config.filter.enabled:
+            return "kept"
+        scores = [grade.scores[self._config.filter_verifier] for grade in group.grades]
+        return judge_group(scores, [grade.correct for grade in group.grades], self._config.filter.min_spread)
+
+    def _sure_to_keep(self, window: dict[Draw, Outcome | None]) -> list[Draw]:
+        return [draw for draw, group in window.items() if isinstance(group, Graded) and self._verdict(group) == "kept"]
+
+    def _is_complete(self, result: Collection) -> bool:
+        return (
+            len(result.kept) == self._config.groups_per_iteration or result.drawn >= self._draw_limit or result.starved
+        )
+
+    def _drop_surplus(self, window: dict[Draw, Outcome | None], result: Collection) -> int | None:
+        """Once the batch is sure to fill by some draw, later ones need not finish. Returns the first of those."""
+        sure, missing = self._sure_to_keep(window), self._config.groups_per_iteration - len(result.kept)
+        if len(sure) < missing:
+            return None
+        for draw in [draw for draw in window if draw.number > sure[missing - 1].number]:
+            del window[draw]
+        return sure[missing - 1].number + 1
+
+    def _wanted(self, window: dict[Draw, Outcome | None], result: Collection, prior_rate: float) -> int:
+        config = self._config
+        missing = config.groups_per_iteration - len(result.kept) - len(self._sure_to_keep(window))
+        if missing <= 0:
+            return 0
+        if config.filter.enabled and not config.filter.streaming:
+            return 0 if window else config.batch.prompts_per_round
+        rate = max(result.keep_rate(prior_rate), 1e-3)
+        # Half a standard deviation more than the expected need: falling short costs a whole further tail.
+        needed = math.ceil((missing + math.sqrt(missing * (1 - rate)) / 2) / rate - 1e-9)
+        return max(min(needed, config.batch.prompts_per_round) - sum(outcome is None for outcome in window.values()), 0)
+
+    def _accept(self, draw: Draw, outcome: Outcome, result: Collection) -> None:
+        result.drawn += 1
+        if isinstance(outcome, Skip):
+            self._skips.record(draw.row, outcome)
+            result.unkept_streak["skipped"] += 1
+        else:
+            verdict = self._verdict(outcome)
+            result.judged.append((outcome, verdict))
+            result.unkept_streak[verdict] += 1
+            if verdict == "kept":
+                result.kept.append(outcome)
+                result.unkept_streak.clear()
+        result.starved = result.unkept_streak.total() >= self._rows

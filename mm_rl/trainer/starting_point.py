@@ -1,0 +1,56 @@
+"""Where training starts: this run's newest checkpoint, a checkpoint of another run, or plain weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mm_rl.checkpoint.formats import open_weights
+from mm_rl.checkpoint.run_format import Progress, RunCheckpoint
+from mm_rl.config.resuming import check_resumable
+from mm_rl.errors import InputError
+from mm_rl.models.assets import initial_weights_folder
+from mm_rl.models.families import read_architecture
+from mm_rl.trainer.preflight import Inputs
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    progress: Progress
+    own_checkpoint: Path | None
+    load_optimizer: bool
+
+
+def find_starting_point(inputs: Inputs, own_checkpoint: Path | None) -> StartingPoint:
+    config, settings, model = inputs.config, inputs.config.model, inputs.assets.architecture
+    initial = None
+    if own_checkpoint is None or config.loss.kl_weight:
+        initial = open_weights(initial_weights_folder(settings), model)
+
+    progress, load_optimizer = Progress(), False
+    if own_checkpoint is not None:
+        if read_architecture(own_checkpoint) != model:
+            raise InputError(
+                f"The run in {config.run.folder} trains another architecture than {settings.key_of('weights')} and "
+                f"{settings.key_of('tokenizer')} now name. Restore them, or save to a new folder."
+            )
+        manifest = RunCheckpoint(own_checkpoint, model).manifest
+        check_resumable(config, manifest.recipe)
+        progress, load_optimizer = manifest.progress, True
+        held_out_keys = [config.data.key_of(field) for field in ("validation_sets", "split")]
+        if any(manifest.recipe[name] != config.by_key()[name] for name in held_out_keys):
+            progress.best_accuracy = None
+    elif isinstance(initial, RunCheckpoint) and not settings.weights_only:
+        progress, load_optimizer = initial.manifest.progress, not settings.fresh_optimizer
+        progress.best_iteration = progress.best_accuracy = None
+        progress.optimizer_steps *= load_optimizer
+        progress.draws *= not settings.fresh_random_streams
+        if progress.iteration >= config.run.iterations:
+            raise InputError(
+                f"{settings.weights} is at iteration {progress.iteration}, and {config.run.key_of('iterations')} is "
+                f"{config.run.iterations}. Raise that, or set {settings.key_of('weights_only')} to true to count from 0."
+            )
+
+    if progress.data_sizes != inputs.dataset.training.sizes:
+        # Other data is read from its start.
+        progress.data_sizes, progress.data_position = inputs.dataset.training.sizes, 0
+        progress.unkept_streak, progress.skipped_rows = {}, {}
+    return StartingPoint(progress, own_checkpoint, load_optimizer)

@@ -1,0 +1,86 @@
+"""Log-probs and entropy from hidden states, with the vocabulary split over the TP ranks.
+
+Logits exist for one chunk of positions at a time and are computed again in the backward pass, so
+their memory does not grow with the response length.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_CHUNK_LOGITS = 2**24
+# Finite, so that probability times logit is 0 and not NaN.
+_NEVER = -1e30
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """The policy's definition: softmax of logits over temperature, without the excluded ids."""
+
+    temperature: float
+    first_id: int
+    """The id of this rank's first row."""
+    excluded: Tensor
+    """This rank's banned and padding rows."""
+    group: dist.ProcessGroup | None
+    """None without tensor parallelism."""
+
+    def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
+        logits = (hidden @ head.T).float()
+        return (logits if self.temperature == 1 else logits.div_(self.temperature)).index_fill_(
+            1, self.excluded, _NEVER
+        )
+
+    def reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        if self.group is not None:
+            dist.all_reduce(tensor, op, self.group)
+        return tensor
+
+
+def _chunks(hidden: Tensor, head: Tensor) -> list[slice]:
+    rows = max(_CHUNK_LOGITS // len(head), 1)
+    return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
+
+
+class _TokenLogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, policy: Distribution) -> tuple[Tensor, Tensor]:
+        local = targets[:, None] - policy.first_id
+        owned, local = (local >= 0) & (local < len(head)), local.clamp(0, len(head) - 1)
+        logprobs, entropy, normalizers = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
+        for chunk in _chunks(hidden, head):
+            logits = policy.logits(hidden[chunk], head)
+            peak = policy.reduce(logits.amax(1), dist.ReduceOp.MAX)
+            logits -= peak[:, None]
+            chosen, mass = (logits.gather(1, local[chunk]) * owned[chunk]).squeeze(1), logits.exp()
+            total, chosen, weighted = policy.reduce(torch.stack([mass.sum(1), chosen, logits.mul_(mass).sum(1)]))
+            logprobs[chunk], entropy[chunk] = chosen - total.log(), total.log() - weighted / total
+            normalizers[chunk] = peak + total.log()
+        ctx.save_for_backward(hidden, head, local, owned, normalizers, entropy)
+        ctx.policy = policy
+        ctx.set_materialize_grads(False)
+        return logprobs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, head, local, owned, normalizers, entropy = ctx.saved_tensors
+        policy: Distribution = ctx.policy
+        d_hidden, d_head = torch.empty_like(hidden), torch.zeros_like(head, dtype=torch.float32)
+        for chunk in _chunks(hidden, head):
+            log_p = policy.logits(hidden[chunk], head).sub_(normalizers[chunk, None])
+            factor = -d_logprobs[chunk, None]
+            if d_entropy is not None:
+                factor = factor - d_entropy[chunk, None] * (log_p + entropy[chunk, None])
+            d_logits = log_p.exp_().mul_(factor).scatter_add_(1, local[chunk], d_logprobs[chunk, None] * owned[chunk])
+            d_logits = d_logits.div_(policy.temperature).to(hidden.dtype)
+            d_hidden[chunk] = d_logits @ head
+            d_head += d_logits.T @ hidden[chunk]
+        return policy.reduce(d_hidden) if len(hidden) else d_hidden, d_head.to(head.dtype), None, None
+
+
+def token_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, policy: Distribution) -> tuple[Tensor, Tensor]:
+    """hidden [L, H], head [vocabulary / TP, H], targets [L] -> fp32 log-probs [L] and entropies [L]"""
+    return _TokenLogProbs.apply(hidden, head, targets, policy)

@@ -1,0 +1,121 @@
+"""Megatron's DDP, optimizer and schedule behind one small interface."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, clip_grads, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from torch import Tensor
+
+from mm_rl.checkpoint.run_format import MOMENTS, Kind
+from mm_rl.config.schema import Config
+from mm_rl.models.layers.model import VisionLanguageModel
+
+
+@dataclass(frozen=True)
+class OwnedState:
+    """The range of a flattened parameter that this rank updates."""
+
+    name: str
+    span: slice
+    tensors: dict[Kind, Tensor]
+    """The fp32 master and Adam's moments, flat."""
+
+
+class Optimizer:
+    def __init__(self, model: VisionLanguageModel, config: Config) -> None:
+        settings = self._settings = config.optimizer
+        self._model = model
+        # Without overlap every rank runs the same collectives, whether or not it met an image.
+        ddp_config = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, overlap_grad_reduce=False, use_distributed_optimizer=settings.distributed
+        )
+        self.ddp = DistributedDataParallel(model.config, ddp_config, model)
+        model.config.finalize_model_grads_func = finalize_model_grads
+        min_lr = min(settings.min_lr, settings.lr)
+        optimizer_config = OptimizerConfig(
+            lr=settings.lr,
+            min_lr=min_lr,
+            weight_decay=settings.weight_decay,
+            adam_beta1=settings.beta1,
+            adam_beta2=settings.beta2,
+            adam_eps=settings.eps,
+            bf16=config.model.bf16,
+            params_dtype=model.config.params_dtype,
+            use_distributed_optimizer=settings.distributed,
+        )
+        with torch.no_grad():
+            (self._megatron,) = get_megatron_optimizer(optimizer_config, [self.ddp]).chained_optimizers
+        self._adam = self._megatron.optimizer
+        total_steps = config.run.iterations * config.steps_per_iteration
+        self._schedule = OptimizerParamScheduler(
+            self._megatron,
+            init_lr=0.0,
+            max_lr=settings.lr,
+            min_lr=min_lr,
+            lr_warmup_steps=int(settings.warmup_share * total_steps),
+            lr_decay_steps=total_steps,
+            lr_decay_style=settings.decay,
+            start_wd=settings.weight_decay,
+            end_wd=settings.weight_decay,
+            wd_incr_steps=total_steps,
+            wd_incr_style="constant",
+        )
+        # Made now and not at the first step, so that the first iteration needs the memory of all later ones.
+        for master in self._megatron.get_parameters():
+            self._adam.state[master].update({moment: torch.zeros_like(master) for moment in MOMENTS})
+        self.set_steps(0)
+
+    @property
+    def steps(self) -> int:
+        return int(self._schedule.num_steps)
+
+    @property
+    def lr(self) -> float:
+        return float(self._adam.param_groups[0]["lr"])
+
+    def set_steps(self, steps: int) -> None:
+        self._schedule.step(steps - self.steps)
+        for group in self._adam.param_groups:
+            if type(self._adam).__module__.startswith("torch."):
+                for master in group["params"]:
+                    self._adam.state[master]["step"] = torch.tensor(float(steps))
+            else:
+                # Apex's and Transformer Engine's fused Adam count per group.
+                group["step"] = steps
+
+    def clear_gradients(self) -> None:
+        self.ddp.zero_grad_buffer()
+
+    @torch.no_grad()
+    def step(self) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, on all ranks alike, nothing changes."""
+        self._megatron.prepare_grads()
+        norm = float(self._megatron.get_grad_norm())
+        if math.isfinite(norm):
+            if self._settings.max_grad_norm and (masters := self._megatron.get_parameters()):
+                clip_grads.clip_grad_by_total_norm_fp32(masters, self._settings.max_grad_norm, norm)
+            self._megatron.step_with_ready_grads()
+            self._schedule.step(1)
+        self._megatron.zero_grad()
+        return norm
+
+    def owned_state(self) -> Iterator[OwnedState]:
+        for name, parameter in self._model.named_parameters():
+            if not parameter.requires_grad:
+                continue
+            span, master = slice(0, parameter.numel()), getattr(parameter, "main_param", parameter)
+            if self._settings.distributed:
+                if parameter not in self._megatron.model_param_group_index_map:
+                    continue
+                owned = self._megatron._get_model_param_range_map(parameter)["param"]
+                group, place = self._megatron.model_param_group_index_map[parameter]
+                span, master = slice(owned.start, owned.end), self._adam.param_groups[group]["params"][place]
+            tensors: dict[Kind, Tensor] = {
+                "weight": master,
+                **{kind: self._adam.state[master][kind] for kind in MOMENTS},
+            }
+            yield OwnedState(name, span, {kind: tensor.detach().view(-1) for kind, tensor in tensors.items()})

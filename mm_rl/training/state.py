@@ -1,0 +1,74 @@
+"""A rank's part of reading and writing checkpoints."""
+
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from mm_rl.checkpoint.run_format import RunCheckpoint, Slice
+from mm_rl.checkpoint.source import WeightSource
+from mm_rl.checkpoint.tensor_files import write_tensors
+from mm_rl.errors import InputError
+from mm_rl.models.layers.model import VisionLanguageModel
+from mm_rl.models.weight_map import OUTPUT_LAYER
+from mm_rl.training.optimizer import Optimizer, OwnedState
+
+
+def _tp_place() -> tuple[int, int]:
+    return parallel_state.get_tensor_model_parallel_rank(), parallel_state.get_tensor_model_parallel_world_size()
+
+
+@torch.no_grad()
+def load_weights(model: VisionLanguageModel, source: WeightSource) -> None:
+    for name, parameter in model.named_parameters():
+        weight = model.weight_of[name]
+        weight = source.stored_as(name, weight) if isinstance(source, RunCheckpoint) else weight
+        parameter.copy_(source.read_shard(weight, *_tp_place()))
+
+
+def load_optimizer(model: VisionLanguageModel, optimizer: Optimizer, checkpoint: RunCheckpoint) -> None:
+    trained = (model.weight_of[name] for name, parameter in model.named_parameters() if parameter.requires_grad)
+    if untrained := checkpoint.untrained(trained):
+        raise InputError(
+            f"{checkpoint.folder} has no optimizer state for {untrained[0]}, which was frozen. "
+            "Set actor_config.no_load_optim to true."
+        )
+    for owned in optimizer.owned_state():
+        weight = checkpoint.stored_as(owned.name, model.weight_of[owned.name])
+        for kind, tensor in owned.tensors.items():
+            tensor.copy_(checkpoint.read_range(weight, kind, *_tp_place(), owned.span))
+    optimizer.set_steps(checkpoint.manifest.progress.optimizer_steps)
+
+
+def save_rank(model: VisionLanguageModel, optimizer: Optimizer, sharded_over_dp: bool, folder: Path) -> list[Slice]:
+    """Write what no other rank writes. There is no collective here, so one rank's failure blocks no other."""
+    first_replica = parallel_state.get_data_parallel_rank() == 0
+    states = list(optimizer.owned_state()) if sharded_over_dp or first_replica else []
+    for name, parameter in model.named_parameters():
+        if first_replica and not parameter.requires_grad:
+            states.append(OwnedState(name, slice(0, parameter.numel()), {"weight": parameter.detach().view(-1)}))
+
+    (tp_rank, tp), file = _tp_place(), f"rank_{dist.get_rank():05d}.safetensors"
+    tensors, slices = {}, []
+    for state in states:
+        weight = model.weight_of[state.name]
+        if weight.axis is None and tp_rank:
+            continue
+        name = OUTPUT_LAYER if state.name == OUTPUT_LAYER else weight.name
+        tensors |= {f"{kind}/{name}": tensor.to("cpu", copy=True) for kind, tensor in state.tensors.items()}
+        slices.append(
+            Slice(
+                name=name,
+                shard_shape=weight.shard_shape(tp),
+                tp_rank=tp_rank,
+                start=state.span.start,
+                stop=state.span.stop,
+                file=file,
+                trained=len(state.tensors) > 1,
+            )
+        )
+    if tensors:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_tensors(tensors, folder / file)
+    return slices

@@ -1,0 +1,9 @@
+"""The same as `mm-rl convert megatron-to-hf`."""
+
+import sys
+
+from mm_rl.cli.main import main
+
+if __name__ == "__main__":
+    sys.argv[1:1] = ["convert", "megatron-to-hf"]
+    main()
