@@ -1,5 +1,6 @@
 """The driver's handle on all workers: starting them, calling them and noticing their faults."""
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -120,8 +121,13 @@ class WorkerGroup:
         dead = [number for number, answer in enumerate(answers) if not isinstance(answer, tuple)]
         if dead or isinstance(cause, RayError):
             rank = dead[0] if dead else rank
-            return WorkerLost(f"The worker of rank {rank} died. See {self._log_folder / f'rank_{rank}.log'}.")
-        return RunError(f"Rank {rank} failed:\n{getattr(error, 'traceback_str', error)}")
+            return WorkerLost(f"The worker of rank {rank} died. See {self._log(rank)}.")
+        with contextlib.suppress(OSError), self._log(rank).open("a") as log:
+            print(getattr(error, "traceback_str", error), file=log)
+        return RunError(f"Rank {rank} failed with {cause!r}. The traceback is in {self._log(rank)}.")
+
+    def _log(self, rank: int) -> Path:
+        return self._log_folder / f"rank_{rank}.log"
 
     def _hung(self, unfinished: list[int], limit: float) -> WorkerLost:
         answers = self._ask_around()

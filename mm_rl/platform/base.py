@@ -33,6 +33,9 @@ class Platform(ABC):
     def engine_arguments(self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int) -> dict[str, Any]:
         """Prepare vLLM and give its device-specific arguments. `full_cache_bytes` is the most it could use."""
 
+    def adapt_engine(self, model_runner: Any) -> None:  # noqa: B027 - most platforms need nothing
+        """Patch an engine that has just been built."""
+
     def attention(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
         return portable_attention(query, key, value, segments)
 

@@ -45,6 +45,9 @@ class CpuPlatform(Platform):
             "block_size": 32,
         }
 
+    def adapt_engine(self, model_runner: Any) -> None:
+        vllm_on_cpu.sample_by_position(model_runner)
+
     def release_memory(self) -> None:
         pass
 

@@ -68,6 +68,7 @@ class Engine:
         )
         self._vllm = LLMEngine.from_engine_args(arguments)
         self._runner = self._vllm.model_executor.driver_worker.worker.model_runner
+        platform.adapt_engine(self._runner)
         if config.sampling.truncates:
             logprobs_before_truncation(self._runner.sampler)
 
