@@ -71,7 +71,7 @@ def write_hf_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_b
     if len(written) == 1:
         (folder / "0.safetensors").rename(folder / SINGLE_FILE)
         return
-    file_of = {}
+    file_of: dict[str, str] = {}
     for number, names in enumerate(written):
         final = f"model-{number + 1:05d}-of-{len(written):05d}.safetensors"
         (folder / f"{number}.safetensors").rename(folder / final)

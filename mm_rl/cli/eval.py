@@ -41,7 +41,8 @@ def command(
     for name, part in {"all": result, **parts}.items():
         print(printable(f"{name}: {part['questions']} questions, {_figures(part)}"))
     print(
-        f"{result['skipped_rows']} rows skipped, {result['timeouts']} grading time-outs, {result['errors']} grading errors"
+        f"{result['skipped_rows']} rows skipped, {result['timeouts']} grading time-outs, "
+        f"{result['errors']} grading errors"
     )
 
 

@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import logging
 import os
+import secrets
 import socket
 import time
 import warnings
@@ -13,13 +14,16 @@ from typing import Any
 
 import ray
 from ray._private import ray_constants
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray.exceptions import AuthenticationError
 
 from mm_rl.errors import InputError, RunError
 from mm_rl.platform.patches.ray_dashboard import no_dashboard_process
 
 _JOIN_SECONDS = 900
+_TOKEN_CURE = "Set RAY_AUTH_TOKEN to the same text on every node, such as the output of `openssl rand -hex 32`."
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -66,8 +70,15 @@ def is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def _prepare(host: str) -> None:
+def _prepare(host: str, private: bool) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    try:
+        ensure_token_if_auth_enabled(create_token_if_missing=False)
+    except AuthenticationError:
+        if not private:
+            raise InputError(f"Ray's nodes need a shared secret. {_TOKEN_CURE}") from None
+        # Ray would write a token into the home folder.
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     no_dashboard_process()
     if is_loopback(host):
         # Without this switch Ray replaces a loopback address by the machine's outside one.
@@ -81,7 +92,10 @@ def _own_node(launch: Launch) -> Iterator[Any]:
     place = {"gcs_server_port": launch.port} if head else {"gcs_address": address}
     ip = launch.host if head else ray._private.services.get_node_ip_address(address)
     parameters = RayParams(node_ip_address=ip, include_dashboard=False, no_monitor=True, **place)
-    node = Node(parameters, head=head, shutdown_at_exit=True, spawn_reaper=True)
+    try:
+        node = Node(parameters, head=head, shutdown_at_exit=True, spawn_reaper=True)
+    except AuthenticationError:
+        raise InputError(f"Node 0 refuses this node's secret. {_TOKEN_CURE}") from None
     try:
         yield node
     finally:
@@ -100,7 +114,7 @@ def _wait(condition: Any, failure: str) -> None:
 
 def lend_this_node(launch: Launch) -> None:
     """What a node other than the first does: it joins the cluster, and leaves when the first one does."""
-    _prepare(launch.host)
+    _prepare(launch.host, private=False)
     _wait(launch.head_listens, f"Node 0 did not answer at {launch.host}:{launch.port}")
     with _own_node(launch) as node:
         while launch.head_listens() and node.remaining_processes_alive():
@@ -116,17 +130,18 @@ def ray_cluster() -> Iterator[None]:
     launch, address = Launch.from_environment(), os.environ.get("RAY_ADDRESS")
     with contextlib.ExitStack() as stack:
         with warnings.catch_warnings(action="ignore"):
-            _prepare(address.rpartition(":")[0] if address else launch.host)
+            _prepare(address.rpartition(":")[0] if address else launch.host, private=not address and launch.nodes == 1)
             if not address and launch.nodes > 1:
                 if launch.head_listens():
                     raise InputError(f"Port {launch.port} of {launch.host} is in use. Set MASTER_PORT to a free one.")
                 address = stack.enter_context(_own_node(launch)).gcs_address
             stack.callback(ray.shutdown, wait_for_processes=True)
+            # Workers ask for no CPUs, and Ray would start an idle process for each.
+            alone = {} if address else {"num_cpus": 0, "include_dashboard": False}
             try:
-                # Workers ask for no CPUs, and Ray would start an idle process for each.
-                ray.init(address, **_QUIET) if address else ray.init(
-                    "local", num_cpus=0, include_dashboard=False, **_QUIET
-                )
+                ray.init(address or "local", **alone, **_QUIET)
+            except AuthenticationError:
+                raise InputError(f"The Ray cluster at {address} refuses this secret. {_TOKEN_CURE}") from None
             except ConnectionError:
                 raise InputError(
                     f"No Ray cluster answers at RAY_ADDRESS ({address}). Start it, or unset that."

@@ -84,7 +84,8 @@ class Worker:
         os.environ.update(
             RANK=str(seat.rank), LOCAL_RANK="0", WORLD_SIZE=str(seat.ranks), MASTER_ADDR=host, MASTER_PORT=str(port)
         )
-        listener = self._listener.detach() if seat.rank == 0 else self._listener.close()
+        listener = self._listener.detach() if seat.rank == 0 else None
+        self._listener.close()
         store = dist.TCPStore(
             host, port, seat.ranks, seat.rank == 0, patience, master_listen_fd=listener, use_libuv=False
         )

@@ -33,7 +33,7 @@ def _lengths(config: Config) -> Iterator[str]:
     if reward.overlong_enabled and reward.overlong_limit not in (None, limit):
         yield f"rl_config.rollout_max_tokens ({reward.overlong_limit}) must equal sampling_config.max_tokens ({limit})."
     if reward.overlong_enabled and reward.overlong_buffer >= limit:
-        yield f"rl_config.overlong_buffer ({reward.overlong_buffer}) must be below sampling_config.max_tokens ({limit})."
+        yield f"rl_config.overlong_buffer ({reward.overlong_buffer}) must be below max_tokens ({limit})."
     data = config.data
     if data.min_pixels and data.max_pixels and data.min_pixels > data.max_pixels:
         yield f"rl_config.min_pixels ({data.min_pixels}) must not exceed max_pixels ({data.max_pixels})."

@@ -83,7 +83,7 @@ def prepare_inputs(config: Config) -> None:
             answers = [f"Answer: {count}" for count in COUNTS]
             processor = tiny_processor([QUESTION, *answers])
             model = tiny_qwen(processor.tokenizer, seed=0)
-            teach_format(model, processor, [(image, QUESTION) for image, _ in training], answers, steps=100, lr=2e-3)
+            teach_format(model, processor, [(image, QUESTION) for image, _ in training], answers, steps=60, lr=1e-2)
             model.save_pretrained(folder / "hf")
             processor.save_pretrained(folder / "hf")
             layers = [model.config.text_config.num_hidden_layers]

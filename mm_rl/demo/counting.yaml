@@ -16,7 +16,7 @@ actor_config:
   freeze_vision_tower: false
   freeze_projector: false
   micro_batch_size: 64
-  lr: 5e-4
+  lr: 3e-4
   lr_decay_style: cosine
   lr_warmup_fraction: 0.03
 

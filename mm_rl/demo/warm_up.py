@@ -16,10 +16,15 @@ def teach_format(
     steps: int,
     lr: float,
 ) -> None:
-    """Each prompt is paired with every answer alike, so only the format can be learned. The tower stays as it is."""
+    """Each prompt is paired with every answer alike, so only the format can be learned.
+
+    Only embedding and head are trained. The other layers would learn to ignore the picture, which RL cannot undo.
+    """
     shuffler, tokenizer = random.Random(0), processor.tokenizer
     endings = torch.tensor([[*tokenizer.encode(answer), tokenizer.eos_token_id] for answer in answers])
-    model.model.visual.requires_grad_(False)
+    model.requires_grad_(False)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.requires_grad_(True)
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr, weight_decay=0)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, steps)
     for _ in range(steps):

@@ -51,7 +51,8 @@ class Assets:
     def stop_token_ids(self, tokenizer_eos: int | None) -> list[int]:
         path = self.tokenizer_folder / "generation_config.json"
         listed = read_json(path).get("eos_token_id") if path.exists() else None
-        return sorted({*(listed if isinstance(listed, list) else [listed]), tokenizer_eos} - {None})  # type: ignore[type-var,arg-type]
+        ids = {*(listed if isinstance(listed, list) else [listed]), tokenizer_eos}
+        return sorted(token for token in ids if token is not None)
 
 
 def find_assets(settings: ModelSettings, *, weights_may_be_absent: bool = False) -> Assets:

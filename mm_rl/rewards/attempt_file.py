@@ -39,7 +39,7 @@ def _open(path: Path) -> Records:
 
             return ParquetRecords(path)
         if path.suffix.lower() in (".csv", ".tsv"):
-            return open_csv(path, ["response", *_ANSWER_COLUMNS])
+            return open_csv(path, ["response", *_ANSWER_COLUMNS], _ANSWER_COLUMNS)
         return open_json(path)
     except ModuleNotFoundError as error:
         raise InputError(f"Reading {path} needs {error.name}, which is not installed. Run `mm-rl setup`.") from None

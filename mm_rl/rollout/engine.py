@@ -148,7 +148,7 @@ class Engine:
             inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
             fields = self._vllm.renderer.get_mm_processor()._get_mm_fields_config(inputs, {})
             items += MultiModalKwargsItems.from_hf_inputs(inputs, fields)["image"]
-            hashes.append(f"{image.shape}{hashlib.sha256(image).hexdigest()}")
+            hashes.append(f"{image.shape}{hashlib.sha256(image.data).hexdigest()}")
             is_feature = torch.from_numpy(prompt.token_ids[start : start + length] == self._model.image_token_id)
             places.append(PlaceholderRange(start, length, None if is_feature.all() else is_feature))
         return mm_input(token_ids, MultiModalKwargsItems({"image": items}), {"image": hashes}, {"image": places})

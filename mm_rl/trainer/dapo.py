@@ -120,7 +120,7 @@ class DapoLoop:
         counts = batch.unkept_streak
         self._display.warn(
             f"Stopping: a whole pass over the data kept no group ({counts['all_right']} all right, "
-            f"{counts['all_wrong']} all wrong, {counts['all_equal']} otherwise equal, {counts['skipped']} rows skipped)."
+            f"{counts['all_wrong']} all wrong, {counts['all_equal']} otherwise equal, {counts['skipped']} skipped)."
         )
         return "starved"
 

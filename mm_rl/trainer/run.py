@@ -42,7 +42,8 @@ def train(config: Config) -> RunResult:
         inputs = check_inputs(config, display.warn)
         with claim_run_folder(Path(config.run.folder).expanduser()) as folder:
             start = find_starting_point(inputs, folder.latest())
-            iteration, ending = start.progress.iteration, "finished"
+            iteration = start.progress.iteration
+            ending: Ending = "finished"
             try:
                 if iteration < config.run.iterations:
                     write_text(folder.path / "config.yaml", recipe_yaml(config))

@@ -46,7 +46,7 @@ def find_starting_point(inputs: Inputs, own_checkpoint: Path | None) -> Starting
         if progress.iteration >= config.run.iterations:
             raise InputError(
                 f"{settings.weights} is at iteration {progress.iteration}, and {config.run.key_of('iterations')} is "
-                f"{config.run.iterations}. Raise that, or set {settings.key_of('weights_only')} to true to count from 0."
+                f"{config.run.iterations}. Raise that, or set {settings.key_of('weights_only')} to count from 0."
             )
 
     if progress.data_sizes != inputs.dataset.training.sizes:

@@ -50,7 +50,8 @@ def save_rank(model: VisionLanguageModel, optimizer: Optimizer, sharded_over_dp:
             states.append(OwnedState(name, slice(0, parameter.numel()), {"weight": parameter.detach().view(-1)}))
 
     (tp_rank, tp), file = _tp_place(), f"rank_{dist.get_rank():05d}.safetensors"
-    tensors, slices = {}, []
+    tensors: dict[str, torch.Tensor] = {}
+    slices = []
     for state in states:
         weight = model.weight_of[state.name]
         if weight.axis is None and tp_rank:

@@ -19,7 +19,7 @@ from mm_rl.platform.attention import Segments
 
 
 class ImageEncoder(nn.Module):
-    """`encoder` maps images' `model_inputs` to [image tokens, features]; `projector` maps those to the decoder's width."""
+    """`encoder` maps images' `model_inputs` to [image tokens, features]; `projector` to the decoder's width."""
 
     def __init__(self, encoder: nn.Module, projector: nn.Module) -> None:
         super().__init__()

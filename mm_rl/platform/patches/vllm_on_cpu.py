@@ -47,7 +47,9 @@ def sample_by_position(runner: Any) -> None:
     def sample(logits: Tensor, generators: dict[int, torch.Generator], k: Any, p: Any) -> tuple[Tensor, Tensor]:
         logprobs = apply_top_k_top_p(logits, k, p).log_softmax(-1, torch.float32)
         # Only greedy requests, whose result is not taken from here, have no seed.
-        seeds = np.array([generators[row].initial_seed() if row in generators else 0 for row in range(len(logits))], np.uint64)
+        seeds = np.array(
+            [generators[row].initial_seed() if row in generators else 0 for row in range(len(logits))], np.uint64
+        )
         uniform = torch.from_numpy(uniform_at(seeds, runner.input_batch.num_tokens_no_spec[: len(logits)]))
         cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
         chosen = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
