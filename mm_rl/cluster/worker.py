@@ -72,8 +72,8 @@ class Worker:
         host = ray.util.get_node_ip_address()
         for interface, addresses in psutil.net_if_addrs().items():
             if any(address.address == host for address in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+                for backend in ("gloo", self._platform.collective_backend):
+                    os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", interface)
         os.environ["VLLM_HOST_IP"] = host
         # Our own socket, because torch's store would listen on every interface.
         self._listener = socket.create_server((host, 0))
@@ -96,7 +96,7 @@ class Worker:
     def configure(self, config: Config) -> None:
         self._config, self._assets = config, find_assets(config.model, weights_may_be_absent=True)
         self._encoder = load_prompt_encoder(config, self._assets)
-        torch.use_deterministic_algorithms(config.run.deterministic, warn_only=True)
+        self._platform.configure(deterministic=config.run.deterministic)
         switches = (config.engine.offload_optimizer, config.engine.offload_gradients, config.engine.offload_parameters)
         self._offloaded = [part for part, switch in zip(_TRAINER_PARTS, switches, strict=True) if switch]
         self.turns = MemoryTurns(never_offloaded=set(_TRAINER_PARTS) - set(self._offloaded))
@@ -117,14 +117,15 @@ class Worker:
 
     def build_engine(self) -> tuple[list[int], list[int]]:
         """Returns the sizes of the data files as this node sees them."""
-        from mm_rl.rollout.engine import Engine
-        from mm_rl.rollout.replica import Replica
-
         dataset = open_dataset(self._config.data, self._encoder.tokenizer)
         self._offload(*_TRAINER_PARTS)
         self.turns.enter("engine weights")
         self.turns.enter("kv cache")
-        self.engine = Engine(self._config, self._assets, self._encoder, self._platform, self._seat.ranks_on_node)
+        with self._platform.building_engine():
+            from mm_rl.rollout.engine import Engine
+            from mm_rl.rollout.replica import Replica
+
+            self.engine = Engine(self._config, self._assets, self._encoder, self._platform, self._seat.ranks_on_node)
         self._speaks = self._seat.rank % self._config.layout.engine_tp == 0
         self.replica = Replica(
             self.engine, dataset, self._encoder, self._config, ray.put if self._speaks else lambda _: None

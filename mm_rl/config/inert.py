@@ -18,8 +18,7 @@ ALWAYS_INERT = {
     ),
     **_all(
         MEGATRON,
-        "use_flash_attn use_fused_rmsnorm use_fused_swiglu use_fused_rotary_pos_emb no_masked_softmax_fusion "
-        "no_gradient_accumulation_fusion",
+        "use_flash_attn no_masked_softmax_fusion no_gradient_accumulation_fusion",
         "kernel: the platform chooses its kernels",
     ),
     MEGATRON + "distributed_backend": "transport: the platform's own collective back end is used",

@@ -43,6 +43,11 @@ class ModelSettings(Settings):
         ACTOR + "recompute_method", "uniform", "With `full`: all layers in chunks (`uniform`) or the first (`block`)"
     )
     recompute_layers: PositiveInt = key(ACTOR + "recompute_num_layers", 1, "Layers per chunk, or in the block")
+    fused_norm: bool = key(MEGATRON + "use_fused_rmsnorm", False, "Use the platform's fused RMSNorm, if it has one")
+    fused_swiglu: bool = key(MEGATRON + "use_fused_swiglu", False, "Use the platform's fused SwiGLU, if it has one")
+    fused_rotary: bool = key(
+        MEGATRON + "use_fused_rotary_pos_emb", False, "Use the platform's fused rotary embedding, if it has one"
+    )
     weights_only: bool = key(ACTOR + "finetune", False, "Take only weights from `load` and start at iteration 0")
     fresh_optimizer: bool = key(ACTOR + "no_load_optim", False, "Take no optimizer state or schedule from `load`")
     fresh_random_streams: bool = key(ACTOR + "no_load_rng", False, "Take no sampling streams from `load`")
@@ -293,6 +298,13 @@ class RunSettings(Settings):
     max_restarts: NonNegativeInt = key(RL + "max_restarts", 3, "Restarts after a dead or hung worker")
     worker_timeout: PositiveFloat = key(RL + "worker_timeout", 3600.0, "Seconds that one call to the workers may take")
     separate_disks: bool = key(MEGATRON + "no_shared_storage", False, "The nodes need not share the run folder")
+    device_gib: PositiveFloat | None = key(
+        RL + "device_memory_gib", None, "One device's memory, for the warning of the planner; default: what it reports"
+    )
+    try_worst_case: bool = key(RL + "try_worst_case_batch", False, "At start-up, run passes on the largest batch")
+    profiled_iterations: tuple[PositiveInt, ...] = key(
+        RL + "profile_iterations", (), "Iterations whose rollout and update are traced into `profiles/`"
+    )
     deterministic: bool = key(MEGATRON + "npu_deterministic", False, "Use deterministic kernels, on any platform")
     environment_file: str | None = key(RL + "runtime_env_path", None, "YAML whose `env_vars` are set in the workers")
 

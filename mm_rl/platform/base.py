@@ -1,5 +1,6 @@
 """What the rest of the library asks of a device."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -28,6 +29,14 @@ class Platform(ABC):
     @abstractmethod
     def activate(self) -> None:
         """Prepare this process. Must run before Megatron is imported."""
+
+    def configure(self, *, deterministic: bool) -> None:
+        """Apply a recipe's settings to this process."""
+        torch.use_deterministic_algorithms(deterministic, warn_only=True)
+
+    def building_engine(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the import of vLLM and the building of its engine."""
+        return contextlib.nullcontext()
 
     @abstractmethod
     def engine_arguments(self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int) -> dict[str, Any]:

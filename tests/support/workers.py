@@ -1,0 +1,48 @@
+"""Started workers that tests share, since importing the stack takes longer than most tests."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from mm_rl.cluster.environment import worker_environment
+from mm_rl.cluster.ray_cluster import ray_cluster
+from mm_rl.cluster.worker_group import WorkerGroup
+from mm_rl.platform.detect import current_platform
+
+TESTS = str(Path(__file__).parents[1])
+
+
+class SharedWorkers:
+    def __init__(self, log_folder):
+        self._log_folder, self._groups = log_folder, {}
+        self._cluster = contextlib.ExitStack()
+
+    def of(self, config):
+        """Configured workers. vLLM keeps its process groups, so each engine TP size has its own."""
+        key = config.layout.ranks, config.layout.engine_tp
+        if key not in self._groups:
+            # On an accelerator a group holds its devices.
+            if current_platform().ray_resource:
+                self.discard()
+            self._cluster.enter_context(ray_cluster())
+            path = os.pathsep.join(filter(None, [TESTS, os.environ.get("PYTHONPATH")]))
+            environment = worker_environment(config, current_platform(), print) | {"PYTHONPATH": path}
+            self._groups[key] = WorkerGroup(config, environment, self._log_folder / f"{key[0]}x{key[1]}").__enter__()
+        group = self._groups[key]
+        group.run_on(range(config.layout.ranks), _empty)
+        group.call("configure", config)
+        return group
+
+    def discard(self):
+        """After a fault, some ranks may still wait in a collective."""
+        while self._groups:
+            self._groups.popitem()[1].__exit__()
+
+    def close(self):
+        self.discard()
+        self._cluster.close()
+
+
+def _empty(worker):
+    for name in ("actor", "engine", "replica"):
+        vars(worker).pop(name, None)
