@@ -1,3 +1,4 @@
+import contextlib
 import functools
 
 import pytest
@@ -5,6 +6,11 @@ import pytest
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
+    if "workers" in item.funcargs:
+        from ray import cloudpickle
+
+        # Workers can import `support`, but not the test modules.
+        cloudpickle.register_pickle_by_value(item.module)
     try:
         return (yield)
     except BaseException as error:
@@ -20,6 +26,28 @@ def workers(tmp_path_factory):
     shared = SharedWorkers(tmp_path_factory.mktemp("worker_logs"))
     yield shared
     shared.close()
+
+
+@pytest.fixture
+def train(workers, monkeypatch, tmp_path, qwen, mixed_rows):
+    """train(key=value, ...) is `mm_rl.train` on the shared workers, by default with a reward that is a coin."""
+    from support.material import COIN, recipe
+
+    import mm_rl
+
+    def run(sabotage=None, **values):
+        def borrow(config, *_):
+            group = workers.of(config)
+            if sabotage:
+                group.run_on(range(config.layout.ranks), sabotage)
+            return contextlib.nullcontext(group)
+
+        defaults = {"load": qwen(), "data_path": mixed_rows, "save": tmp_path / "run", "lr": 1e-3}
+        workers.start_ray()
+        monkeypatch.setattr("mm_rl.trainer.run.WorkerGroup", borrow)
+        return mm_rl.train(recipe(**defaults | {"verifier_function": [COIN]} | values))
+
+    return run
 
 
 @pytest.fixture(scope="session")

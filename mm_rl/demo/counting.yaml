@@ -5,7 +5,7 @@ megatron_training:
   val_data_path: ${actor_config.save}/demo/val.parquet
   bf16: false
   global_batch_size: 32
-  train_iters: 120
+  train_iters: 80
   eval_interval: 10
   save_interval: 50
 

@@ -15,6 +15,7 @@ from mm_rl.demo.tiny_model import tiny_processor, tiny_qwen
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = Path(os.environ.get("MM_RL_TEST_MATERIAL") or ROOT.parent / "shared")
+COIN = f"{Path(__file__).with_name('rewards.py')}:coin"
 
 
 def reference(name):

@@ -1,6 +1,7 @@
 """Started workers that tests share, since importing the stack takes longer than most tests."""
 
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -17,6 +18,9 @@ class SharedWorkers:
         self._log_folder, self._groups = log_folder, {}
         self._cluster = contextlib.ExitStack()
 
+    def start_ray(self):
+        self._cluster.enter_context(ray_cluster())
+
     def of(self, config):
         """Configured workers. vLLM keeps its process groups, so each engine TP size has its own."""
         key = config.layout.ranks, config.layout.engine_tp
@@ -24,11 +28,11 @@ class SharedWorkers:
             # On an accelerator a group holds its devices.
             if current_platform().ray_resource:
                 self.discard()
-            self._cluster.enter_context(ray_cluster())
+            self.start_ray()
             path = os.pathsep.join(filter(None, [TESTS, os.environ.get("PYTHONPATH")]))
             environment = worker_environment(config, current_platform(), print) | {"PYTHONPATH": path}
             self._groups[key] = WorkerGroup(config, environment, self._log_folder / f"{key[0]}x{key[1]}").__enter__()
-        group = self._groups[key]
+        group = self.last = self._groups[key]
         group.run_on(range(config.layout.ranks), _empty)
         group.call("configure", config)
         return group
@@ -44,5 +48,8 @@ class SharedWorkers:
 
 
 def _empty(worker):
-    for name in ("actor", "engine", "replica"):
-        vars(worker).pop(name, None)
+    # Methods among the attributes are a test's replacements.
+    for name in [name for name in vars(worker) if name in ("engine", "replica") or hasattr(type(worker), name)]:
+        if not name.startswith("_"):
+            delattr(worker, name)
+    gc.collect()

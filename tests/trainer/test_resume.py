@@ -1,0 +1,161 @@
+"""Stopping, resuming, branching and keeping checkpoints."""
+
+import errno
+import os
+import signal
+
+import pytest
+import torch
+from support.material import recipe
+from support.runs import assert_same_run, column, exported, metrics_of
+
+from mm_rl import InputError
+from mm_rl.checkpoint.formats import open_weights
+from mm_rl.checkpoint.run_folder import checkpoints_in
+from mm_rl.checkpoint.run_format import read_manifest
+from mm_rl.models.families import read_architecture
+from mm_rl.trainer.journal import Journal
+
+RUN = {
+    "train_iters": 5,
+    "global_batch_size": 2,
+    "mini_batch_size": 1,
+    "shuffle_mini_batch": True,
+    "lr_decay_style": "cosine",
+    "lr_warmup_fraction": 0.5,
+    "freeze_vision_tower": False,
+    "freeze_projector": False,
+}
+
+
+@pytest.fixture
+def signal_after(monkeypatch):
+    """A map of iteration to the signal that this process gets when that iteration is recorded."""
+    plan, record = {}, Journal.record
+
+    def record_and_signal(journal, metrics, *groups):
+        record(journal, metrics, *groups)
+        if number := plan.pop(metrics["iteration"], None):
+            os.kill(os.getpid(), number)
+
+    monkeypatch.setattr(Journal, "record", record_and_signal)
+    return plan
+
+
+LAYOUTS = {
+    "tp2": {"num_npus": 2, "tensor_model_parallel_size": 2},
+    "dp2-bf16-kl": {"num_npus": 2, "bf16": True, "init_kl_coef": 0.1},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_stopped_run_resumes_bit_for_bit(train, tmp_path, mixed_rows, signal_after, layout):
+    run = RUN | LAYOUTS[layout] | {"val_data_path": mixed_rows, "eval_interval": 2}
+    unbroken = train(**run, save=tmp_path / "unbroken").folder
+    assert sum(column(unbroken, "filter/all_wrong")) > 0, "the filter must act"
+    rates = column(unbroken, "actor/lr")
+    assert rates[0] < rates[1] < rates[2] > rates[4], "the stops must fall within the warm-up and after it"
+    signal_after |= {1: signal.SIGTERM, 3: signal.SIGINT}
+    results = [train(**run) for _ in range(3)]
+    assert [(one.iteration, one.ending) for one in results] == [(1, "interrupted"), (3, "interrupted"), (5, "finished")]
+    assert_same_run(results[-1].folder, unbroken)
+
+
+def test_resume_exactly_at_the_end_of_a_pass_over_the_data(train, tmp_path, signal_after):
+    # With the filter on, one round of six prompts an iteration: each iteration is one whole pass.
+    run = RUN | {"train_iters": 3, "global_batch_size": 6, "filter_groups_max_batches": 1}
+    unbroken = train(**run, save=tmp_path / "unbroken").folder
+    signal_after[1] = signal.SIGTERM
+    assert read_manifest(train(**run).folder / "iter_0000001").progress.data_position == 6
+    assert_same_run(train(**run).folder, unbroken)
+
+
+def optimizer_state(checkpoint):
+    source = open_weights(checkpoint, model := read_architecture(checkpoint))
+    return {
+        (weight.name, kind): source.read_range(weight, kind, 0, 1, slice(None))
+        for weight in model.weights
+        for kind in ("weight", "exp_avg", "exp_avg_sq")
+    }
+
+
+def test_a_checkpoint_loads_whole_into_other_layouts(train, workers, qwen, tmp_path):
+    from mm_rl.checkpoint.disk import write_json
+
+    model = {"load": qwen(tied=True, num_hidden_layers=5), "bf16": True}
+    first = train(**RUN | model | {"train_iters": 1}, num_npus=2, tensor_model_parallel_size=2).folder / "iter_0000001"
+    wanted, manifest, checkpoint = optimizer_state(first), read_manifest(first), first
+    assert all(tensor.any() for tensor in wanted.values())
+    for number, (ranks, tp, pp) in enumerate([(2, 1, 2), (2, 1, 1), (4, 2, 2), (1, 1, 1)]):
+        layout = {"num_npus": ranks, "tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp}
+        group = workers.of(recipe(**RUN | model | layout))
+        group.call("build_trainer", checkpoint, True)
+        assert group.run_on([0], lambda worker: worker.actor.optimizer.steps) == [2]
+        checkpoint = tmp_path / f"copy{number}"
+        slices = [entry for own in group.call("save", checkpoint) for entry in own]
+        write_json(checkpoint / "manifest.json", manifest.model_copy(update={"tp": tp, "slices": slices}).model_dump())
+        (checkpoint / "config.json").write_bytes((first / "config.json").read_bytes())
+        torch.testing.assert_close(optimizer_state(checkpoint), wanted, atol=0, rtol=0)
+
+
+def test_what_may_change_on_resume(train, tmp_path, mixed_rows):
+    folder = train(train_iters=1).folder
+    with pytest.raises(InputError, match=r"(?s)n_samples_per_prompt: 4 then, 6 now.*temperature: 1.0 then, 0.5 now"):
+        train(n_samples_per_prompt=6, temperature=0.5)
+    train(train_iters=2, lr=5e-4, num_npus=2, pipeline_model_parallel_size=2, data_path=[str(mixed_rows)] * 2)
+    assert column(folder, "actor/lr") == [1e-3, 5e-4]
+    assert column(folder, "train/optimizer_steps") == [1, 2]
+    assert read_manifest(folder / "iter_0000002").progress.data_sizes == [6, 6]
+
+
+def test_branching_from_a_kept_iteration(train, tmp_path):
+    run = RUN | {"train_iters": 3, "save_interval": 1}
+    trunk = train(**run).folder
+    start = trunk / "iter_0000002"
+
+    def branch(name, **keys):
+        folder = train(**run | keys, load=start, save=tmp_path / name).folder
+        same = all(torch.equal(tensor, exported(trunk)[name]) for name, tensor in exported(folder).items())
+        last = metrics_of(folder)[-1]
+        return same, last["iteration"], last["train/optimizer_steps"], last["train/prompts_drawn"]
+
+    drawn = column(trunk, "train/prompts_drawn")
+    assert branch("whole") == (True, 3, 6, drawn[2])
+    assert branch("no-optimizer", no_load_optim=True) == (False, 3, 2, drawn[2])
+    fresh_streams = branch("no-streams", no_load_rng=True)
+    assert fresh_streams[:3] == (False, 3, 6)
+    assert fresh_streams[3] < drawn[2]
+    assert branch("weights-only", finetune=True, train_iters=1)[:3] == (False, 1, 2)
+
+
+def test_the_last_ones_and_the_best_are_kept(train, mixed_rows, monkeypatch):
+    accuracies = iter([0.1, 0.3, 0.9, 0.5, 0.9, 0.2, 0.1])
+    monkeypatch.setattr("mm_rl.trainer.dapo.validation_metrics", lambda *_: {"val/accuracy": next(accuracies)})
+    run = train(train_iters=6, save_interval=1, eval_interval=1, keep_last_checkpoints=2, val_data_path=mixed_rows)
+    assert list(checkpoints_in(run.folder)) == [2, 5, 6]
+
+
+def fill_the_disk_at_iteration_2(worker):
+    save = worker.save
+
+    def save_and_fail(folder):
+        slices = save(folder)
+        full = "iter_0000002" in folder.name and worker._seat.rank == 1
+        return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) if full else slices
+
+    worker.save = save_and_fail
+
+
+def test_a_full_disk_costs_no_checkpoint_and_no_iteration(train, tmp_path, monkeypatch, capfd):
+    run = RUN | {"train_iters": 3, "save_interval": 1, "keep_last_checkpoints": 1, "num_npus": 2}
+    unbroken = train(**run, save=tmp_path / "unbroken").folder
+    listings, record = [], Journal.record
+
+    def list_and_record(journal, *arguments):
+        listings.append(sorted(path.name for path in (tmp_path / "run").glob("iter_*")))
+        record(journal, *arguments)
+
+    monkeypatch.setattr(Journal, "record", list_and_record)
+    assert_same_run(train(fill_the_disk_at_iteration_2, **run).folder, unbroken)
+    assert listings == [[], ["iter_0000001"], ["iter_0000001"]]
+    assert "Could not save iteration 2: [Errno 28]" in capfd.readouterr().err
