@@ -28,10 +28,18 @@ build_venv() {
     pins >"$venv/pins"
 }
 
-pins() { cat "$ROOT"/mm_rl/platform/requirements/*.txt | cksum; }
+pins() { cat "$ROOT"/mm_rl/platform/requirements/{cpu,cuda,dev}.txt | cksum; }
+
+is_ascend() {
+    "$1" -c "from mm_rl.platform.detect import platform_name; exit(platform_name() != 'ascend')" 2>/dev/null
+}
 
 if PYTHON=$(command -v python || command -v python3) && has_stack "$PYTHON"; then
     :
+elif is_ascend "$PYTHON"; then
+    # A new .venv would not see the vendor's torch, and would train on the CPU.
+    echo "error: $PYTHON lacks part of the stack. Run: pip install '$ROOT' && mm-rl setup${MM_RL_DEV:+ --dev}" >&2
+    exit 2
 else
     PYTHON="$ROOT/.venv/bin/python"
     if [ "$(cat "$ROOT/.venv/pins" 2>/dev/null)" != "$(pins)" ] || ! has_stack "$PYTHON"; then

@@ -1,13 +1,48 @@
+import dataclasses
+import shlex
+from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from mm_rl.errors import InputError
 from mm_rl.platform import stack
 from mm_rl.platform.detect import platform_name
+from mm_rl.platform.requirements.offline import Target
 
 
-def command(dev: Annotated[bool, typer.Option("--dev", help="Also the test and lint tools.")] = False) -> None:
+class PlatformName(StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+    ascend = "ascend"
+
+
+def command(
+    dev: Annotated[bool, typer.Option("--dev", help="Also the test and lint tools.")] = False,
+    download: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Install nothing: fill DIR for a machine without a network.")
+    ] = None,
+    offline: Annotated[Path | None, typer.Option(metavar="DIR", help="Install from such a folder alone.")] = None,
+    platform: Annotated[PlatformName | None, typer.Option(help="Default: this machine's.")] = None,
+    python: Annotated[str | None, typer.Option(help="With --download: the other machine's, such as 3.12.")] = None,
+    machine: Annotated[str | None, typer.Option(help="With --download: the other machine's `uname -m`.")] = None,
+) -> None:
     """Install the pinned stack for this platform into the current environment."""
-    print(f"Installing the pinned stack for {platform_name()} (several GB the first time).", flush=True)
-    stack.install(dev)
+    if download and offline:
+        raise InputError("Give --download on the machine with a network, and --offline on the one without; not both.")
+    if (python or machine) and not download:
+        raise InputError("--python and --machine describe another machine. Give them with --download only.")
+    target = Target.here(platform.value if platform else platform_name())
+    if download:
+        target = dataclasses.replace(target, python=python or target.python, machine=machine or target.machine)
+        print(f"Downloading for {target}.", flush=True)
+        wheel, folder = stack.download(target, download, dev), shlex.quote(str(download))
+        print(f"Copy {download} to the other machine, and run there:")
+        print(f"  pip install --no-index --find-links {folder} {shlex.quote(str(wheel))}")
+        print(f"  mm-rl setup --offline {folder} --platform {target.platform}{' --dev' if dev else ''}")
+        return
+    size = "" if target.platform == "ascend" else " (several GB the first time)"
+    print(f"Installing the pinned stack for {target.platform}{size}.", flush=True)
+    stack.install(target, dev, offline)
     print("Ready. Try `mm-rl demo`.")
