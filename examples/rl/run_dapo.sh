@@ -3,6 +3,7 @@
 # Trains CONFIG, or runs the demo. On several machines, run it on each with NNODES, NODE_RANK and
 # MASTER_ADDR set; to use a running Ray cluster, set RAY_ADDRESS. See docs/clusters.md.
 set -euo pipefail
+source "$(dirname "$0")/../../tools/cann.sh"
 source "$(dirname "$0")/../../tools/environment.sh"
 
 if [ $# -eq 0 ] || [[ ! -f "$1" && ("$1" == *=* || "$1" == -*) ]]; then

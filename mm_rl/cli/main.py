@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from mm_rl.cli import convert, data, demo, eval, plan, report, score, setup, train
+from mm_rl.cli import convert, data, demo, doctor, eval, plan, report, score, setup, train
 from mm_rl.errors import InputError, RunError
 from mm_rl.reporting.terminal import printable
 
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (setup, demo, train, plan, convert, data, score, eval, report):
+for module in (setup, doctor, demo, train, plan, convert, data, score, eval, report):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 
 

@@ -1,5 +1,7 @@
 """The environment variables of a worker process."""
 
+import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -7,58 +9,33 @@ from mm_rl.config.files import read_mapping
 from mm_rl.config.schema import Config
 from mm_rl.errors import InputError
 from mm_rl.platform.base import Platform
+from mm_rl.platform.variables import REQUIRED, harm, without_expandable_segments
 
-_REQUIRED = {
-    # The engine must live in the worker's own process.
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_NO_USAGE_STATS": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    # Set order and request ids must not vary between two runs.
-    "PYTHONHASHSEED": "0",
-    "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-}
-_HARMFUL = {
-    "it belongs to an older vLLM": (
-        "VLLM_VERSION",
-        "VLLM_USE_V1",
-        "VLLM_DP_SIZE",
-        "VLLM_ENABLE_",
-        "USE_OPTIMIZED_MODEL",
-    ),
-    "each worker is given its own rank and device": (
-        "RANK",
-        "LOCAL_RANK",
-        "WORLD_SIZE",
-        "MASTER_",
-        "RAY_EXPERIMENTAL_NOSET_",
-    ),
-}
-
-
-def _harm(name: str, value: str) -> str | None:
-    if name.endswith("ALLOC_CONF") and "expandable_segments:true" in value.lower():
-        return "expandable segments defeat the engine's sleep"
-    if _REQUIRED.get(name, value) != value:
-        return f"it must be {_REQUIRED[name]}"
-    for reason, names in _HARMFUL.items():
-        if name not in _REQUIRED and any(name == n or (n.endswith("_") and name.startswith(n)) for n in names):
-            return reason
-    return None
+# Fine in the launching shell, but not as one value for all workers.
+_PER_WORKER = re.compile(r"(LOCAL_)?RANK|WORLD_SIZE|MASTER_.*|RAY_EXPERIMENTAL_NOSET_.*|.*_VISIBLE_DEVICES")
 
 
 def worker_environment(config: Config, platform: Platform, warn: Callable[[str], None]) -> dict[str, str]:
-    variables = platform.environment(eager=config.engine.eager, deterministic=config.run.deterministic)
-    path = config.run.environment_file
-    if path and not Path(path).is_file():
+    """In rising priority: the platform's defaults, this shell, the recipe's file, and what the stack requires."""
+    required = REQUIRED | platform.environment(eager=config.engine.eager, deterministic=config.run.deterministic)
+    variables = {name: os.environ.get(name, value) for name, value in platform.default_environment.items()}
+    variables |= without_expandable_segments(os.environ)
+    for name, value in _listed(config, warn).items():
+        per_worker = _PER_WORKER.fullmatch(name) and "each worker is given its own rank and device"
+        if reason := per_worker or harm(name, value, required):
+            warn(f"Dropping {name} of {config.run.environment_file}: {reason}.")
+        else:
+            variables[name] = value
+    return variables | required
+
+
+def _listed(config: Config, warn: Callable[[str], None]) -> dict[str, str]:
+    if not (path := config.run.environment_file):
+        return {}
+    if not Path(path).is_file():
         warn(f"{config.run.key_of('environment_file')}: {path} does not exist, so no variables are taken from it.")
-    elif path:
-        listed = read_mapping(path, "environment file").get("env_vars") or {}
-        if not isinstance(listed, dict):
-            raise InputError(f"env_vars in {path} must hold `NAME: value` lines.")
-        for name, value in listed.items():
-            if harm := _harm(str(name), str(value)):
-                warn(f"Dropping {name} of {path}: {harm}.")
-            else:
-                variables[str(name)] = str(value)
-    return variables | _REQUIRED
+        return {}
+    listed = read_mapping(path, "environment file").get("env_vars") or {}
+    if not isinstance(listed, dict):
+        raise InputError(f"env_vars in {path} must hold `NAME: value` lines.")
+    return {str(name): str(value) for name, value in listed.items()}

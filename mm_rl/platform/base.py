@@ -2,12 +2,15 @@
 
 import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mm_rl.platform.attention import Segments, portable_attention
+from mm_rl.platform.kernels import Kernels
+from mm_rl.platform.variables import disarm_inherited
 
 
 class Platform(ABC):
@@ -18,17 +21,32 @@ class Platform(ABC):
     engine_sleeps: bool
     pins_host_memory: bool
     device: torch.device
+    """On an accelerator, known from `activate` on."""
+    engine_dtypes: tuple[str, ...] = ("bfloat16", "float32")
+    kernels = Kernels()
+    """With each one fused that this platform can fuse."""
+    default_environment: Mapping[str, str] = {}
+    """Variables of a worker that the shell and the recipe may replace."""
+
+    def device_count(self) -> int | None:
+        """The devices that this process sees; None where ranks share the cores."""
+        return None
 
     def environment(self, *, eager: bool, deterministic: bool) -> dict[str, str]:
-        """Variables that a worker needs before it starts."""
+        """Variables that a worker needs before it starts, whatever the shell and the recipe say."""
         return {}
 
     def check_head_size(self, size: int) -> None:  # noqa: B027 - most platforms take any
         """Refuse an attention head size that the engine has no kernel for."""
 
-    @abstractmethod
     def activate(self) -> None:
         """Prepare this process. Must run before Megatron is imported."""
+        disarm_inherited()
+        self.prepare_device()
+
+    @abstractmethod
+    def prepare_device(self) -> None:
+        """Take the device, and make Megatron work on it."""
 
     def configure(self, *, deterministic: bool) -> None:
         """Apply a recipe's settings to this process."""
@@ -51,6 +69,10 @@ class Platform(ABC):
     @abstractmethod
     def release_memory(self) -> None:
         """Finish pending work, and hand freed memory back to the device."""
+
+    def freeing(self, expected_bytes: int, what: str) -> contextlib.AbstractContextManager[None]:
+        """Surrounds something that must hand about so much memory back to the device, and raises if it does not."""
+        return contextlib.nullcontext()
 
     @abstractmethod
     def take_peak_memory(self) -> int:

@@ -31,7 +31,7 @@ class CpuPlatform(Platform):
         if size not in _HEAD_SIZES:
             raise InputError(f"vLLM on a CPU needs attention heads of one of the sizes {_HEAD_SIZES}, not {size}.")
 
-    def activate(self) -> None:
+    def prepare_device(self) -> None:
         megatron_on_cpu.apply()
 
     def engine_arguments(self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int) -> dict[str, Any]:

@@ -1,35 +1,76 @@
-"""CUDA: NCCL and vLLM's sleep mode. Ray shows each worker one device."""
+"""CUDA: NCCL, the flash attention that is built into torch, and vLLM's sleep mode and CUDA graphs."""
 
+import functools
+from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from mm_rl.platform.base import Platform
+from mm_rl.platform.accelerator import Accelerator
+from mm_rl.platform.attention import Segments, portable_attention
+from mm_rl.platform.varlen import VarlenKernel
 
 
-class CudaPlatform(Platform):
+def _offsets_and_longest(lengths: np.ndarray, device: torch.device) -> tuple[Tensor, int]:
+    return torch.tensor(np.r_[0, lengths.cumsum()], dtype=torch.int32, device=device), int(lengths.max())
+
+
+def _flash(query: Tensor, key: Tensor, value: Tensor, queries: Any, keys: Any, causal: bool) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    # Flash attention aligns its window bottom-right.
+    window = (-1, 0) if causal else (-1, -1)
+    output = varlen_attn(query, key, value, queries[0], keys[0], queries[1], keys[1], window_size=window)
+    assert isinstance(output, Tensor)
+    if output.grad_fn and torch.are_deterministic_algorithms_enabled():
+        # Its backward pass has a deterministic form, but takes it only when told that warnings will not do.
+        output.grad_fn.register_prehook(lambda *_: torch.use_deterministic_algorithms(True))
+        output.grad_fn.register_hook(lambda *_: torch.use_deterministic_algorithms(True, warn_only=True))
+    return output
+
+
+# Segments are an axis of the launch grid, and offsets have 32 bits.
+_FLASH = VarlenKernel(_offsets_and_longest, _flash, max_segments=2**16 - 1, max_tokens=2**31 - 1)
+
+
+class CudaPlatform(Accelerator):
     name = "cuda"
     collective_backend = "nccl"
     ray_resource = "GPU"
-    engine_sleeps = True
-    pins_host_memory = True
-    device = torch.device("cuda", 0)
+    device_type = "cuda"
+    device_mask = "CUDA_VISIBLE_DEVICES"
+    default_environment = MappingProxyType(
+        {
+            "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+            # The ranks of all replicas would write the same files at once.
+            "VLLM_DISABLE_COMPILE_CACHE": "1",
+        }
+    )
 
     def environment(self, *, eager: bool, deterministic: bool) -> dict[str, str]:
-        return {"CUDA_DEVICE_MAX_CONNECTIONS": "1", **({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if deterministic else {})}
-
-    def activate(self) -> None:
-        torch.cuda.set_device(self.device)
+        return {
+            "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "0",
+            "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+            **({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if deterministic else {}),
+        }
 
     def engine_arguments(self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int) -> dict[str, Any]:
-        # The custom all-reduce needs to see its peers' devices.
-        return {"gpu_memory_utilization": memory_share, "enable_sleep_mode": True, "disable_custom_all_reduce": True}
+        return {
+            "gpu_memory_utilization": memory_share,
+            "enable_sleep_mode": True,
+            # vLLM's own all-reduces (these two, and the symmetric one above) need to see their peers' devices.
+            "disable_custom_all_reduce": True,
+            "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
+        }
 
-    def release_memory(self) -> None:
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+        size = query.shape[-1]
+        # Some cards have no backward pass for heads above 192.
+        fits = query.dtype in (torch.bfloat16, torch.float16) and size % 8 == 0 and size <= 192
+        return (_FLASH if fits and self._has_flash else portable_attention)(query, key, value, segments)
 
-    def take_peak_memory(self) -> int:
-        peak = torch.cuda.max_memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        return peak
+    @functools.cached_property
+    def _has_flash(self) -> bool:
+        return torch.backends.cuda.is_flash_attention_available() and self.runtime.get_device_capability() >= (8, 0)

@@ -32,7 +32,9 @@ def platform_name() -> str:
 @functools.cache
 def current_platform() -> "Platform":
     if platform_name() == "ascend":
-        raise InputError(f"The Ascend back end is not implemented yet. Set {VARIABLE}=cpu to run on this host's cores.")
+        from mm_rl.platform.ascend import AscendPlatform
+
+        return AscendPlatform()
     if platform_name() == "cuda":
         from mm_rl.platform.cuda import CudaPlatform
 

@@ -8,32 +8,34 @@ from torch import Tensor
 from mm_rl.platform.base import Platform
 
 
-def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+def _whole_storage(tensor: Tensor) -> Tensor:
+    # In the tensor's own type: an NPU's storage remembers its type, and is resized by it.
+    return tensor.data.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
 
 
 class Parking:
     def __init__(self, platform: Platform, tensors: Iterable[Tensor], except_for: Iterable[Tensor] = ()) -> None:
-        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
+        owners = {tensor.untyped_storage().data_ptr(): tensor for tensor in tensors}
         for tensor in except_for:
-            storages.pop(tensor.untyped_storage().data_ptr(), None)
-        self._platform, self._storages = platform, list(storages.values())
+            owners.pop(tensor.untyped_storage().data_ptr(), None)
+        self._platform, self._parked = platform, [_whole_storage(tensor) for tensor in owners.values()]
         self._copies: list[Tensor] = []
 
     def offload(self) -> None:
         pinned = self._platform.pins_host_memory
         self._copies = self._copies or [
-            torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=pinned) for storage in self._storages
+            torch.empty(len(tensor), dtype=tensor.dtype, pin_memory=pinned) for tensor in self._parked
         ]
-        for storage, copy in zip(self._storages, self._copies, strict=True):
-            copy.copy_(_as_bytes(storage))
-            storage.resize_(0)
+        for tensor, copy in zip(self._parked, self._copies, strict=True):
+            # Blocking, because the source is freed next.
+            copy.copy_(tensor)
+            tensor.untyped_storage().resize_(0)
         self._platform.release_memory()
 
     def restore(self) -> None:
-        for storage, copy in zip(self._storages, self._copies, strict=True):
-            storage.resize_(len(copy))
-            _as_bytes(storage).copy_(copy)
+        for tensor, copy in zip(self._parked, self._copies, strict=True):
+            tensor.untyped_storage().resize_(copy.nbytes)
+            tensor.copy_(copy)
         # Pinning is slow, so those buffers are kept for the next turn.
         if not self._platform.pins_host_memory:
             self._copies = []

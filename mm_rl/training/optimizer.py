@@ -80,12 +80,14 @@ class Optimizer:
     def set_steps(self, steps: int) -> None:
         self._schedule.step(steps - self.steps)
         for group in self._adam.param_groups:
-            if type(self._adam).__module__.startswith("torch."):
+            if isinstance(self._adam, torch.optim.AdamW):
+                # On a device, torch's default form needs a temporary as large as all the masters.
+                group["fused"] = True
                 for master in group["params"]:
-                    self._adam.state[master]["step"] = torch.tensor(float(steps))
+                    self._adam.state[master]["step"] = master.new_tensor(steps)
             else:
-                # Apex's and Transformer Engine's fused Adam count per group.
-                group["step"] = steps
+                # Apex, Transformer Engine and MindSpeed count per group, and the last needs a tensor.
+                group["step"] = torch.tensor(steps)
 
     def clear_gradients(self) -> None:
         self.ddp.zero_grad_buffer()

@@ -1,4 +1,4 @@
-"""Megatron's transformer block with our norm and variable-length attention."""
+"""Megatron's transformer block with the platform's kernels."""
 
 import functools
 from dataclasses import dataclass, field
@@ -19,32 +19,50 @@ from torch import Tensor, nn
 from mm_rl.models.architecture import Stack
 from mm_rl.platform.attention import Segments
 from mm_rl.platform.detect import current_platform
+from mm_rl.platform.kernels import Kernels
 
 
 @dataclass(kw_only=True)
 class Bounds(PackedSeqParams):
     """Travels with a micro-batch to each attention layer, also under pipelining and recompute.
 
-    Megatron's own fields stay empty, so it sees one segment and rotates by per-token angles.
+    Megatron's own fields stay empty, so it sees one segment, and it is given no angles to rotate by.
     """
 
     segments: Segments
     by_layer: dict[int, Segments] = field(default_factory=dict)
     """Other segments for some layers, counted from 0."""
+    rotation: tuple[Tensor, Tensor] | None = None
+
+
+def rotation_by(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each token's angles [T, 1, 1, D] -> their cosines and sines, which all layers share."""
+    return angles.cos().to(dtype), angles.sin().to(dtype)
 
 
 class _Attention(nn.Module):
-    def __init__(self, layer_number: int, **_: Any) -> None:
+    def __init__(self, config: TransformerConfig, layer_number: int, **_: Any) -> None:
         super().__init__()
-        self._layer = layer_number - 1
+        self._layer, self._rotary = layer_number - 1, config.kernels.rotary
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Bounds, **__: Any
     ) -> Tensor:
         """[T, 1, heads, D] -> [T, 1, heads x D]"""
+        if rotation := packed_seq_params.rotation:
+            query, key = self._rotary(query, *rotation), self._rotary(key, *rotation)
         segments = packed_seq_params.by_layer.get(self._layer, packed_seq_params.segments)
         output = current_platform().attention(query.squeeze(1), key.squeeze(1), value.squeeze(1), segments)
-        return output.view(len(query), 1, -1)
+        return output.reshape(len(query), 1, -1)
+
+
+class _SwiGLU(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self._swiglu = config.kernels.swiglu
+
+    def forward(self, gate_and_up: Tensor) -> Tensor:
+        return self._swiglu(gate_and_up)
 
 
 def empty_parameter(config: TransformerConfig, *shape: int) -> nn.Parameter:
@@ -56,7 +74,7 @@ class Norm(nn.Module):
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
-        self.weight, self._eps = empty_parameter(config, hidden_size), eps
+        self.weight, self._eps, self._rms_norm = empty_parameter(config, hidden_size), eps, config.kernels.rms_norm
         self.bias = empty_parameter(config, hidden_size) if config.normalization == "LayerNorm" else None
         for parameter in self.parameters():
             # Makes Megatron sum these gradients over the TP ranks, which each saw a part of the sequence.
@@ -64,7 +82,7 @@ class Norm(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self.bias is None:
-            return nn.functional.rms_norm(hidden, self.weight.shape, self.weight, self._eps)
+            return self._rms_norm(hidden, self.weight, self._eps)
         return nn.functional.layer_norm(hidden, self.weight.shape, self.weight, self.bias, self._eps)
 
 
@@ -72,9 +90,9 @@ def parallel_linear(kind: type, inputs: int, outputs: int, config: TransformerCo
     return kind(inputs, outputs, config=config, init_method=config.init_method, skip_bias_add=False, **options)
 
 
-def transformer_config(stack: Stack, dtype: torch.dtype, **options: Any) -> TransformerConfig:
+def transformer_config(stack: Stack, dtype: torch.dtype, kernels: Kernels, **options: Any) -> TransformerConfig:
     gated = stack.activation == "swiglu"
-    return TransformerConfig(
+    config = TransformerConfig(
         num_layers=stack.layers,
         hidden_size=stack.hidden,
         ffn_hidden_size=stack.ffn,
@@ -85,6 +103,8 @@ def transformer_config(stack: Stack, dtype: torch.dtype, **options: Any) -> Tran
         layernorm_epsilon=stack.eps,
         gated_linear_unit=gated,
         activation_func=nn.functional.silu if gated else functools.partial(nn.functional.gelu, approximate="tanh"),
+        # Megatron's switch for taking the activation from the spec; it needs no Transformer Engine.
+        use_te_activation_func=gated,
         add_bias_linear=stack.bias,
         add_qkv_bias=stack.qkv_bias,
         hidden_dropout=0.0,
@@ -94,21 +114,29 @@ def transformer_config(stack: Stack, dtype: torch.dtype, **options: Any) -> Tran
         pipeline_dtype=dtype,
         # Every weight is loaded.
         perform_initialization=False,
+        # Named, because MindSpeed replaces Megatron's defaults by its own.
+        use_cpu_initialization=False,
+        gradient_accumulation_fusion=False,
+        bias_activation_fusion=False,
         **options,
     )
+    # Not a field of a subclass, whose constructor MindSpeed would not wrap.
+    config.kernels = kernels
+    return config
 
 
 def block_spec(layers: int) -> TransformerBlockSubmodules:
     attention = SelfAttentionSubmodules(
         linear_qkv=ColumnParallelLinear, core_attention=_Attention, linear_proj=RowParallelLinear
     )
+    mlp = MLPSubmodules(linear_fc1=ColumnParallelLinear, activation_func=_SwiGLU, linear_fc2=RowParallelLinear)
     submodules = TransformerLayerSubmodules(
         input_layernorm=Norm,
         # The mask type is unused: each call's segments say whether it is causal.
         self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.no_mask}, attention),
         self_attn_bda=get_bias_dropout_add,
         pre_mlp_layernorm=Norm,
-        mlp=ModuleSpec(MLP, submodules=MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)),
+        mlp=ModuleSpec(MLP, submodules=mlp),
         mlp_bda=get_bias_dropout_add,
     )
     return TransformerBlockSubmodules([ModuleSpec(TransformerLayer, submodules=submodules)] * layers, layer_norm=Norm)

@@ -7,15 +7,19 @@ from typing import Any
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.enums import ModelType
+from megatron.core.models.common.embeddings import MultimodalRotaryEmbedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor, nn
 
 from mm_rl.config.schema import LayoutSettings, ModelSettings
+from mm_rl.errors import SelfCheckError
 from mm_rl.models.architecture import Architecture
-from mm_rl.models.layers.blocks import Bounds, block_spec, transformer_config
+from mm_rl.models.layers.blocks import Bounds, block_spec, rotation_by, transformer_config
 from mm_rl.models.weight_map import stage_weights
 from mm_rl.platform.attention import Segments
+from mm_rl.platform.detect import current_platform
+from mm_rl.platform.kernels import Kernels, check_kernels
 
 
 class ImageEncoder(nn.Module):
@@ -38,6 +42,7 @@ def _decoder_config(
     layout: LayoutSettings,
     stage_layers: Sequence[int],
     dtype: torch.dtype,
+    kernels: Kernels,
 ) -> TransformerConfig:
     options: dict[str, Any] = {"recompute_granularity": settings.recompute}
     if settings.recompute == "full":
@@ -48,10 +53,10 @@ def _decoder_config(
     return transformer_config(
         model.decoder,
         dtype,
+        kernels,
         tensor_model_parallel_size=layout.tp,
         pipeline_model_parallel_size=layout.pp,
         sequence_parallel=layout.sequence_parallel and layout.tp > 1,
-        mrope_section=list(model.mrope_section),
         variable_seq_lengths=True,
         # Megatron rejects variable lengths with its default dispatcher, even for a dense model.
         moe_token_dispatcher_type="alltoall",
@@ -68,14 +73,21 @@ class VisionLanguageModel(MegatronModule):
         self, model: Architecture, settings: ModelSettings, layout: LayoutSettings, stage_layers: Sequence[int]
     ) -> None:
         dtype = torch.bfloat16 if settings.bf16 else torch.float32
-        super().__init__(_decoder_config(model, settings, layout, stage_layers, dtype))
+        platform = current_platform()
+        kernels = platform.kernels.only(
+            rms_norm=settings.fused_norm, swiglu=settings.fused_swiglu, rotary=settings.fused_rotary
+        )
+        check_kernels(kernels, platform.device, dtype)
+        super().__init__(_decoder_config(model, settings, layout, stage_layers, dtype, kernels))
         stage = parallel_state.get_pipeline_model_parallel_rank()
         self.pre_process, self.post_process = stage == 0, stage == layout.pp - 1
         self.share_embeddings_and_output_weights = model.tied
         if self.pre_process:
             recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
             options = recompute if settings.recompute == "full" and not settings.freeze_tower else {}
-            tower_config = transformer_config(model.tower, dtype, tensor_model_parallel_size=layout.tp, **options)
+            tower_config = transformer_config(
+                model.tower, dtype, kernels, tensor_model_parallel_size=layout.tp, **options
+            )
             self.image_encoder: ImageEncoder = pkgutil.resolve_name(model.image_encoder)(model, tower_config)
             self.image_encoder.encoder.requires_grad_(not settings.freeze_tower)
             self.image_encoder.projector.requires_grad_(not settings.freeze_projector)
@@ -87,11 +99,12 @@ class VisionLanguageModel(MegatronModule):
             pre_process=self.pre_process,
             post_process=self.post_process,
             share_embeddings_and_output_weights=model.tied,
-            # The plain "rope" type ignores position ids.
-            position_embedding_type="mrope",
-            rotary_base=model.rope_theta,
+            # The attention layers rotate, with the platform's kernel.
+            position_embedding_type="none",
             scatter_embedding_sequence_parallel=False,
         )
+        self._angles = MultimodalRotaryEmbedding(model.decoder.head_dim, 1.0, rotary_base=model.rope_theta)
+        self._mrope_section = list(model.mrope_section)
 
         self.weight_of = stage_weights(model.weights, stage_layers, stage)
         shapes = {name: tuple(parameter.shape) for name, parameter in self.named_parameters()}
@@ -99,6 +112,8 @@ class VisionLanguageModel(MegatronModule):
         if shapes != mapped:
             raise RuntimeError(f"The weight map and the model differ: {sorted(shapes.items() ^ mapped.items())[:6]}")
         for name, parameter in self.named_parameters():
+            if parameter.device != platform.device:
+                raise SelfCheckError(f"Megatron put {name} on {parameter.device}, not on {platform.device}.")
             # Megatron sets this only while initialising. Without it the gradient norm counts TP rank 0 alone.
             parameter.tensor_model_parallel = self.weight_of[name].axis is not None
 
@@ -130,9 +145,9 @@ class VisionLanguageModel(MegatronModule):
                 embedded = embedded.index_copy(0, image_places, self.image_encoder.projector(image_features)[:, None])
             if self.config.sequence_parallel:
                 embedded = tensor_parallel.scatter_to_sequence_parallel_region(embedded)
-        hidden = self.text_decoder(
-            None, position_ids[:, None], None, decoder_input=embedded, packed_seq_params=Bounds(segments=segments)
-        )
+        angles = self._angles(position_ids[:, None], self._mrope_section)
+        bounds = Bounds(segments=segments, rotation=rotation_by(angles, self.config.params_dtype))
+        hidden = self.text_decoder(None, None, None, decoder_input=embedded, packed_seq_params=bounds)
         if not self.post_process:
             return hidden
         if self.config.sequence_parallel:

@@ -1,0 +1,103 @@
+"""A tiny Qwen2.5-VL that generates, sleeps, trains and is synced, by the calls that a real run makes."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ray
+from transformers.utils import logging
+
+from mm_rl.cluster.worker_group import WorkerGroup
+from mm_rl.config.schema import Config
+from mm_rl.demo.counting import QUESTION, make_pictures, write_rows
+from mm_rl.demo.tiny_model import tiny_processor, tiny_qwen
+from mm_rl.errors import SelfCheckError
+from mm_rl.models.assets import find_assets
+from mm_rl.planning.batches import plan_update
+from mm_rl.platform.detect import current_platform
+from mm_rl.rollout.messages import Draw, Sampled
+
+# The head sizes of the published models, since kernels are chosen by them.
+_TEXT = {
+    "hidden_size": 512,
+    "num_key_value_heads": 2,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
+}
+_VISION = {"hidden_size": 160}
+
+
+def write_inputs(config: Config) -> None:
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    folder, processor = Path(str(config.model.weights)), tiny_processor([QUESTION])
+    tiny_qwen(processor.tokenizer, seed=0, text=_TEXT, vision=_VISION).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    write_rows(Path(config.data.files[0].path), make_pictures(config.groups_per_iteration, seed=0))
+
+
+class Cycle:
+    """Its checks depend on those before them."""
+
+    def __init__(self, workers: WorkerGroup, config: Config) -> None:
+        self._workers, self._config = workers, config
+
+    def build(self) -> str:
+        config = self._config
+        self._workers.call("configure", config, starting=True)
+        self._dp_ranks = self._workers.call("build_trainer", None, False, starting=True)
+        self._workers.call("build_engine", starting=True)
+        layout, mode = config.layout, "eager" if config.engine.eager else "with graphs"
+        return f"trainer of TP {layout.tp} x PP {layout.pp} x DP {layout.dp}, engine of TP {layout.engine_tp}, {mode}"
+
+    def sleep_and_wake(self) -> str:
+        """Each sleep checks that its memory was freed."""
+        first, second = self._generate(), self._generate()
+        self._samples = second
+        if _tokens(first) != _tokens(second):
+            raise SelfCheckError("With the same weights and seeds, the engine answers differently after a sleep.")
+        freed = "memory freed, " if current_platform().engine_sleeps else "a CPU engine does not sleep; "
+        return f"{freed}the same answers in two turns"
+
+    def train_and_sync(self) -> str:
+        """Each update checks its samples' log-probs against the trainer's, and each sync what arrived."""
+        before = self._update(self._samples, iteration=0)
+        samples = self._generate()
+        if _logprobs(samples) == _logprobs(self._samples):
+            raise SelfCheckError("The engine's log-probs are the same after an update.")
+        after = self._update(samples, iteration=1)
+        return f"engine and trainer differ by {before:.2g} in log-prob before an update, and {after:.2g} after it"
+
+    def _generate(self) -> list[Sampled]:
+        config, workers, layout = self._config, self._workers, self._config.layout
+        draws = [Draw(n, n, config.batch.samples_per_prompt, seed=1000 * n) for n in range(config.groups_per_iteration)]
+
+        def arguments(rank: int) -> tuple[Any, ...]:
+            return [draw for draw in draws if draw.replica(layout) == rank // layout.engine_tp], None, 10_000
+
+        workers.call("begin_rollout")
+        results = workers.wait(workers.send_each("advance", arguments))
+        workers.call("end_rollout", ())
+        return sorted((sampled for finished in results for sampled in finished), key=lambda one: one.draw.number)
+
+    def _update(self, samples: list[Sampled], iteration: int) -> float:
+        config, workers = self._config, self._workers
+        advantages = [np.linspace(-1, 1, config.batch.samples_per_prompt)] * len(samples)
+        decoder = find_assets(config.model).architecture.decoder
+        plans = plan_update([sampled.shape for sampled in samples], advantages, config, decoder, iteration)
+        groups = {number: sampled.group for number, sampled in enumerate(samples)}
+        metrics = workers.wait(workers.send_each("update", lambda rank: (plans[self._dp_ranks[rank]], groups)))[0]
+        if metrics["train/skipped_steps"]:
+            raise SelfCheckError("The gradient is not finite.")
+        return float(metrics["rollout/logprob_gap_mean"])
+
+
+def _responses(samples: list[Sampled]) -> list[Any]:
+    return [response for group in ray.get([sampled.group for sampled in samples]) for response in group.responses]
+
+
+def _tokens(samples: list[Sampled]) -> list[list[int]]:
+    return [response.token_ids.tolist() for response in _responses(samples)]
+
+
+def _logprobs(samples: list[Sampled]) -> list[list[float]]:
+    return [response.logprobs.tolist() for response in _responses(samples)]

@@ -1,0 +1,95 @@
+"""Starts workers as a run does, and has them prove their devices."""
+
+import functools
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from mm_rl.cluster.ray_cluster import ray_cluster
+from mm_rl.cluster.worker_group import WorkerGroup
+from mm_rl.config.files import read_mapping
+from mm_rl.config.loading import build_config
+from mm_rl.config.schema import Config, LayoutSettings, RunSettings
+from mm_rl.doctor import probes
+from mm_rl.doctor.cycle import Cycle, write_inputs
+from mm_rl.doctor.findings import Finding
+from mm_rl.doctor.shell import check_device_mask
+from mm_rl.errors import InputError, RunError, SelfCheckError
+from mm_rl.platform.accelerator import Accelerator
+from mm_rl.platform.detect import current_platform
+from mm_rl.trainer.preflight import check_inputs
+
+
+def doctor_recipe(folder: Path, ranks: int, overrides: Sequence[str] = ()) -> Config:
+    """Writes the model and the data that it names into `folder`."""
+    recipe = read_mapping(str(Path(__file__).with_name("recipe.yaml")), "recipe")
+    changes = {RunSettings.key_of("folder"): str(folder), LayoutSettings.key_of("ranks"): ranks}
+    config = build_config(recipe, overrides, changes=changes)
+    if (config.model.weights, [file.path for file in config.data.files]) != (
+        f"{folder}/model",
+        [f"{folder}/pictures.parquet"],
+    ):
+        raise InputError("The doctor brings its own model and data. Leave out the keys that name files.")
+    write_inputs(config)
+    return config
+
+
+def check_devices(overrides: Sequence[str]) -> Iterator[Finding]:
+    platform, ranks = current_platform(), 2
+    if isinstance(platform, Accelerator):
+        ranks = platform.device_count()
+        yield (mask := check_device_mask(platform.device_mask, os.environ, ranks))
+        if mask.verdict == "FAIL":
+            return
+    folder, keep_logs = Path(tempfile.mkdtemp(prefix="mm_rl_doctor_")), False
+    try:
+        config = doctor_recipe(folder, ranks, overrides)
+        warnings: list[str] = []
+        environment = check_inputs(config, warnings.append).environment
+        yield from (Finding("note", "recipe", warning) for warning in warnings)
+        try:
+            with ray_cluster(), WorkerGroup(config, environment, folder / "logs") as workers:
+                yield Finding("ok", "workers", f"{config.layout.ranks} started")
+                for finding in check_workers(workers, config):
+                    keep_logs |= finding.verdict == "FAIL"
+                    yield finding
+        except (InputError, RunError) as error:
+            keep_logs = True
+            yield Finding("FAIL", "workers", str(error))
+        if keep_logs:
+            yield Finding("note", "logs", f"are kept in {folder / 'logs'}")
+    finally:
+        if not keep_logs:
+            shutil.rmtree(folder)
+
+
+def check_workers(workers: WorkerGroup, config: Config) -> Iterator[Finding]:
+    def everywhere(probe: Callable[..., str | None]) -> str | None:
+        return workers.run_on(range(config.layout.ranks), probe)[0]
+
+    cycle = Cycle(workers, config)
+    # Subject, check, whether the ranks talk in it, and why it may have nothing to check.
+    checks: list[tuple[str, Callable[[], str | None], bool, str]] = [
+        ("attention", functools.partial(everywhere, probes.attention), False, ""),
+        ("fused kernels", functools.partial(everywhere, probes.fused_kernels), False, "this platform has none"),
+        ("offload", functools.partial(everywhere, probes.offload), False, ""),
+        ("collectives", functools.partial(everywhere, probes.collectives), True, "there is one rank"),
+        ("build", cycle.build, True, ""),
+        ("sleep and wake", cycle.sleep_and_wake, True, ""),
+        ("train and sync", cycle.train_and_sync, True, ""),
+    ]
+    blocked_by = None
+    for subject, check, collective, nothing in checks:
+        if blocked_by:
+            yield Finding("skip", subject, f"needs {blocked_by}")
+            continue
+        try:
+            text = check()
+        except (InputError, RunError) as error:
+            # Other ranks may be left waiting, or dead.
+            blocked_by = subject if collective or not isinstance(error, SelfCheckError) else None
+            yield Finding("FAIL", subject, str(error))
+        else:
+            yield Finding("ok", subject, text) if text else Finding("skip", subject, nothing)

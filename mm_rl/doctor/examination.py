@@ -1,0 +1,30 @@
+"""The order of the checks. Nothing heavy is imported until the packages are known to be there."""
+
+import os
+import platform as host
+from collections.abc import Iterator, Sequence
+
+from mm_rl.doctor.findings import Finding
+from mm_rl.doctor.packages import check_packages, installed_versions
+from mm_rl.doctor.shell import check_variables
+from mm_rl.platform.detect import VARIABLE, platform_name
+
+
+def examine(overrides: Sequence[str], quick: bool, force: bool) -> Iterator[Finding]:
+    name = platform_name()
+    chosen = f"set by {VARIABLE}" if os.environ.get(VARIABLE) else "detected"
+    yield Finding("ok", "platform", f"{name} ({chosen}), {host.machine()}, Python {host.python_version()}")
+    findings = [*check_packages(name, installed_versions()), *check_variables(name, os.environ)]
+    yield from findings
+    if quick:
+        return
+    if not force and any(finding.verdict == "FAIL" for finding in findings):
+        yield Finding("skip", "devices", "are not checked until the above is mended", "Or pass --force.")
+        return
+    try:
+        from mm_rl.doctor.devices import check_devices
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = f"{error} ({error.__cause__})" if error.__cause__ else str(error)
+        yield Finding("FAIL", "imports", cause, "Check the driver and its libraries, or run `mm-rl setup`.")
+        return
+    yield from check_devices(overrides)

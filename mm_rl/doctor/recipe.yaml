@@ -1,0 +1,29 @@
+# The doctor's cycle. It writes the model and the data into a temporary folder, and sets the number of ranks.
+megatron_training:
+  data_path: ${actor_config.save}/pictures.parquet
+  global_batch_size: 4
+  use_fused_rmsnorm: true
+  use_fused_swiglu: true
+  use_fused_rotary_pos_emb: true
+
+actor_config:
+  load: ${actor_config.save}/model
+  freeze_vision_tower: false
+  freeze_projector: false
+  micro_batch_size: 8
+  lr: 1e-3
+
+rl_config:
+  n_samples_per_prompt: 2
+  max_prompt_length: 64
+  worker_timeout: 600
+  # The default is for real models, whose rounding errors are far larger.
+  logprob_gap_limit: 0.03
+
+generate_config:
+  max_num_seqs: 8
+  gpu_memory_utilization: 0.5
+  sampling_config:
+    max_tokens: 4
+    # Not 1, so that log-probs from before the temperature show as a gap.
+    temperature: 0.7

@@ -1,0 +1,62 @@
+"""What CUDA and Ascend share. Ray shows each worker one device, so its index is always 0."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from mm_rl.errors import InputError, SelfCheckError
+from mm_rl.platform.base import Platform
+
+# Allocators hand memory back in blocks of up to 20 MiB, so less than this proves nothing.
+_LEAST_MEASURABLE = 64 * 2**20
+
+
+class Accelerator(Platform):
+    engine_sleeps = True
+    pins_host_memory = True
+    device_type: str
+    device_mask: str
+    """The variable that lists the devices which a process may see."""
+
+    @property
+    def runtime(self) -> Any:
+        """`torch.cuda` or `torch.npu`, which have the same functions."""
+        return getattr(torch, self.device_type)
+
+    def device_count(self) -> int:
+        return int(self.runtime.device_count())
+
+    def prepare_device(self) -> None:
+        # With more, every rank of the node would take the same first one.
+        if (count := self.device_count()) != 1:
+            raise InputError(
+                f"A worker must see exactly one device, but sees {count} with "
+                f"{self.device_mask}={os.environ.get(self.device_mask, '(unset)')}. Run `mm-rl doctor` on its node."
+            )
+        self.device = torch.device(self.device_type, 0)
+        self.runtime.set_device(self.device)
+
+    def release_memory(self) -> None:
+        self.runtime.synchronize()
+        self.runtime.empty_cache()
+
+    @contextlib.contextmanager
+    def freeing(self, expected_bytes: int, what: str) -> Iterator[None]:
+        self.release_memory()
+        # The driver's count, since torch's own goes on counting the memory of a sleeping engine.
+        before = self.runtime.mem_get_info()[0]
+        yield
+        freed = self.runtime.mem_get_info()[0] - before
+        if expected_bytes >= _LEAST_MEASURABLE and freed < expected_bytes / 2:
+            raise SelfCheckError(
+                f"{what} freed {freed / 2**20:,.0f} MiB of the device's memory, not {expected_bytes / 2**20:,.0f}. "
+                "Check that no other process uses the device, and run `mm-rl doctor`."
+            )
+
+    def take_peak_memory(self) -> int:
+        peak = self.runtime.max_memory_allocated()
+        self.runtime.reset_peak_memory_stats()
+        return int(peak)

@@ -1,0 +1,50 @@
+"""Environment variables that every worker needs, and those that would break one. Standard library alone."""
+
+import os
+import re
+from collections.abc import Mapping
+
+REQUIRED = {
+    # The engine must live in the worker's own process, and have the runner that the weight sync knows.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_USE_V2_MODEL_RUNNER": "0",
+    # It would replace the trainer's matrix products too.
+    "VLLM_BATCH_INVARIANT": "0",
+    # vllm-ascend cannot wake or reload weights in its tiled format.
+    "VLLM_ASCEND_ENABLE_NZ": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # Set order and request ids must not vary between two runs.
+    "PYTHONHASHSEED": "0",
+    "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+_OBSOLETE = re.compile(r"VLLM_(VERSION|USE_V1|DP_SIZE|ENABLE_(GRAPH_MODE|MC2))|USE_OPTIMIZED_MODEL")
+_EXPANDABLE = re.compile(r"expandable_segments\s*:\s*true", re.IGNORECASE)
+
+
+def harm(name: str, value: str, required: Mapping[str, str]) -> str | None:
+    """Why a worker must not have this variable."""
+    if required.get(name, value) != value:
+        return f"it must be {required[name] or 'empty'}"
+    if name.endswith("ALLOC_CONF") and _EXPANDABLE.search(value):
+        return "expandable segments defeat the engine's sleep"
+    if _OBSOLETE.fullmatch(name):
+        return "it belongs to an older vLLM"
+    return None
+
+
+def without_expandable_segments(variables: Mapping[str, str]) -> dict[str, str]:
+    """Replacements for the allocator settings among `variables`, which keep their other options."""
+    return {
+        name: _EXPANDABLE.sub("expandable_segments:False", value)
+        for name, value in variables.items()
+        if name.endswith("ALLOC_CONF") and _EXPANDABLE.search(value)
+    }
+
+
+def disarm_inherited() -> None:
+    """For a worker: Ray can set variables but not remove them, and only the worker knows its own node's."""
+    os.environ.update(without_expandable_segments(os.environ))
+    for name in list(filter(_OBSOLETE.fullmatch, os.environ)):
+        del os.environ[name]
