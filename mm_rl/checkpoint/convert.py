@@ -6,12 +6,14 @@ from pathlib import Path
 from torch import Tensor
 
 from mm_rl.checkpoint.companions import copy_companions
+from mm_rl.checkpoint.disk import write_json
 from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.hf_format import write_hf_weights
 from mm_rl.checkpoint.megatron_format import write_megatron_weights
 from mm_rl.checkpoint.source import WeightSource
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import Assets
+from mm_rl.models.families import read_json
 
 Advance = Callable[[float], None]
 """Is told how many more parameters are done."""
@@ -29,6 +31,10 @@ def write_hf(weights: Path, assets: Assets, folder: Path, advance: Advance = lam
     model = assets.architecture
     write_hf_weights(hf_tensors(open_weights(weights, model), model, advance), folder)
     copy_companions(assets, folder)
+    config = read_json(folder / "config.json")
+    if model.tied and not config.get("tie_word_embeddings"):
+        # transformers 4 wrote this in text_config. Version 5 does not look there, and would make up an output layer.
+        write_json(folder / "config.json", config | {"tie_word_embeddings": True})
 
 
 def write_megatron(

@@ -6,11 +6,12 @@ from pathlib import Path
 from torch import Tensor
 
 from mm_rl.checkpoint.disk import write_json
-from mm_rl.checkpoint.source import WeightSource, check_names, wrong_shape
+from mm_rl.checkpoint.source import TIED_ROWS, WeightSource, check_names, check_tied, wrong_shape
 from mm_rl.checkpoint.tensor_files import open_tensors, write_tensors
+from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.families import read_json
-from mm_rl.models.weight_map import Weight
+from mm_rl.models.weight_map import EMBEDDING, Weight
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _FILE_BYTES = 2**30
@@ -18,21 +19,23 @@ _FILE_BYTES = 2**30
 
 class HfWeights(WeightSource):
     def __init__(self, folder: Path, model: Architecture) -> None:
-        single = (folder / SINGLE_FILE).exists()
-        files = [SINGLE_FILE] if single else sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
         expected = {name: shape for weight in model.weights for name, shape in weight.hf.items()}
         self._places: dict[str, tuple[Path, str]] = {}
-        for path in (folder / name for name in files):
+        for path in _weight_files(folder):
             with open_tensors(path) as file:
                 for stored in file.keys():  # noqa: SIM118 - not a dict
                     name = _published_name(stored, model)
-                    if name.endswith("inv_freq") or (model.tied and name == "lm_head.weight"):
+                    if name.endswith("inv_freq"):
                         continue
                     shape = tuple(file.get_slice(stored).get_shape())
                     if shape != expected.get(name, shape):
                         raise wrong_shape(folder, stored, shape, expected[name])
                     self._places[name] = (path, stored)
+        tied_copy = self._places.pop("lm_head.weight", None) if model.tied else None
         check_names(folder, self._places, expected)
+        if tied_copy:
+            (embedding,) = next(weight.hf for weight in model.weights if weight.name == EMBEDDING)
+            check_tied(folder, _first_rows(*self._places[embedding]), _first_rows(*tied_copy))
 
     def read(self, weight: Weight) -> list[Tensor]:
         tensors = []
@@ -40,6 +43,20 @@ class HfWeights(WeightSource):
             with open_tensors(path) as file:
                 tensors.append(file.get_tensor(stored))
         return tensors
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE_FILE).exists():
+        return [folder / SINGLE_FILE]
+    file_of = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(file_of, dict):
+        raise InputError(f"{folder / INDEX} has no weight_map. Restore the file.")
+    return sorted({folder / str(name) for name in file_of.values()})
+
+
+def _first_rows(path: Path, name: str) -> Tensor:
+    with open_tensors(path) as file:
+        return file.get_tensor(name)[:TIED_ROWS]
 
 
 def _published_name(name: str, model: Architecture) -> str:

@@ -2,18 +2,17 @@
 
 import itertools
 import re
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from mm_rl.checkpoint.source import WeightSource, check_names, wrong_shape
+from mm_rl.checkpoint.source import TIED_ROWS, WeightSource, check_names, check_tied, wrong_shape
 from mm_rl.checkpoint.torch_files import StoredTensor, read_torch_file
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
-from mm_rl.models.weight_map import DECODER_LAYERS, OUTPUT_LAYER, TOWER_LAYERS, Weight, stage_weights
+from mm_rl.models.weight_map import DECODER_LAYERS, EMBEDDING, OUTPUT_LAYER, TOWER_LAYERS, Weight, stage_weights
 
 TRACKER, _FILE = "latest_checkpointed_iteration.txt", "model_optim_rng.pt"
 _LAYER = re.compile(rf"({re.escape(DECODER_LAYERS)}|{re.escape(TOWER_LAYERS)})(\d+)(\..+)")
@@ -63,23 +62,28 @@ def _with_global_names(stages: Sequence[list[dict[str, StoredTensor]]]) -> dict[
 class MegatronWeights(WeightSource):
     def __init__(self, folder: Path, model: Architecture) -> None:
         if (folder / TRACKER).exists():
-            latest = (folder / TRACKER).read_text(errors="replace").strip()
-            folder /= f"iter_{int(latest):07d}" if latest.isdecimal() else "release"
+            latest = (folder / TRACKER).read_text("utf-8-sig", errors="replace").strip()
+            if latest != "release" and not latest.isdecimal():
+                raise InputError(f"{folder / TRACKER} holds {latest[:40]!r}. Write `release` or an iteration into it.")
+            folder /= f"iter_{int(latest):07d}" if latest.isdecimal() else latest
         found = [re.fullmatch(r"mp_rank_(\d+)(?:_(\d+))?", path.name) for path in folder.glob("mp_rank_*")]
         places = [(int(match[1]), int(match[2] or 0)) for match in found if match]
         if not places:
             raise InputError(f"{folder} has no mp_rank_* folders. Check {TRACKER} beside it.")
         tp, pp = (max(numbers) + 1 for numbers in zip(*places, strict=True))
 
-        stored: dict[str, list[StoredTensor]] = defaultdict(list)
+        ranks = []
         for rank in range(tp):
             stages = [_read_chunks(folder / _rank_folder(rank, stage, pp) / _FILE) for stage in range(pp)]
-            for name, tensor in _with_global_names(stages).items():
-                stored[name].append(tensor)
-        if model.tied:
-            stored.pop(OUTPUT_LAYER, None)
-        check_names(folder, stored, (weight.name for weight in model.weights))
-        self._shards = {weight.name: _distinct_shards(weight, stored[weight.name], folder) for weight in model.weights}
+            ranks.append(_with_global_names(stages))
+            tied_copy = {OUTPUT_LAYER} if model.tied else set()
+            check_names(folder, ranks[-1].keys() - tied_copy, (weight.name for weight in model.weights))
+        self._shards = {
+            weight.name: _distinct_shards(weight, [own[weight.name] for own in ranks], folder)
+            for weight in model.weights
+        }
+        if model.tied and OUTPUT_LAYER in ranks[0]:
+            check_tied(folder, *(ranks[0][name].first_rows(TIED_ROWS).load() for name in (EMBEDDING, OUTPUT_LAYER)))
 
     def read(self, weight: Weight) -> list[Tensor]:
         return weight.unshard([shard.load() for shard in self._shards[weight.name]])
@@ -87,10 +91,14 @@ class MegatronWeights(WeightSource):
 
 def _distinct_shards(weight: Weight, shards: list[StoredTensor], folder: Path) -> list[StoredTensor]:
     """A tower may be split fewer ways than the decoder, with its shards repeated."""
-    for ways in range(1, len(shards) + 1):
-        if all(shard.shape == weight.shard_shape(ways) for shard in shards):
+    tp = len(shards)
+    # Never the decoder: there, a shard of a whole tensor's shape means a wider model.
+    for ways in range(1, tp + 1) if weight.name.startswith("image_encoder.") else [tp]:
+        if tp % ways == 0 and all(shard.shape == weight.shard_shape(ways) for shard in shards):
             return shards[:ways]
-    raise wrong_shape(folder, weight.name, shards[0].shape, weight.shard_shape(len(shards)))
+    found = next(shard.shape for shard in shards if shard.shape != weight.shard_shape(tp))
+    cause = wrong_shape(folder, weight.name, found, weight.shard_shape(tp))
+    raise InputError(f"{cause} If they were split over more than {tp} TP ranks, restore the other mp_rank_* folders.")
 
 
 def write_megatron_weights(

@@ -9,6 +9,9 @@ from torch import Tensor
 from mm_rl.errors import InputError
 from mm_rl.models.weight_map import Weight
 
+TIED_ROWS = 64
+"""Training moves every row of an output layer, so a few show whether it is a copy of the embedding."""
+
 
 class WeightSource(ABC):
     """Opening a source checks it against the architecture, without reading the tensors."""
@@ -31,6 +34,15 @@ def check_names(folder: Path, found: Iterable[str], expected: Iterable[str]) -> 
             raise InputError(
                 f"{folder} {problem.format(len(names))}, such as {min(names)}. Use the config that belongs to it."
             )
+
+
+def check_tied(folder: Path, embedding_rows: Tensor, output_rows: Tensor) -> None:
+    """A tied model's output layer is not read, so one with values of its own would be lost."""
+    if not embedding_rows.equal(output_rows.to(embedding_rows.dtype)):
+        raise InputError(
+            f"The output layer in {folder} differs from the embedding, but the model's config ties them. "
+            "Set every tie_word_embeddings in config.json to false."
+        )
 
 
 def wrong_shape(folder: Path, name: str, found: Iterable[int], expected: Iterable[int]) -> InputError:

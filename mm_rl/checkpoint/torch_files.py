@@ -6,10 +6,11 @@ that a pickle asks for, other than a tensor's own, becomes an inert placeholder:
 
 import collections
 import pickle
+import struct
 import zipfile
-from dataclasses import dataclass
+import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
@@ -23,27 +24,37 @@ _DTYPES = {
 }
 
 
-@dataclass(frozen=True)
-class StoredTensor:
+class StoredTensor(NamedTuple):
+    """Where a tensor lies in its file. A tuple, so that a pickle cannot change it afterwards."""
+
     path: Path
-    member: str
+    start: int
     dtype: torch.dtype
-    offset: int
     shape: tuple[int, ...]
     stride: tuple[int, ...]
+    checksum: int = 0
+    """The archive's CRC-32 where the tensor fills its storage, else 0."""
+
+    @property
+    def span(self) -> int:
+        """The entries in use: Megatron's parameters are views of one large buffer."""
+        return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+
+    def first_rows(self, count: int) -> "StoredTensor":
+        return self._replace(shape=(min(count, self.shape[0]), *self.shape[1:]), checksum=0)
 
     def load(self) -> torch.Tensor:
-        # Only the span in use: Megatron's parameters are views of one large buffer.
-        span = 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        flat = torch.empty(self.span, dtype=self.dtype)
+        buffer = flat.view(torch.uint8).numpy().data
         try:
-            with zipfile.ZipFile(self.path) as archive, archive.open(self.member) as stream:
-                stream.seek(self.offset * self.dtype.itemsize)
-                flat = torch.empty(span, dtype=self.dtype)
-                buffer = flat.view(torch.uint8).numpy().data
-                for start in range(0, len(buffer), 2**24):
-                    buffer[start : start + 2**24] = stream.read(min(2**24, len(buffer) - start))
-        except (OSError, zipfile.BadZipFile, KeyError, ValueError, EOFError) as error:
-            raise InputError(f"{self.path} is damaged ({error}). Restore the file.") from None
+            # Not through zipfile, which seeks by reading all that lies before.
+            with self.path.open("rb") as file:
+                file.seek(self.start)
+                complete = file.readinto(buffer) == len(buffer)
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror}. Restore the file.") from None
+        if not complete or (self.checksum and zlib.crc32(buffer) != self.checksum):
+            raise InputError(f"{self.path} is damaged: a tensor is cut short or fails its checksum. Restore the file.")
         return flat.as_strided(self.shape, self.stride)
 
 
@@ -60,10 +71,10 @@ class _Placeholder:
 
 
 class _Reader(pickle.Unpickler):
-    def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
+    def __init__(self, path: Path, file: BinaryIO, archive: zipfile.ZipFile) -> None:
         name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
         super().__init__(archive.open(name))
-        self._path, self._root = path, name.removesuffix("data.pkl")
+        self._path, self._file, self._archive, self._root = path, file, archive, name.removesuffix("data.pkl")
 
     def find_class(self, module: str, name: str) -> Any:
         match module, name:
@@ -87,15 +98,24 @@ class _Reader(pickle.Unpickler):
 
     def _tensor(self, storage: Any, offset: int, shape: Any, stride: Any, *_: Any) -> StoredTensor | None:
         _, dtype, key, *_ = storage
-        if not isinstance(dtype, torch.dtype):
+        if not isinstance(dtype, torch.dtype) or 0 in shape:
             return None
-        return StoredTensor(self._path, f"{self._root}data/{key}", dtype, offset, tuple(shape), tuple(stride))
+        member = self._archive.getinfo(f"{self._root}data/{key}")
+        if member.compress_type != zipfile.ZIP_STORED:
+            raise ValueError("its tensors are compressed")
+        # A member's header has 30 bytes, and ends with the lengths of two fields that follow it.
+        self._file.seek(member.header_offset + 26)
+        start = member.header_offset + 30 + sum(struct.unpack("<HH", self._file.read(4)))
+        tensor = StoredTensor(self._path, start + offset * dtype.itemsize, dtype, tuple(shape), tuple(stride))
+        if min(offset, *shape, *stride, 0) < 0 or (offset + tensor.span) * dtype.itemsize > member.file_size:
+            raise ValueError("a tensor reaches beyond its storage")
+        return tensor._replace(checksum=member.CRC) if tensor.span * dtype.itemsize == member.file_size else tensor
 
 
 def read_torch_file(path: Path) -> Any:
     """The saved object, with a `StoredTensor` for each floating-point tensor."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            return _Reader(path, archive).load()
+        with path.open("rb") as file, zipfile.ZipFile(path) as archive:
+            return _Reader(path, file, archive).load()
     except Exception as error:  # A damaged pickle can raise anything.
         raise InputError(f"{path} is missing or not a torch.save file ({error!r}). Restore the file.") from None

@@ -1,3 +1,4 @@
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -27,6 +28,13 @@ def command(
     hf: Annotated[str | None, typer.Option(help="An HF folder with config and tokenizer, where SRC has none.")] = None,
 ) -> None:
     """Convert weights between Hugging Face and Megatron, or to another layout."""
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} exists and is not an empty folder. Remove it, or choose another DST.")
+    to_hf, counts = direction is Direction.megatron_to_hf, _counts(pp_layers)
+    if to_hf and (tp > 1 or pp or counts):
+        raise InputError(
+            "--tp, --pp and --pp-layers describe a Megatron DST. Leave them out: SRC's layout is read from its files."
+        )
     check_installed()
     from mm_rl.checkpoint import convert
     from mm_rl.checkpoint.disk import new_folder
@@ -40,13 +48,7 @@ def command(
     assets = Assets(weights if (weights / "config.json").exists() else companions, companions)
     if not (assets.config_folder / "config.json").exists():
         raise InputError(f"{companions} has no config.json. Give the model's HF folder with --hf.")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{target} exists and is not an empty folder. Remove it, or choose another DST.")
-    to_hf, model, counts = direction is Direction.megatron_to_hf, assets.architecture, _counts(pp_layers)
-    if to_hf and (tp > 1 or pp or counts):
-        raise InputError(
-            "--tp, --pp and --pp-layers describe a Megatron DST. The layout of SRC is read from its files."
-        )
+    model = assets.architecture
     check_tensor_parallel(model, tp, "--tp")
     stages = split_layers(model, pp or len(counts or [1]), counts, "--pp-layers")
 
@@ -58,6 +60,8 @@ def command(
                 convert.write_megatron(weights, assets, draft, tp, stages, advance)
     except OSError as error:
         raise RunError(f"Cannot write {target}: {error}") from None
+    if not (target / "tokenizer_config.json").exists():
+        print(printable(f"warning: {companions} has no tokenizer to copy. --hf can name one."), file=sys.stderr)
     print(printable(f"Wrote {target}" + ("." if to_hf else f": TP {tp}, layers per stage {list(stages)}.")))
 
 

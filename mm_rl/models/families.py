@@ -27,15 +27,19 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_architecture(folder: Path) -> Architecture:
     path = folder / "config.json"
     config = read_json(path)
-    if config.get("model_type") not in FAMILIES:
+    if str(config.get("model_type")) not in FAMILIES:
         raise InputError(f"{path} is of the type {config.get('model_type')!r}. Supported: {', '.join(FAMILIES)}.")
     try:
         require_unquantized(config)
-        return FAMILIES[config["model_type"]].from_hf(config)
+        model = FAMILIES[config["model_type"]].from_hf(config)
+        for weight in model.weights:
+            if not all(isinstance(size, int) and size > 0 for shape in weight.hf.values() for size in shape):
+                raise ValueError(f"the sizes of {next(iter(weight.hf))} are not positive integers")
+        return model
     except KeyError as error:
         raise InputError(f"{path} lacks the entry {error}. Use the model's published config.") from None
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path} cannot be used: {error}.") from None
+    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise InputError(f"{path} cannot be used: {error}. Use the model's published config.") from None
 
 
 def require_unquantized(config: dict[str, Any]) -> None:
