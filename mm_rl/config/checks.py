@@ -29,6 +29,9 @@ def _lengths(config: Config) -> Iterator[str]:
         for field in ("update_tokens", "logprob_tokens", *(["reference_tokens"] if config.loss.kl_weight else [])):
             if (budget := getattr(config.batch, field)) < config.longest_sample:
                 yield f"{config.batch.key_of(field)} ({budget}) must be at least {longest}."
+    engine = config.engine
+    if (engine.max_batched_tokens or engine.max_sequences) < engine.max_sequences:
+        yield f"{engine.key_of('max_batched_tokens')} must be at least max_num_seqs ({engine.max_sequences})."
     reward, limit = config.reward, config.sampling.max_tokens
     if reward.overlong_enabled and reward.overlong_limit not in (None, limit):
         yield f"rl_config.rollout_max_tokens ({reward.overlong_limit}) must equal sampling_config.max_tokens ({limit})."

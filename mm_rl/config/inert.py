@@ -10,15 +10,15 @@ def _all(section: str, names: str, reason: str) -> dict[str, str]:
 
 
 ALWAYS_INERT = {
-    **_all(MEGATRON, "model tokenizer_type", "a label"),
+    **_all(MEGATRON, "model tokenizer_type", "label: it only names something"),
     **_all(
         MEGATRON,
-        "normalization swiglu position_embedding_type use_mcore_models init_method_std attention_softmax_in_fp32",
+        "normalization swiglu position_embedding_type use_mcore_models init_method_std",
         "architecture: the HF config decides it",
     ),
     **_all(
         MEGATRON,
-        "use_flash_attn no_masked_softmax_fusion no_gradient_accumulation_fusion",
+        "use_flash_attn attention_softmax_in_fp32 no_masked_softmax_fusion no_gradient_accumulation_fusion",
         "kernel: the platform chooses its kernels",
     ),
     MEGATRON + "distributed_backend": "transport: the platform's own collective back end is used",

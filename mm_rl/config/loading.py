@@ -8,11 +8,11 @@ from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 
 from mm_rl.config.checks import check_config
-from mm_rl.config.files import read_mapping
+from mm_rl.config.files import LITERAL_HINT, read_mapping
 from mm_rl.config.inert import ALWAYS_INERT, ONLY_VALUE
 from mm_rl.config.model_file import read_model_file
 from mm_rl.config.schema import ACTOR, GROUPS, MEGATRON, SETTING_KEYS, Config
@@ -20,6 +20,9 @@ from mm_rl.errors import InputError
 
 KEYS = (*SETTING_KEYS, *ALWAYS_INERT, *ONLY_VALUE)
 _SECTIONS = {name.rpartition(".")[0] for name in KEYS} - {""}
+_FIELDS = {str(field.alias): field for group in GROUPS.values() for field in group.model_fields.values()}
+_MAP_KEYS = {name for name, field in _FIELDS.items() if isinstance(field.default, dict)}
+_TEXT_KEYS = {name for name, field in _FIELDS.items() if field.annotation in (str, str | None)}
 
 
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
@@ -43,20 +46,30 @@ def build_config(
     values = {name: value for name, value in given.items() if value is not None}
     if "model" in values:
         values = _with_model_file(values, given)
-    groups, problems = {}, []
+    groups = {}
+    # pydantic would take true for 1.
+    problems = [
+        f"{name} is {str(value).lower()}, but is not a switch. {_FIELDS[name].description}."
+        for name, value in values.items()
+        if isinstance(value, bool) and name in _FIELDS and _FIELDS[name].annotation is not bool
+    ]
+    if problems:
+        raise InputError("\n".join(problems))
     for name, group in GROUPS.items():
         try:
             groups[name] = group.model_validate(values, by_name=False)
         except ValidationError as error:
-            problems += [
-                f"{'.'.join(map(str, item['loc']))} is {item['input']!r}: {item['msg'].removeprefix('Value error, ')}."
-                for item in error.errors()
-            ]
+            problems += map(_describe, error.errors())
     if problems:
         raise InputError("\n".join(problems))
     config = Config.model_validate({**groups, "given": given})
     check_config(config)
     return config
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    cure = "write a list in brackets, as in [a, b]" if problem["type"] == "tuple_type" else problem["msg"]
+    return f"{'.'.join(map(str, problem['loc']))} is {problem['input']!r}: {cure.removeprefix('Value error, ')}."
 
 
 def resolved_recipe(config: Config) -> dict[str, Any]:
@@ -114,21 +127,29 @@ def _parse_override(override: str, given: Mapping[str, Any]) -> dict[str, Any]:
     name, equals, text = override.lstrip("+").partition("=")
     if not equals:
         raise InputError(f"The override {override!r} has no value. Write it as section.key=value.")
+    name = name.strip()
+    *path, _ = parts = name.split(".")
+    # A map's entry may hold dots, as a data source does.
+    parent = _canonical(".".join(path[:2]))
+    if parent in _MAP_KEYS:
+        entries = given.get(parent) or {}
+        if not isinstance(entries, dict):
+            raise InputError(
+                f"{parent} is {entries!r}, not a map, so {override!r} cannot add to it. Give the whole map."
+            )
+        entries = {**entries, ".".join(parts[2:]): _parse_value(override, text, is_text=True)}
+        return {parent: {entry: value for entry, value in entries.items() if value is not None}}
+    return _flatten({name: _parse_value(override, text, _canonical(name) in _TEXT_KEYS)}, "the overrides")
+
+
+def _parse_value(override: str, text: str, is_text: bool) -> Any:
+    # YAML would cut "Count # of dots" at the #, and read the folder 2025_01 as a number.
+    if is_text and text not in ("", "null") and not text.startswith(("'", '"')):
+        return text
     try:
-        value = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index,call-overload]
+        return OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index,call-overload]
     except (yaml.YAMLError, OmegaConfBaseException):
         raise InputError(f"The value of the override {override!r} is not valid YAML. Put it in quotes.") from None
-    parent, _, entry = name.rpartition(".")
-    parent = _canonical(parent)
-    if parent in _MAP_KEYS:
-        current = given.get(parent)
-        return {parent: {**(current if isinstance(current, dict) else {}), entry: value}}
-    return _flatten({name: value}, "the overrides")
-
-
-_MAP_KEYS = {
-    field.alias for group in GROUPS.values() for field in group.model_fields.values() if isinstance(field.default, dict)
-}
 
 
 def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -148,8 +169,12 @@ def _resolve_references(given: dict[str, Any], origin: str) -> dict[str, Any]:
     tree[MEGATRON[:-1]] = tree[ACTOR[:-1]] = merged
     try:
         resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise InputError(f"{_canonical(str(error.full_key))} in {origin} is ???. Give it a value.") from None
     except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key} in {origin} has no value: {str(error).splitlines()[0]}") from None
+        cause = str(error).splitlines()[0].rstrip(".")
+        name = _canonical(str(error.full_key))
+        raise InputError(f"{name} in {origin} has no value ({cause}). {LITERAL_HINT}") from None
     flat = _flatten(resolved, origin)
     return {name: flat[name] for name in given}
 
@@ -157,7 +182,7 @@ def _resolve_references(given: dict[str, Any], origin: str) -> dict[str, Any]:
 def _refuse_unsupported(given: Mapping[str, Any]) -> None:
     for name, (supported, reason) in ONLY_VALUE.items():
         if given.get(name) not in (None, supported):
-            raise InputError(f"{name}: {given[name]} is not supported: {reason}. Set it to {supported}.")
+            raise InputError(f"{name}: {given[name]} is not supported: {reason}. Set it to {str(supported).lower()}.")
 
 
 def _with_model_file(values: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

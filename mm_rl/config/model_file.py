@@ -19,12 +19,18 @@ SIZES = {
     DECODER + "num_query_groups": "decoder.kv_heads",
     DECODER + "vocab_size": "vocabulary",
     DECODER + "untie_embeddings_and_output_weights": "untied",
+    DECODER + "rope_theta": "rope_theta",
+    DECODER + "mrope_section": "mrope_section",
     TOWER + "num_layers": "tower.layers",
     TOWER + "hidden_size": "tower.hidden",
     TOWER + "ffn_hidden_size": "tower.ffn",
     TOWER + "intermediate_size": "tower.ffn",
     TOWER + "num_attention_heads": "tower.heads",
     TOWER + "patch_size": "patch",
+    TOWER + "spatial_merge_size": "merge",
+    TOWER + "temporal_patch_size": "frames",
+    TOWER + "window_attn_size": "window",
+    TOWER + "fullatt_block_indexes": "full_attention_layers",
     PROJECTOR + "input_size": "tower.hidden",
     PROJECTOR + "hidden_size": "decoder.hidden",
 }
@@ -72,7 +78,8 @@ def read_model_file(path: str) -> ModelFile:
     acting = [*SIZES, *_DEFAULTS]
     inert = [name for name in flat if name not in acting]
     for name in inert:
-        if name.rpartition(".")[2] not in _DESCRIPTIVE:
+        section, dot, leaf = name.rpartition(".")
+        if leaf not in _DESCRIPTIVE or section + dot not in ("", DECODER, TOWER, PROJECTOR):
             nearest = difflib.get_close_matches(name, acting, n=1, cutoff=0)[0]
             raise InputError(f"Unknown key {name} in the model file {path}. Did you mean {nearest}?")
     tower_stages = flat.get(TOWER + "pipeline_num_layers")
@@ -83,4 +90,5 @@ def read_model_file(path: str) -> ModelFile:
         )
     # As in MindSpeed, a model file that does not mention it trains the projector.
     defaults = {ACTOR + "freeze_projector": False} | {_DEFAULTS[name]: flat[name] for name in flat if name in _DEFAULTS}
-    return ModelFile(defaults, {name: flat[name] for name in flat if name in SIZES}, inert)
+    sizes = {name: flat[name] for name in flat if name in SIZES and flat[name] is not None}
+    return ModelFile(defaults, sizes, inert)

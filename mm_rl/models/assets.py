@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mm_rl.config.files import user_path
 from mm_rl.config.schema import Config, ModelSettings
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
@@ -19,7 +20,7 @@ ASSET_PATTERNS = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.
 
 def find_folder(name: str, what: str, *, weights: bool) -> Path:
     """A local folder, or the download of the hub model of that name."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir():
         return path
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.exists():
@@ -60,7 +61,7 @@ def find_assets(settings: ModelSettings, *, weights_may_be_absent: bool = False)
     tokenizer = weights = None
     if settings.tokenizer:
         tokenizer = find_folder(settings.tokenizer, settings.key_of("tokenizer"), weights=False)
-    if settings.weights and not (weights_may_be_absent and tokenizer and not Path(settings.weights).exists()):
+    if settings.weights and not (weights_may_be_absent and tokenizer and not user_path(settings.weights).exists()):
         weights = find_folder(settings.weights, settings.key_of("weights"), weights=False)
     for folder in (weights, tokenizer):
         if folder and (folder / "config.json").exists():

@@ -1,7 +1,7 @@
 """Whether a model can be cut as a layout asks, and how its layers fall on the stages."""
 
-import operator
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from mm_rl.config.model_file import SIZES, read_model_file
 from mm_rl.config.schema import Config
@@ -44,11 +44,19 @@ def check_tensor_parallel(model: Architecture, tp: int, what: str, copies_kv_hea
         raise InputError(f"{what} ({tp}) does not divide the model's {' or '.join(undivided)}. Choose from {possible}.")
 
 
+def _size_of(model: Architecture, attribute: str) -> Any:
+    """As a model file would write it; None where this family has no such size."""
+    size: Any = model
+    for name in attribute.split("."):
+        size = getattr(size, name, None)
+    return list(size) if isinstance(size, tuple) else size
+
+
 def check_layout(config: Config, model: Architecture) -> None:
     layout, settings = config.layout, config.model
     if settings.file:
         for name, size in read_model_file(settings.file).sizes.items():
-            if size != (actual := operator.attrgetter(SIZES[name])(model)):
+            if size != (actual := _size_of(model, SIZES[name])):
                 raise InputError(
                     f"{name} is {size} in the model file {settings.file}, but {actual} by the HF config. "
                     "Use this model's own file, or set model=null."
