@@ -58,4 +58,6 @@ def open_dataset(settings: DataSettings, tokenizer: Any) -> Dataset:
             raise InputError(f"{file.path} leaves no rows to train on. Check the file and megatron_training.split.")
         training.append(_Part(file.path, rows, range(first_cut)))
         held_out.append(_Part("valid", rows, range(first_cut, second_cut)))
+    if held_out_share and settings.files and not any(part.indices for part in held_out[-len(settings.files) :]):
+        raise InputError(f"megatron_training.split ({settings.split}) holds out no row. Raise its second weight.")
     return Dataset(JoinedRows(training), JoinedRows(held_out))

@@ -1,5 +1,6 @@
 """From a row to the token ids and resized images that engine and trainer both get."""
 
+import re
 import threading
 from typing import Any
 
@@ -12,6 +13,9 @@ from mm_rl.data.image_format import ImageFormat
 from mm_rl.data.images import decode_image
 from mm_rl.data.row import IMAGE_MARKER, Row
 from mm_rl.errors import RowError
+
+# JSON can spell these, as in an emoji that was cut in two, but no tokenizer takes them.
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class PromptTooLong(RowError):
@@ -68,6 +72,8 @@ class PromptEncoder:
             text = self._processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         except TemplateError as error:
             raise RowError(f"{row.origin} does not suit the model's chat template: {error}") from None
+        if _SURROGATE.search(text):
+            raise RowError(f"{row.origin} is not valid Unicode: it holds half of a surrogate pair. Mend its text.")
         with self._tokenizer_lock:
             return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 

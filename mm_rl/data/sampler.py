@@ -11,6 +11,8 @@ _MIX_PERIOD = 10_000
 
 def derive_seed(*parts: int | str) -> int:
     """A seed unrelated to that of any other `parts`; nearby integers would share vLLM's streams."""
+    # NumPy's integers print differently from Python's.
+    parts = tuple(part if isinstance(part, str) else int(part) for part in parts)
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 

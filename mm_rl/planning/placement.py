@@ -16,8 +16,9 @@ def place_ranks(devices: Sequence[int | None], layout: LayoutSettings) -> list[i
     even_share = -(-layout.ranks // block // len(devices)) * block
     room = [even_share if count is None else count // block * block for count in devices]
     if sum(room) < layout.ranks:
+        groups = f", and tensor-parallel groups of {block} must stay inside a node" if block > 1 else ""
         raise InputError(
-            f"{layout.key_of('ranks')} is {layout.ranks}, but the nodes have {list(devices)} free devices, and "
-            f"tensor-parallel groups of {block} must stay inside a node. Lower it, or check which devices are visible."
+            f"{layout.key_of('ranks')} is {layout.ranks}, but the nodes have {list(devices)} free devices{groups}. "
+            "Lower it, or check which devices are visible."
         )
     return [node for node, count in enumerate(room) for _ in range(count)][: layout.ranks]

@@ -1,0 +1,131 @@
+"""Every expected value is worked by hand or taken from a published table."""
+
+import math
+
+import pytest
+import torch
+from pytest import approx
+
+from mm_rl.algorithms.advantages import group_advantages, judge_group
+from mm_rl.algorithms.intervals import estimate
+from mm_rl.algorithms.losses import clipped_policy_loss, kl_estimate, token_weights
+from mm_rl.config.schema import LossSettings, RewardSettings
+from mm_rl.rewards.shaping import overlong_penalty
+
+
+@pytest.mark.parametrize(
+    ("rewards", "advantages"),
+    [
+        ([1, 0, 0, 0, 0], [1.78885, *[-0.44721] * 4]),
+        ([-1, 1], [-0.70711, 0.70711]),
+        ([1, 2, 3], [-1, 0, 1]),
+        # The standard deviation is 1e-6, and as much again is added to it.
+        ([0, 1e-6, 2e-6], [-0.5, 0, 0.5]),
+    ],
+)
+def test_advantages_use_the_unbiased_deviation(rewards, advantages):
+    assert group_advantages(rewards).tolist() == approx(advantages, abs=1e-5)
+
+
+def test_equal_rewards_give_exactly_zero():
+    assert sum([0.1] * 3) / 3 != 0.1
+    assert group_advantages([0.1] * 3).tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("scores", "correct", "spread", "verdict"),
+    [
+        ([1, -1, -1], [True, False, False], 0, "kept"),
+        ([1, 1], [True, True], 0, "all_right"),
+        ([-1, -1], [False, False], 0, "all_wrong"),
+        ([0.5, 0.5], [True, False], 0, "all_equal"),
+        ([0.1, 0], [False, False], 0, "kept"),
+        ([0.1, 0], [False, False], 0.1, "all_wrong"),
+        ([1, 0.9], [True, True], 0.5, "all_right"),
+    ],
+)
+def test_filter_verdicts(scores, correct, spread, verdict):
+    assert judge_group(scores, correct, spread) == verdict
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "loss", "gradient", "clipped"),
+    [
+        (1.0, 2, -2.0, -2.0, False),
+        (1.25, 2, -2.5, -2.5, False),
+        (1.5, 2, -2.56, 0, True),
+        (0.5, 2, -1.0, -1.0, False),
+        (0.75, -2, 1.6, 0, True),
+        (0.9, -2, 1.8, 1.8, False),
+        # No second clip for a large ratio with a negative advantage.
+        (10.0, -2, 20.0, 20.0, False),
+        (1.5, 0, 0, 0, False),
+    ],
+)
+def test_clip_higher(ratio, advantage, loss, gradient, clipped):
+    logprob = torch.tensor([math.log(ratio) - 3], dtype=torch.float64, requires_grad=True)
+    value, active = clipped_policy_loss(
+        logprob, torch.tensor([-3.0]), torch.tensor([advantage]), LossSettings().ratio_range
+    )
+    value.backward()
+    assert (value.item(), logprob.grad.item(), active.item()) == (approx(loss), approx(gradient), clipped)
+
+
+def test_without_clip_higher_one_ratio_bounds_both_sides():
+    assert LossSettings(clip_higher=False, clip=0.1).ratio_range == approx((0.9, 1.1))
+
+
+def test_a_wild_ratio_keeps_loss_and_gradient_finite():
+    logprobs = torch.zeros(2, requires_grad=True)
+    loss, _ = clipped_policy_loss(logprobs, torch.tensor([-200.0, -200.0]), torch.tensor([1.0, -1.0]), (0.8, 1.28))
+    loss.sum().backward()
+    assert loss.isfinite().all() and logprobs.grad.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("estimator", "values"),
+    [
+        ("kl", [0.693147, -0.693147, 0, -200]),
+        ("abs", [0.693147, 0.693147, 0, 200]),
+        ("mse", [0.240227, 0.240227, 0, 20_000]),
+        ("low_var_kl", [0.193147, 0.306853, 0, 10]),
+    ],
+)
+def test_kl_estimators(estimator, values):
+    policy = torch.tensor([math.log(0.5), math.log(0.25), -1, -201], requires_grad=True)
+    found = kl_estimate(policy, torch.tensor([math.log(0.25), math.log(0.5), -1, -1]), estimator)
+    assert found.tolist() == approx(values, abs=1e-5)
+    found.sum().backward()
+    assert policy.grad.isfinite().all()
+
+
+def test_token_weights():
+    assert token_weights([1, 1, 50, 200], token_level=True).tolist() == approx([1 / 252] * 4)
+    assert token_weights([1, 1, 50, 200], token_level=False).tolist() == approx([1 / 4, 1 / 4, 1 / 200, 1 / 800])
+    # A sample with no token in the loss is not one of the samples averaged.
+    assert token_weights([0, 2, 5], token_level=False)[1:].tolist() == approx([1 / 4, 1 / 10])
+    assert all(math.isfinite(weight) for level in (True, False) for weight in token_weights([0, 0], level))
+
+
+@pytest.mark.parametrize(
+    ("length", "penalty"), [(1, 0), (1536, 0), (1537, -1 / 512), (1792, -0.5), (2048, -1), (3000, -1)]
+)
+def test_overlong_penalty(length, penalty):
+    assert overlong_penalty(length, 2048, RewardSettings(overlong_enabled=True)) == penalty
+    assert overlong_penalty(length, 2048, RewardSettings(overlong_enabled=True, overlong_factor=0.5)) == penalty / 2
+    assert overlong_penalty(length, 2048, RewardSettings(overlong_enabled=False)) == 0
+
+
+@pytest.mark.parametrize(
+    ("right", "count", "low", "high"),
+    [(5, 10, 0.2366, 0.7634), (0, 20, 0, 0.1611), (20, 20, 0.8389, 1), (81, 263, 0.2553, 0.3662)],
+)
+def test_wilsons_interval(right, count, low, high):
+    found = estimate([1.0] * right + [0.0] * (count - right))
+    assert (found.value, found.low, found.high) == approx((right / count, low, high), abs=1e-4)
+
+
+def test_averaged_samples_count_as_more_questions():
+    # A quarter of the variance of right-or-wrong, so ten questions count as 40: 20 of 40.
+    found = estimate([0.25, 0.75] * 5)
+    assert (found.low, found.high) == approx((0.3520, 0.6480), abs=1e-4)
