@@ -1,0 +1,202 @@
+"""The bytes that a pass holds besides weights, gradients and optimizer state, counted tensor by tensor.
+
+The tensors are those of the portable kernels. A fused kernel keeps the same or fewer.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mm_rl.config.schema import Config
+from mm_rl.models.architecture import Architecture, Stack
+from mm_rl.planning.fullest import Fullest
+
+CHUNK_LOGITS = 2**24
+"""How many logits the trainer computes at once."""
+FP32 = 4
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What a stack of layers sees in one micro-batch."""
+
+    inputs: float
+    keys: float
+    """Gathered: each response has its prompt's again."""
+    queries: float
+    """With the dummy ones that align a causal mask."""
+    mask_entries: float = 0
+
+    @classmethod
+    def plain(cls, count: float) -> "Tokens":
+        return cls(count, count, count)
+
+    @classmethod
+    def packed(cls, batch: Fullest) -> "Tokens":
+        inputs = keys = queries = mask_entries = 0
+        for piece in batch.pieces:
+            for number, length in enumerate(piece.response_lengths):
+                own, seen = length - 1 + (0 if number else piece.prompt_length), piece.prompt_length + length - 1
+                if own:
+                    square = 2 * own > seen
+                    inputs, keys, queries = inputs + own, keys + seen, queries + (seen if square else own)
+                    mask_entries += 0 if square else own * seen
+        return cls(inputs, keys, queries, mask_entries)
+
+
+class Layer:
+    """One transformer layer on one TP rank."""
+
+    def __init__(self, stack: Stack, tokens: Tokens, width: int, tp: int, sequence_parallel: bool = False) -> None:
+        self._tokens, self._gated = tokens, stack.activation == "swiglu"
+        entries = tokens.inputs * stack.hidden / (tp if sequence_parallel else 1)
+        self.residual = entries * width
+        # RMSNorm works in fp32, and keeps its input and the normalised one. LayerNorm keeps its input.
+        self._norm_inside = 2 * FP32 * entries if stack.norm == "rms" else self.residual
+        self.norm = self._norm_inside + self.residual
+        self._query, self._key = (width * heads * stack.head_dim / tp for heads in (stack.heads, stack.kv_heads))
+        self._mlp_unit = width * tokens.inputs * stack.ffn / tp
+        self._matrix = width * stack.hidden * stack.ffn / tp
+
+    @property
+    def _attention(self) -> float:
+        """The kernel's queries and output, its keys and values, and the input of the projection."""
+        return (2 * self._tokens.queries + self._tokens.inputs) * self._query + 2 * self._tokens.keys * self._key
+
+    @property
+    def _qkv(self) -> float:
+        return self._tokens.inputs * (self._query + 2 * self._key)
+
+    @property
+    def _mlp(self) -> float:
+        """Gate, up, the gate's activation and the product; or the input and output of a GELU."""
+        return (4 if self._gated else 2) * self._mlp_unit
+
+    def saved(self, recompute_attention: bool = False) -> float:
+        """Kept for the backward pass."""
+        attention = self._qkv + self._tokens.inputs * self._query if recompute_attention else self._attention
+        return 2 * self.norm + attention + self._mlp
+
+    def backward(self) -> float:
+        """The most that the backward pass adds to `saved`: in the MLP, with a weight's gradient in flight."""
+        first_matrix = (2 if self._gated else 1) * self._matrix
+        return 2 * self.residual + max(2 * self._mlp_unit, self._mlp_unit + self._matrix, first_matrix - self._mlp / 2)
+
+    def forward(self) -> float:
+        """The most in use at once without gradients: the layer's input and residual, and its largest step."""
+        return 2 * self.residual + max(
+            self._norm_inside + 2 * self.residual,
+            self.residual + self._mlp,
+            self.residual + self._qkv + self._tokens.inputs * (2 * self._query + self._key) + self._attention,
+        )
+
+
+def tower_sizes(model: Architecture) -> tuple[int, int]:
+    """Per image token: the tower's patches, and the values of its input."""
+    patches = getattr(model, "merge", 1) ** 2
+    return patches, patches * 3 * model.patch**2 * getattr(model, "frames", 1)
+
+
+def tower_forward(model: Architecture, image_tokens: float, width: int, tp: int) -> float:
+    """Without gradients: the pixels in fp32, the embedded patches and one layer."""
+    patches, pixels = tower_sizes(model)
+    layer = Layer(model.tower, Tokens.plain(image_tokens * patches), width, tp)
+    return image_tokens * pixels * FP32 + layer.residual + max(layer.forward(), 2 * image_tokens * pixels * width)
+
+
+class StagePass:
+    """One pipeline stage on a run of equal micro-batches. A moment is a pair: activations and logits, in bytes."""
+
+    def __init__(self, config: Config, model: Architecture, stage: int, layers: int, batch: Fullest) -> None:
+        layout, self._settings, self._model, self._layers = config.layout, config.model, model, layers
+        self._width, self._tp = 2 if config.model.bf16 else FP32, layout.tp
+        self._first, self._last = stage == 0, stage == layout.pp - 1
+        self._entropy_is_trained = bool(config.loss.entropy_weight)
+        # Each stage runs ahead of its first backward pass by one micro-batch per later stage.
+        self._waiting = min(layout.pp - stage, batch.count) - 1
+        tokens, split = Tokens.packed(batch), layout.sequence_parallel and layout.tp > 1
+        self._layer = Layer(model.decoder, tokens, self._width, layout.tp, split)
+        self._hidden = tokens.inputs * model.decoder.hidden * self._width
+        # Megatron gathers a split sequence into a buffer that it keeps.
+        self._gather_buffer = self._hidden if split else 0
+        self._shared_by_layers = (2 * tokens.inputs * model.decoder.head_dim + tokens.mask_entries) * self._width
+        has_images = self._first and config.data.multimodal
+        self._image_tokens = sum(piece.prompt_length for piece in batch.pieces) if has_images else 0
+        self._predicted = sum(sum(piece.response_lengths) for piece in batch.pieces)
+        self._rows = -(-model.vocabulary // layout.tp)
+        self._table = self._rows * model.decoder.hidden * self._width
+        self._chunk = min(self._predicted, max(CHUNK_LOGITS // self._rows, 1)) * self._rows
+        self._predictors = self._predicted * model.decoder.hidden * self._width
+
+    def inference(self) -> Iterator[tuple[float, float]]:
+        held = self._gather_buffer + self._features
+        yield self._gather_buffer + tower_forward(self._model, self._image_tokens, self._width, self._tp), 0
+        # The stage's input lives as long as its layers run.
+        yield held + self._shared_by_layers + self._layer.residual + self._layer.forward(), 0
+        if self._last:
+            yield self._gather_buffer + self._hidden + self._predictors, self._forward_logits
+
+    def training(self) -> Iterator[tuple[float, float]]:
+        layer, tower, (decoder, recomputed) = self._layer, self._tower_saved(), self._decoder_saved()
+        own = tower + decoder + self._shared_by_layers + layer.residual
+        others = self._gather_buffer + self._waiting * own
+        # A tied head's gradient waits for the embedding's, and the two are added.
+        tied = self._table if self._model.tied and self._first and self._last else 0
+        yield others + own + recomputed + layer.backward() + (self._hidden if self._last else 0), tied
+        if self._last:
+            yield others + own + layer.norm + 2 * self._predictors, max(self._forward_logits, self._backward_logits)
+        if self._first:
+            yield others + tower_forward(self._model, self._image_tokens, self._width, self._tp), 0
+            yield others + tower + self._tower_backward() + 2 * self._hidden, tied
+            yield others + (0 if self._settings.freeze_tower else tower) + 2 * self._hidden + self._table, 2 * tied
+
+    @property
+    def _features(self) -> float:
+        return self._image_tokens * tower_sizes(self._model)[0] * self._model.tower.hidden * self._width
+
+    @property
+    def _forward_logits(self) -> float:
+        """A chunk in fp32 and its exponential; the next is made, and widened, before those two are dropped."""
+        fresh = FP32 + (self._width if self._width < FP32 else 0)
+        rest = min(self._chunk, self._predicted * self._rows - self._chunk)
+        return 2 * FP32 * self._chunk + fresh * rest
+
+    @property
+    def _backward_logits(self) -> float:
+        """The head's gradient in fp32, a chunk's log-probs and their gradient, and the chunk's part of the former."""
+        narrow = self._width if self._width < FP32 else 0
+        chunk = (FP32 + narrow + (2 * FP32 if self._entropy_is_trained else 0)) * self._chunk
+        following = (FP32 + narrow) * min(self._chunk, self._predicted * self._rows - self._chunk)
+        return self._table * FP32 / self._width + chunk + max(self._table, following)
+
+    def _decoder_saved(self) -> tuple[float, float]:
+        """What a micro-batch keeps until its backward pass, and what recomputing then adds."""
+        settings, layer, layers = self._settings, self._layer, self._layers
+        if settings.recompute != "full":
+            return layers * layer.saved(settings.recompute == "selective"), 0
+        if settings.recompute_method == "uniform":
+            return layers / settings.recompute_layers * layer.residual, settings.recompute_layers * layer.saved()
+        recomputed = min(settings.recompute_layers, layers)
+        # The plain layers come last, and have freed theirs by the time that the first is recomputed.
+        plain = (layers - recomputed) * layer.saved()
+        return recomputed * layer.residual + plain, 0 if plain else layer.saved()
+
+    @property
+    def _tower_layer(self) -> Layer:
+        patches = self._image_tokens * tower_sizes(self._model)[0]
+        return Layer(self._model.tower, Tokens.plain(patches), self._width, self._tp)
+
+    def _tower_saved(self) -> float:
+        settings, layer = self._settings, self._tower_layer
+        if settings.freeze_tower and settings.freeze_projector:
+            return 0
+        projector = layer.norm + 2 * self._features / self._tp
+        if settings.freeze_tower:
+            return projector
+        per_layer = layer.residual if settings.recompute == "full" else layer.saved()
+        pixels = self._image_tokens * tower_sizes(self._model)[1] * self._width
+        return projector + pixels + self._model.tower.layers * per_layer
+
+    def _tower_backward(self) -> float:
+        if self._settings.freeze_tower or not self._image_tokens:
+            return 0
+        return self._tower_layer.backward() + (self._tower_layer.saved() if self._settings.recompute == "full" else 0)

@@ -1,0 +1,72 @@
+"""Running the passes on the fullest micro-batches, so that a lack of memory shows at start-up and not hours in."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mm_rl.config.schema import Config
+from mm_rl.data.group import Group, Prompt, Response
+from mm_rl.data.image_format import ImageFormat
+from mm_rl.errors import InputError
+from mm_rl.models.architecture import Architecture
+from mm_rl.planning.batches import RankPlan, Share
+from mm_rl.planning.fullest import Fullest, fullest_micro_batches, passes_of
+
+if TYPE_CHECKING:
+    from mm_rl.training.actor import Actor
+
+_HUGE_IMAGE = (8192, 8192)
+
+
+def try_worst_case(actor: "Actor", config: Config, model: Architecture, images: ImageFormat) -> None:
+    """All ranks call this together. It takes no optimizer step, and the passes draw no random numbers."""
+    for purpose in passes_of(config):
+        for fullest in fullest_micro_batches(config, model.decoder, purpose):
+            groups = _groups(fullest, config, model, images)
+            try:
+                actor.rehearse(purpose, _plan(groups), dict(enumerate(groups)))
+            except RuntimeError as error:
+                # torch_npu has no exception type of its own for this.
+                if "out of memory" not in str(error).lower():
+                    raise
+                raise InputError(
+                    f"The {purpose} pass ran out of memory on the largest batch that the recipe allows, of "
+                    f"{config.token_budget(purpose)} tokens. `mm-rl plan CONFIG --device-memory GIB` proposes a "
+                    "layout; give it a smaller size if it says that this one fits."
+                ) from None
+
+
+def _groups(fullest: Fullest, config: Config, model: Architecture, images: ImageFormat) -> list[Group]:
+    """Enough micro-batches to fill the pipeline."""
+    word = min(set(range(len(model.banned_ids) + 1)) - set(model.banned_ids))
+    groups = []
+    for draw, piece in enumerate(fullest.pieces * min(fullest.count, config.layout.pp)):
+        prompt = _prompt(piece.prompt_length, word, images if config.data.multimodal else None)
+        responses = tuple(
+            Response(np.full(length, word, np.int32), np.zeros(length, np.float32), np.ones(length, bool))
+            for length in piece.response_lengths
+        )
+        groups.append(Group(draw, prompt, responses, weight_version=0))
+    return groups
+
+
+def _prompt(length: int, word: int, images: ImageFormat | None) -> Prompt:
+    """As many images as fit, each as large as it may be, and then text."""
+    token_ids: list[int] = []
+    pixels, spans = [], []
+    while images and (room := length - len(token_ids)):
+        ((width, height),) = images.fit([_HUGE_IMAGE], room)
+        if len(placeholder := images.placeholder((width, height))) > room:
+            break
+        pixels.append(np.zeros((3, height, width), np.uint8))
+        spans.append((len(token_ids), len(placeholder)))
+        token_ids += placeholder
+    token_ids += [word] * (length - len(token_ids))
+    return Prompt(np.array(token_ids, np.int32), tuple(pixels), tuple(spans))
+
+
+def _plan(groups: list[Group]) -> RankPlan:
+    """One mini-batch, whose loss has no weight."""
+    sizes = [len(group.responses) for group in groups]
+    shares = [Share(number, tuple(range(size)), (0.0,) * size, (0.0,) * size) for number, size in enumerate(sizes)]
+    return RankPlan([shares], order=[0])
