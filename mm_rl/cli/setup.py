@@ -1,5 +1,6 @@
 import dataclasses
 import shlex
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -36,13 +37,13 @@ def command(
     target = Target.here(platform.value if platform else platform_name())
     if download:
         target = dataclasses.replace(target, python=python or target.python, machine=machine or target.machine)
-        print(f"Downloading for {target}.", flush=True)
+        print(f"Downloading for {target}.", file=sys.stderr)
         wheel, folder = stack.download(target, download, dev), shlex.quote(str(download))
         print(f"Copy {download} to the other machine, and run there:")
         print(f"  pip install --no-index --find-links {folder} {shlex.quote(str(wheel))}")
         print(f"  mm-rl setup --offline {folder} --platform {target.platform}{' --dev' if dev else ''}")
         return
     size = "" if target.platform == "ascend" else " (several GB the first time)"
-    print(f"Installing the pinned stack for {target.platform}{size}.", flush=True)
+    print(f"Installing the pinned stack for {target.platform}{size}.", file=sys.stderr)
     stack.install(target, dev, offline)
     print("Ready. Try `mm-rl demo`.")
