@@ -19,7 +19,7 @@ actor_config:
   save: runs/qwen2.5vl_32b
   tensor_model_parallel_size: 8
   pipeline_model_parallel_size: 2
-  micro_batch_size: 2
+  micro_batch_size: 6
   lr: 1e-6
   lr_warmup_fraction: 0.02
 
@@ -41,6 +41,6 @@ rl_config:
 generate_config:
   infer_tensor_parallel_size: 4
   max_num_seqs: 128
-  gpu_memory_utilization: 0.6
+  gpu_memory_utilization: 0.7
   sampling_config:
     max_tokens: 2048

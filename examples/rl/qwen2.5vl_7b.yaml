@@ -17,7 +17,7 @@ actor_config:
   load: Qwen/Qwen2.5-VL-7B-Instruct
   save: runs/qwen2.5vl_7b
   tensor_model_parallel_size: 4
-  micro_batch_size: 2
+  micro_batch_size: 4
   lr: 1e-6
   lr_warmup_fraction: 0.02
 

@@ -88,6 +88,10 @@ class MegatronWeights(WeightSource):
     def read(self, weight: Weight) -> list[Tensor]:
         return weight.unshard([shard.load() for shard in self._shards[weight.name]])
 
+    def read_shard(self, weight: Weight, rank: int, tp: int) -> Tensor:
+        shards = self._shards[weight.name]
+        return shards[rank].load() if len(shards) == tp else super().read_shard(weight, rank, tp)
+
 
 def _distinct_shards(weight: Weight, shards: list[StoredTensor], folder: Path) -> list[StoredTensor]:
     """A tower may be split fewer ways than the decoder, with its shards repeated."""

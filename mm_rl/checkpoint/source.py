@@ -38,7 +38,9 @@ def check_names(folder: Path, found: Iterable[str], expected: Iterable[str]) -> 
 
 def check_tied(folder: Path, embedding_rows: Tensor, output_rows: Tensor) -> None:
     """A tied model's output layer is not read, so one with values of its own would be lost."""
-    if not embedding_rows.equal(output_rows.to(embedding_rows.dtype)):
+    if embedding_rows.shape != output_rows.shape or not embedding_rows.allclose(
+        output_rows.to(embedding_rows.dtype), rtol=0, atol=0, equal_nan=True
+    ):
         raise InputError(
             f"The output layer in {folder} differs from the embedding, but the model's config ties them. "
             "Set every tie_word_embeddings in config.json to false."

@@ -1,6 +1,8 @@
 """Reading a YAML or JSON file of settings."""
 
+import io
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,12 @@ from yaml.reader import ReaderError
 from mm_rl.errors import InputError
 
 LITERAL_HINT = r"A reference reads ${section.key}; write \${ for the plain text ${."
+# What pasting leaves behind, and the parser's own words do not name.
+_UNSEEN = {
+    rb"^ *\t": "Indent with spaces, not tabs.",
+    "\u00a0".encode(): "Replace its no-break spaces with plain ones.",
+    rb"^```": "Remove the ``` lines.",
+}
 
 
 def user_path(path: str | Path) -> Path:
@@ -22,9 +30,9 @@ def user_path(path: str | Path) -> Path:
 def read_mapping(path: str | Path, what: str) -> dict[str, Any]:
     """The file's top-level mapping, with `${...}` references left as they are."""
     try:
+        content = user_path(path).read_bytes()
         # Given bytes, the YAML reader finds the encoding itself.
-        with user_path(path).open("rb") as stream:
-            loaded = OmegaConf.load(stream)
+        loaded = OmegaConf.load(io.BytesIO(content))
     except OSError as error:
         raise InputError(f"Cannot read the {what} {path}: {error.strerror or error}. Check the path.") from None
     except ReaderError as error:
@@ -32,7 +40,9 @@ def read_mapping(path: str | Path, what: str) -> dict[str, Any]:
     except GrammarParseError as error:
         raise InputError(f"{error.full_key} in the {what} {path} has a broken reference. {LITERAL_HINT}") from None
     except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
-        raise InputError(f"The {what} {path} is not valid YAML: {' '.join(str(error).split())}") from None
+        cause = " ".join(str(error).split()).replace('in "<file>",', "at")
+        cures = "".join(f" {cure}" for pattern, cure in _UNSEEN.items() if re.search(pattern, content, re.MULTILINE))
+        raise InputError(f"The {what} {path} is not valid YAML: {cause}.{cures}") from None
     if not isinstance(loaded, DictConfig):
         raise InputError(f"The {what} {path} must hold `key: value` lines, not a list.")
     return {str(name): value for name, value in OmegaConf.to_container(loaded).items()}  # type: ignore[union-attr]

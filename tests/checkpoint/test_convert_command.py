@@ -1,4 +1,5 @@
 import errno
+import itertools
 import runpy
 import shutil
 import sys
@@ -9,7 +10,10 @@ import torch
 from safetensors.torch import save_file
 from support.in_process import output_of, refusal_of, run_command
 from support.material import ROOT
-from support.weight_files import assert_same_bits, edit_json, hf_state, write_small_model
+from support.weight_files import assert_same_bits, edit_json, hf_state, rank_state, write_small_model
+
+from mm_rl.checkpoint.run_folder import claim_run_folder
+from mm_rl.checkpoint.run_format import Manifest, Progress, Slice
 
 
 @pytest.fixture(scope="module")
@@ -137,3 +141,28 @@ def test_a_full_disk_leaves_no_half_checkpoint(tmp_path, monkeypatch):
     assert ended.status == 1
     assert "Cannot write out: [Errno 28] No space left" in ended.err
     assert [path.name for path in tmp_path.iterdir()] == ["hf"]
+
+
+def test_a_run_folder_converts_from_its_newest_checkpoint(tmp_path):
+    output_of("convert", "hf-to-megatron", "hf", "megatron", "--tp", 2)
+    with claim_run_folder(tmp_path / "run") as run:
+        run.checkpoint(9).mkdir()
+        (newest := run.checkpoint(10)).mkdir()
+    slices = []
+    # Two DP ranks hold unequal parts of each TP rank's shard.
+    for rank, part in itertools.product(range(2), repeat=2):
+        file, tensors = f"{rank}_{part}.safetensors", {}
+        for name, shard in rank_state(tmp_path / "megatron", f"{rank:02d}").items():
+            start, stop = (3, shard.numel()) if part else (0, 3)
+            tensors[f"weight/{name}"] = shard.flatten()[start:stop]
+            place = {"tp_rank": rank, "start": start, "stop": stop, "file": file}
+            slices.append(Slice(name=name, shard_shape=shard.shape, trained=False, **place))
+        save_file(tensors, newest / file)
+    manifest = Manifest(progress=Progress(), recipe={}, dtype="float32", tp=2, slices=slices)
+    (newest / "manifest.json").write_text(manifest.model_dump_json())
+
+    output_of("convert", "megatron-to-hf", "run", "direct", "--hf", "hf")
+    output_of("convert", "reshard", "run", "stages", "--pp", 3, "--hf", "hf")
+    output_of("convert", "megatron-to-hf", "stages", "indirect")
+    for export in ("direct", "indirect"):
+        assert_same_bits(hf_state(tmp_path / export), hf_state(tmp_path / "hf"))

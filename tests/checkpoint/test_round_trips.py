@@ -36,6 +36,7 @@ def test_any_shape_returns_bit_for_bit_through_any_two_layouts(tmp_path, seed):
         vocabulary=dice.choice([5, 21, 22, 23, 24]),
         tower=dice.randint(1, 3),
     ).to(dice.choice([torch.bfloat16, torch.float16, torch.float32]))
+    model.get_input_embeddings().weight[0, :3] = torch.tensor([float("nan"), float("inf"), -0.0])
     model.save_pretrained(tmp_path / "hf", max_shard_size=dice.choice(["1GB", "20KB"]))
 
     output_of("convert", "hf-to-megatron", tmp_path / "hf", tmp_path / "a", *random_layout(dice, layers, kv_heads))

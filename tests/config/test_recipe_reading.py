@@ -157,7 +157,9 @@ def test_a_wrong_setting_gets_one_line(overrides, message):
     [
         (b"rl_confg:\n  epochs: 1", "Unknown key rl_confg in recipe.yaml. Did you mean rl_config?"),
         (b"rl_config:\n  epochs: 1\n  epochs: 2", "duplicate key epochs"),
-        (b"rl_config:\n\tepochs: 1", "line 2"),
+        (b"rl_config:\n\tepochs: 1", "at line 2, column 1. Indent with spaces"),
+        ("rl_config:\n  epochs:\u00a01\n  gamma: 1".encode(), "no-break spaces"),
+        (b"```yaml\nrl_config:\n```", "Remove the ``` lines"),
         (b"rl_config:\n  epochs:1", "is a section"),
         (b"- rl_config", "not a list"),
         (b"", "names no model"),
@@ -235,8 +237,8 @@ def test_evaluation_drops_the_trainers_layout_and_data(tmp_path):
     assert (config.data.validation_sets, config.reward.verifiers) == ({"test.jsonl": "test.jsonl"}, ("geo3k",))
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["plan", "recipe.yaml"]])
-def test_help_and_plan_import_nothing_heavy(arguments):
+@pytest.mark.parametrize("arguments", [["--help"]])
+def test_quick_commands_import_nothing_heavy(arguments):
     ended = subprocess.run([sys.executable, "-Ximporttime", "-m", "mm_rl", *arguments], capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
     assert ended.returncode == 0

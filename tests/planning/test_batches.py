@@ -22,9 +22,9 @@ def group(prompt, *responses):
 
 
 def plan(shapes, iteration=0, **values):
-    """Each sample's advantage is 10 x its group + its number."""
+    """Each sample's advantage is 1 + 10 x its group + its number."""
     config = recipe(**{"load": "unused", "global_batch_size": len(shapes), **values})
-    advantages = [10.0 * number + np.arange(len(shape.response_lengths)) for number, shape in enumerate(shapes)]
+    advantages = [1 + 10.0 * number + np.arange(len(shape.response_lengths)) for number, shape in enumerate(shapes)]
     return plan_update(shapes, advantages, config, DECODER, iteration)
 
 
@@ -53,7 +53,7 @@ def test_every_sample_is_planned_once_in_its_mini_batch_with_its_own_advantage_a
             (
                 number,
                 sample,
-                10 * number + sample,
+                1 + 10 * number + sample,
                 approx(1 / (tokens if token_level else len(numbers) * size * length)),
             )
             for number in numbers
@@ -63,6 +63,22 @@ def test_every_sample_is_planned_once_in_its_mini_batch_with_its_own_advantage_a
 
 def test_masked_tokens_are_not_in_the_denominator():
     assert [entry[3] for entry in samples_of(plan([GroupShape(5, (9, 9), (1, 3))]), 0)] == [0.25, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("values", "samples"),
+    [
+        ({}, 2),
+        ({"skip_zero_advantage": False}, 6),
+        ({"init_kl_coef": 0.1}, 6),
+        ({"entropy_coeff": 0.1}, 6),
+    ],
+)
+def test_samples_without_advantage_are_skipped_but_stay_in_the_denominator(values, samples):
+    config = recipe(load="unused", global_batch_size=2, **values)
+    plans = plan_update([group(5, 1, 1, 2)] * 2, [np.array([1.0, 0, -1]), np.zeros(3)], config, DECODER, 0)
+    assert [entry[3] for entry in samples_of(plans, 0)] == [1 / 8] * samples
+    assert [entry[:3] for entry in samples_of(plans, 0) if entry[2]] == [(0, 0, 1), (0, 2, -1)]
 
 
 def test_cost_counts_the_prompt_once_and_its_gathered_keys_for_each_further_response():
