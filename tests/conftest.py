@@ -1,7 +1,11 @@
 import contextlib
 import functools
+import os
 
 import pytest
+
+# The models are tiny, and the thread count changes the rounding.
+os.environ.setdefault("MM_RL_THREADS", "1")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -19,6 +23,15 @@ def pytest_runtest_call(item):
         raise
 
 
+@pytest.fixture(autouse=True)
+def _free_devices(request):
+    """Shared workers hold their devices, which a test that starts its own run would wait for."""
+    from mm_rl.platform.detect import platform_name
+
+    if platform_name() != "cpu" and "workers" not in request.fixturenames:
+        request.getfixturevalue("workers").discard()
+
+
 @pytest.fixture(scope="session")
 def workers(tmp_path_factory):
     from support.workers import SharedWorkers
@@ -29,22 +42,33 @@ def workers(tmp_path_factory):
 
 
 @pytest.fixture
-def train(workers, monkeypatch, tmp_path, qwen, mixed_rows):
-    """train(key=value, ...) is `mm_rl.train` on the shared workers, by default with a reward that is a coin."""
-    from support.material import COIN, recipe
+def on_shared_workers(workers, monkeypatch):
+    """After on_shared_workers(), runs and evaluations borrow the shared workers. `sabotage` runs in each first."""
 
-    import mm_rl
-
-    def run(sabotage=None, **values):
+    def lend(sabotage=None):
         def borrow(config, *_):
             group = workers.of(config)
             if sabotage:
                 group.run_on(range(config.layout.ranks), sabotage)
             return contextlib.nullcontext(group)
 
-        defaults = {"load": qwen(), "data_path": mixed_rows, "save": tmp_path / "run", "lr": 1e-3}
         workers.start_ray()
-        monkeypatch.setattr("mm_rl.trainer.run.WorkerGroup", borrow)
+        for module in ("run", "evaluation"):
+            monkeypatch.setattr(f"mm_rl.trainer.{module}.WorkerGroup", borrow)
+
+    return lend
+
+
+@pytest.fixture
+def train(on_shared_workers, tmp_path, qwen, mixed_rows):
+    """train(key=value, ...) is `mm_rl.train` on the shared workers, by default with a reward that is a coin."""
+    from support.material import COIN, recipe
+
+    import mm_rl
+
+    def run(sabotage=None, **values):
+        on_shared_workers(sabotage)
+        defaults = {"load": qwen(), "data_path": mixed_rows, "save": tmp_path / "run", "lr": 1e-3}
         return mm_rl.train(recipe(**defaults | {"verifier_function": [COIN]} | values))
 
     return run

@@ -1,8 +1,5 @@
-"""Per-token loss terms, and the weights that sum them to a mini-batch's loss."""
+"""Per-token loss terms."""
 
-from collections.abc import Sequence
-
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +15,11 @@ def clipped_policy_loss(
     return torch.where(is_clipped, clipped, free), is_clipped
 
 
+def importance_weights(logprobs: Tensor, engine_logprobs: Tensor, cap: float) -> Tensor:
+    """Makes up for the samples being the engine's and not the trainer's, at a bounded variance."""
+    return (logprobs.detach() - engine_logprobs).clamp(-20, 20).exp().clamp(max=cap)
+
+
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: str) -> Tensor:
     difference = reference_logprobs - logprobs
     match estimator:
@@ -31,11 +33,3 @@ def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: str) ->
             difference = difference.clamp(-20, 20)
             return (difference.expm1() - difference).clamp(-10, 10)
     raise ValueError(f"Unknown KL estimator {estimator!r}")
-
-
-def token_weights(loss_tokens: Sequence[int], token_level: bool) -> np.ndarray:
-    """The weight of one token of each sample, given the token counts of a whole mini-batch."""
-    counts = np.asarray(loss_tokens, np.float64)
-    if token_level:
-        return np.full_like(counts, 1 / max(counts.sum(), 1))
-    return 1 / (np.maximum(counts, 1) * max(np.count_nonzero(counts), 1))

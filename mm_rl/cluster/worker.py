@@ -21,6 +21,7 @@ from mm_rl.checkpoint.convert import hf_tensors
 from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_format import RunCheckpoint, Slice
 from mm_rl.checkpoint.source import WeightSource
+from mm_rl.cluster.gauges import Profile, matmul_rate
 from mm_rl.config.schema import Config
 from mm_rl.data.dataset import open_dataset
 from mm_rl.models.assets import find_assets, initial_weights_folder, load_prompt_encoder
@@ -133,6 +134,15 @@ class Worker:
         self.end_rollout(())
         return dataset.training.sizes, dataset.held_out.sizes
 
+    def try_worst_case(self) -> None:
+        from mm_rl.training.worst_case import try_worst_case
+
+        self.turns.require(*_TRAINER_PARTS)
+        try_worst_case(self._trainer, self._config, self._assets.architecture, self._encoder.image_format)
+        self._platform.release_memory()
+        # Dropped, so that the first iteration reports its own.
+        self._platform.take_peak_memory()
+
     def begin_rollout(self) -> None:
         self._offload("optimizer", "gradients")
         self.turns.enter("engine weights")
@@ -178,6 +188,16 @@ class Worker:
             return self._trainer.save(folder)
         except OSError as error:
             return error
+
+    def matmul_rate(self) -> float:
+        return matmul_rate(self._platform, torch.bfloat16 if self._config.model.bf16 else torch.float32)
+
+    def start_profile(self) -> None:
+        self._profile = Profile(self._platform)
+
+    def finish_profile(self, folder: Path) -> None:
+        self._profile.finish(folder / f"rank_{self._seat.rank}.json")
+        del self._profile
 
     @ray.method(concurrency_group="watch")
     def whereabouts(self) -> tuple[bool, str]:

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
+from mm_rl.platform.detect import platform_name
+
 MEGATRON, ACTOR, RL, GENERATE = "megatron_training.", "actor_config.", "rl_config.", "generate_config."
 SAMPLING = GENERATE + "sampling_config."
 
@@ -217,9 +219,25 @@ class LossSettings(Settings):
     entropy_weight: float = key(RL + "entropy_coeff", 0.0, "Weight of the entropy bonus")
     kl_weight: float = key(RL + "init_kl_coef", 0.0, "Weight of the KL term; above 0 builds a reference model", ge=0)
     kl_estimator: Literal["kl", "abs", "mse", "low_var_kl"] = key(RL + "kl_penalty", "low_var_kl", "The KL estimator")
+    skip_zero_advantage: bool = key(
+        RL + "skip_zero_advantage", True, "Without KL and entropy terms, run no pass on samples that have no advantage"
+    )
+    engine_as_old: bool = key(
+        RL + "use_engine_logprobs", False, "Take the engine's log-probs as the old ones, which saves their pass"
+    )
+    importance_cap: float | None = key(
+        RL + "importance_weight_cap",
+        None,
+        "Weight tokens by trainer over engine probability, up to this; default: 2 with `use_engine_logprobs`, else off",
+        ge=1,
+    )
     gap_limit: PositiveFloat | None = key(
         RL + "logprob_gap_limit", None, "Greatest mean log-prob gap between engine and trainer; default: by precision"
     )
+
+    @property
+    def needs_every_sample(self) -> bool:
+        return bool(self.kl_weight or self.entropy_weight or not self.skip_zero_advantage)
 
     @property
     def ratio_range(self) -> tuple[float, float]:
@@ -246,7 +264,9 @@ class OptimizerSettings(Settings):
 class EngineSettings(Settings):
     """Engine and offload"""
 
-    dtype: Literal["bfloat16", "float32"] | None = key(GENERATE + "dtype", None, "Precision; default: the trainer's")
+    dtype: Literal["bfloat16", "float32"] | None = key(
+        GENERATE + "dtype", None, "Precision; default: the trainer's, and on Ascend bf16"
+    )
     max_sequences: PositiveInt = key(GENERATE + "max_num_seqs", 256, "Responses in progress per replica")
     max_length: PositiveInt | None = key(
         GENERATE + "max_model_len", None, "Context length; default and least: `max_prompt_length` + `max_tokens`"
@@ -301,6 +321,9 @@ class RunSettings(Settings):
     device_gib: PositiveFloat | None = key(
         RL + "device_memory_gib", None, "One device's memory, for the warning of the planner; default: what it reports"
     )
+    device_tflops: PositiveFloat | None = key(
+        RL + "device_tflops", None, "One device's peak rate, for `perf/mfu`; default: its measured matmul rate"
+    )
     try_worst_case: bool = key(RL + "try_worst_case_batch", False, "At start-up, run passes on the largest batch")
     profiled_iterations: tuple[PositiveInt, ...] = key(
         RL + "profile_iterations", (), "Iterations whose rollout and update are traced into `profiles/`"
@@ -351,7 +374,7 @@ class Config(BaseModel):
 
     @property
     def engine_dtype(self) -> str:
-        return self.engine.dtype or ("bfloat16" if self.model.bf16 else "float32")
+        return self.engine.dtype or ("bfloat16" if self.model.bf16 or platform_name() == "ascend" else "float32")
 
     @property
     def filter_verifier(self) -> str:

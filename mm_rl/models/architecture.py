@@ -76,6 +76,8 @@ class Architecture(ABC):
     mrope_section: tuple[int, ...]
     """How many rotary frequencies follow each of the three position axes."""
     patch: int
+    merge: int
+    """An image token is a square of this many patches a side."""
     image_token_id: int
     banned_ids: tuple[int, ...]
     """Placeholders, which a response must never hold."""
@@ -98,6 +100,10 @@ class Architecture(ABC):
     def positions(self, prompt: Prompt) -> np.ndarray:
         """[3, P]. Plain 1-D positions are three equal axes."""
         return np.tile(np.arange(len(prompt.token_ids)), (3, 1))
+
+    def tower_attention_pairs(self, rows: int, columns: int) -> int:
+        """Pairs of query and key in all of the tower's layers, for an image of so many patches."""
+        return self.tower.layers * (rows * columns) ** 2
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:

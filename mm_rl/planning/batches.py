@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from mm_rl.algorithms.losses import token_weights
+from mm_rl.algorithms.token_weights import token_weights
 from mm_rl.config.schema import Config
 from mm_rl.data.group import GroupShape
 from mm_rl.data.sampler import derive_seed
@@ -71,10 +71,15 @@ def fill_bins(items: Sequence[Item], cost: Callable[[Item], float], budget: floa
 
 
 def balance(
-    shapes: dict[int, GroupShape], ranks: int, splitter: Splitter, budget: float
+    shapes: dict[int, GroupShape],
+    ranks: int,
+    splitter: Splitter,
+    budget: float,
+    needed: Callable[[int, int], bool] = lambda group, sample: True,
 ) -> list[dict[int, tuple[int, ...]]]:
     """For each rank, its samples by group. A group is split only if it exceeds the budget or a rank's fair share."""
-    everything = {group: range(len(shape.response_lengths)) for group, shape in shapes.items()}
+    listed = {group: [n for n in range(len(shapes[group].response_lengths)) if needed(group, n)] for group in shapes}
+    everything = {group: samples for group, samples in listed.items() if samples}
     fair_share = sum(splitter.cost(shapes[group], samples) for group, samples in everything.items()) / ranks
     pieces = [
         (splitter.cost(shapes[group], piece), group, piece)
@@ -93,15 +98,20 @@ def balance(
 def plan_update(
     shapes: Sequence[GroupShape], advantages: Sequence[np.ndarray], config: Config, decoder: Stack, iteration: int
 ) -> list[RankPlan]:
-    """One plan per DP rank. Mini-batches are consecutive groups, weighted before any split."""
+    """One plan per DP rank. Mini-batches are consecutive groups, weighted before any split or skip."""
     splitter = Splitter(decoder, config.batch.share_prompt)
     mini_batches: list[list[list[Share]]] = [[] for _ in range(config.layout.dp)]
+
+    def needed(group: int, sample: int) -> bool:
+        return config.loss.needs_every_sample or bool(advantages[group][sample])
+
+    budget = config.token_budget("update")
     for first in range(0, len(shapes), config.groups_per_step):
         members = dict(enumerate(shapes[first : first + config.groups_per_step], start=first))
         counts = [count for shape in members.values() for count in shape.loss_tokens]
         flat_weights = iter(token_weights(counts, config.loss.token_level).tolist())
         weights = {group: [next(flat_weights) for _ in shape.loss_tokens] for group, shape in members.items()}
-        for rank, own in enumerate(balance(members, config.layout.dp, splitter, config.token_budget("update"))):
+        for rank, own in enumerate(balance(members, config.layout.dp, splitter, budget, needed)):
             mini_batches[rank].append(
                 [
                     Share(

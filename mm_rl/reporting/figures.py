@@ -82,10 +82,7 @@ _SECTIONS = {
         _Panel("Tokens clipped", {"actor/pg_clipfrac": "share"}, percent),
         _Panel("KL divergence", {"actor/ppo_kl": "from the old policy", "actor/kl_loss": "from the reference"}),
         _Panel("Learning rate", {"actor/lr": "rate"}),
-        _Panel(
-            "Skipped steps and stale samples",
-            {"train/skipped_steps": "skipped steps", "rollout/stale_samples": "stale samples"},
-        ),
+        _Panel("Skipped steps", {"train/skipped_steps": "not finite"}),
     ],
     "Speed": [
         _Panel("Seconds by phase", _PHASES),

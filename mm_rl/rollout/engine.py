@@ -115,8 +115,10 @@ class Engine:
 
     def sleep(self) -> None:
         if self._platform.engine_sleeps:
-            self._platform.release_memory()
-            self._vllm.sleep(level=1)
+            weights = sum(parameter.nbytes for parameter in self._runner.get_model().parameters())
+            cache = sum(tensor.size for tensor in self._runner.kv_cache_config.kv_cache_tensors)
+            with self._platform.freeing(weights + cache, "The engine's sleep"):
+                self._vllm.sleep(level=1)
 
     def wake(self, tag: str) -> None:
         """`tag` is "weights" or "kv_cache"."""

@@ -8,6 +8,7 @@ from mm_rl.checkpoint.run_format import Progress
 from mm_rl.data.sampler import Sampler
 from mm_rl.data.skips import SkipLedger, TooManySkips
 from mm_rl.errors import RunError
+from mm_rl.planning.flops import Flops
 from mm_rl.reporting.metrics import Metrics, timed
 from mm_rl.trainer.collection import Collection, Collector
 from mm_rl.trainer.journal import Journal
@@ -24,6 +25,7 @@ class DapoLoop:
         self.progress = progress
         self._team, self._config, self._data, self._folder = team, inputs.config, inputs.dataset, folder
         self._journal, self._display = journal, journal.display
+        self._flops = Flops(inputs.assets.architecture, inputs.config.model)
         settings, rows = inputs.config.data, inputs.dataset.training
         self._skips = SkipLedger(len(rows), settings, self._display.warn)
         self._held_out_skips = SkipLedger(len(self._data.held_out), settings, self._display.warn)
@@ -49,12 +51,14 @@ class DapoLoop:
             self._journal.record({"iteration": progress.iteration} | baseline)
         while progress.iteration < run.iterations:
             metrics: Metrics = {"iteration": progress.iteration + 1}
-            with timed(metrics, "all"):
+            with self._team.profiling(progress.iteration + 1, self._folder.path), timed(metrics, "all"):
                 batch = self._collect(metrics, interrupted)
                 if batch is None or batch.starved:
                     return "interrupted" if batch is None else self._starved(batch)
                 metrics |= self._update(batch)
-            metrics |= self._advance(batch) | speed_metrics(batch, metrics, self._config)
+            metrics |= self._advance(batch) | speed_metrics(
+                batch, metrics, self._config, self._flops, self._team.peak_flops
+            )
             if progress.iteration % run.validation_interval == 0 or progress.iteration == run.iterations:
                 metrics |= self._validate()
             self._journal.record(metrics, logged_groups(batch, self._data.training, run.logged_groups))

@@ -87,6 +87,10 @@ def _train_once(
         team.build_trainer(start, folder.path)
         display.status("starting the engine")
         team.build_engine()
+        if config.run.try_worst_case:
+            display.status("trying the largest batch")
+            workers.call("try_worst_case", starting=True)
+            display.note("The largest batch that the recipe allows fits.")
         with open_journal(config, folder, display, resume_after) as journal, StopSignals() as interrupted:
             loop = DapoLoop(team, inputs, folder, journal, start.progress)
             ending = loop.run(interrupted)

@@ -3,12 +3,15 @@
 import contextlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from mm_rl.config.schema import Config
+from mm_rl.data.group import GroupShape
+from mm_rl.data.image_format import Size
 from mm_rl.data.images import decode_image
 from mm_rl.data.row import Rows
 from mm_rl.errors import RowError, RunError
+from mm_rl.planning.flops import Flops
 from mm_rl.reporting.history import LoggedGroup, LoggedSample
 from mm_rl.reporting.metrics import Metrics, mean_of, spread_of
 from mm_rl.trainer.collection import Collection
@@ -56,8 +59,11 @@ def collection_metrics(collection: Collection, config: Config) -> Metrics:
     }
 
 
-def speed_metrics(collection: Collection, timings: Metrics, config: Config) -> Metrics:
-    """Tokens per second and device. As in MindSpeed, each sample counts its prompt."""
+def speed_metrics(collection: Collection, timings: Metrics, config: Config, flops: Flops, peak: float) -> Metrics:
+    """Tokens per second and device. As in MindSpeed, each sample counts its prompt. `peak` is all devices' FLOP/s."""
+
+    def total(count: Callable[[GroupShape, Sequence[Size]], int], groups: Iterable[Graded]) -> int:
+        return sum(count(group.sampled.shape, group.sampled.attempts[0].resized_image_sizes) for group in groups)
 
     def tokens(groups: Iterable[Graded]) -> float:
         shapes = (group.sampled.shape for group in groups)
@@ -65,6 +71,10 @@ def speed_metrics(collection: Collection, timings: Metrics, config: Config) -> M
 
     generated = tokens(group for group, _ in collection.judged)
     speeds = {"e2e_tps": generated / timings["timing/all"], "vllm_tps": generated / timings["timing/rollout"]}
+    trained = [group for group in collection.kept if config.loss.needs_every_sample or len(set(group.rewards)) > 1]
+    needed = total(flops.forward, (group for group, _ in collection.judged))
+    needed += total(flops.update, trained) * config.batch.epochs
+    speeds |= {"perf/flops": needed, "perf/mfu": needed / timings["timing/all"] / peak}
     return speeds | ({"update_tps": tokens(collection.kept) / timings["timing/update"]} if collection.kept else {})
 
 

@@ -28,6 +28,8 @@ class Team:
         workers.call("configure", inputs.config, starting=True)
 
     def build_trainer(self, start: StartingPoint, run_folder: Path) -> None:
+        tflops, ranks = self._config.run.device_tflops, self._config.layout.ranks
+        self.peak_flops = tflops * 1e12 * ranks if tflops else sum(self.workers.call("matmul_rate", starting=True))
         self._disks = Disks(self.workers, run_folder, self._config.run.separate_disks)
         nowhere = contextlib.nullcontext([None] * self._config.layout.ranks)
         with self._disks.lend(start.own_checkpoint) if start.own_checkpoint else nowhere as folders:
@@ -65,6 +67,14 @@ class Team:
             hand_back()
             raise
         hand_back()
+
+    @contextlib.contextmanager
+    def profiling(self, iteration: int, run_folder: Path) -> Iterator[None]:
+        if wanted := iteration in self._config.run.profiled_iterations:
+            self.workers.call("start_profile")
+        yield
+        if wanted:
+            self.workers.call("finish_profile", run_folder / "profiles" / f"iteration_{iteration}")
 
     def update(self, groups: Sequence[Graded], iteration: int) -> Metrics:
         metrics = Metrics()

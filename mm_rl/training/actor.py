@@ -17,6 +17,7 @@ from mm_rl.errors import SelfCheckError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.layers.model import VisionLanguageModel
 from mm_rl.planning.batches import RankPlan
+from mm_rl.planning.fullest import Purpose
 from mm_rl.planning.layout import stage_layers
 from mm_rl.platform.attention import check_kernel
 from mm_rl.platform.base import Platform
@@ -103,7 +104,8 @@ class Actor:
                 )
                 parking.offload()
         with timed(metrics, "old_log_p"):
-            if later := [number for number in everything if number != plan.order[0]]:
+            later = [number for number in everything if number != plan.order[0]]
+            if later and not config.loss.engine_as_old:
                 self._passes.fill_logprobs(model, batch, later, config.token_budget("logprob"), batch.old_logprobs)
 
         norms = []
@@ -123,6 +125,23 @@ class Actor:
         finite = [norm for norm in norms if math.isfinite(norm)]
         counts = {"train/optimizer_steps": self.optimizer.steps, "train/skipped_steps": len(norms) - len(finite)}
         return metrics | objective.statistics(len(norms)) | mean_of("actor/grad_norm", finite) | counts
+
+    def rehearse(self, purpose: Purpose, plan: RankPlan, groups: Mapping[int, Group]) -> None:
+        """One pass over the first mini-batch, whose results are dropped."""
+        batch = RankBatch(plan, groups, self._config, self._architecture, self._platform.device)
+        budget = self._config.token_budget(purpose)
+        if purpose == "update":
+            self.optimizer.clear_gradients()
+            objective = Objective(batch, self._config.loss, reports=False)
+            self._passes.backward(self.model, self.optimizer.ddp, batch, 0, budget, objective)
+        elif purpose == "reference" and self._reference is not None:
+            reference, parking = self._reference
+            parking.restore()
+            self._passes.fill_logprobs(reference, batch, [0], budget, batch.reference_logprobs)
+            parking.offload()
+        else:
+            self._passes.fill_logprobs(self.model, batch, [0], budget, batch.old_logprobs)
+        self._features.forget()
 
     def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
         parameters, bucket_bytes = dict(self.model.named_parameters()), self._config.engine.sync_bucket_mib * 2**20

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_CHUNK_LOGITS = 2**24
+from mm_rl.planning.activations import CHUNK_LOGITS
+
 # Finite, so that probability times logit is 0 and not NaN.
 _NEVER = -1e30
 
@@ -41,7 +42,7 @@ class Distribution:
 
 
 def _chunks(hidden: Tensor, head: Tensor) -> list[slice]:
-    rows = max(_CHUNK_LOGITS // len(head), 1)
+    rows = max(CHUNK_LOGITS // len(head), 1)
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
 

@@ -5,12 +5,24 @@ import gc
 import os
 from pathlib import Path
 
+import pytest
+
 from mm_rl.cluster.environment import worker_environment
 from mm_rl.cluster.ray_cluster import ray_cluster
 from mm_rl.cluster.worker_group import WorkerGroup
 from mm_rl.platform.detect import current_platform
 
 TESTS = str(Path(__file__).parents[1])
+
+
+def skip_without_devices(ranks):
+    """Also for tests that start their own run."""
+    if (present := current_platform().device_count()) is not None and present < ranks:
+        pytest.skip(f"needs {ranks} devices, and there are {present}")
+
+
+def _has_engine(worker):
+    return hasattr(worker, "engine")
 
 
 class SharedWorkers:
@@ -24,6 +36,10 @@ class SharedWorkers:
     def of(self, config):
         """Configured workers. vLLM keeps its process groups, so each engine TP size has its own."""
         key = config.layout.ranks, config.layout.engine_tp
+        skip_without_devices(config.layout.ranks)
+        # vLLM allows one sleeping engine per process.
+        if current_platform().engine_sleeps and key in self._groups and self._groups[key].run_on([0], _has_engine)[0]:
+            self.discard()
         if key not in self._groups:
             # On an accelerator a group holds its devices.
             if current_platform().ray_resource:
@@ -48,6 +64,9 @@ class SharedWorkers:
 
 
 def _empty(worker):
+    if hasattr(worker, "engine"):
+        # Else the next engine would share this one's rotary tables, and fill them with its dummy weights.
+        worker.engine._runner.shutdown()
     # Methods among the attributes are a test's replacements.
     for name in [name for name in vars(worker) if name in ("engine", "replica") or hasattr(type(worker), name)]:
         if not name.startswith("_"):

@@ -42,7 +42,8 @@ def test_a_healthy_bf16_run_is_not_stopped(train, temperature):
     layout = {"num_npus": 2, "tensor_model_parallel_size": 2}
     result = train(**layout, **TRAINED_TOWER, bf16=True, temperature=temperature, train_iters=4, init_kl_coef=0.1)
     assert result.ending == "finished"
-    assert 1e-4 < max(column(result.folder, "rollout/logprob_gap_mean")) < 0.03 / temperature
+    print(gaps := column(result.folder, "rollout/logprob_gap_mean"))
+    assert 1e-4 < max(gaps) < 0.03 / temperature
     assert {tensor.dtype for tensor in exported(result.folder).values()} == {torch.bfloat16}
 
 

@@ -6,13 +6,16 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from support.material import COIN
 from support.runs import assert_same_run, column, exported, metrics_of
+from typer.testing import CliRunner
 
 from mm_rl import InputError, RunError, load_config
 from mm_rl.checkpoint.convert import hf_tensors
 from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_folder import checkpoints_in
+from mm_rl.cli.main import app
 from mm_rl.models.families import read_architecture
 
 
@@ -45,8 +48,6 @@ def test_the_run_folder(train, mixed_rows, capfd):
     for sample in (sample for group in logged(run) for sample in group["samples"]):
         assert sample["reward"] == pytest.approx(sample["score"] - max(sample["length"] - 8, 0) / 4)
     assert load_config(run / "config.yaml").sampling.top_p == 0.9
-
-    import transformers
 
     assert transformers.AutoProcessor.from_pretrained(run / "hf").image_processor.size.longest_edge == 224 * 224
     generation = transformers.GenerationConfig.from_pretrained(run / "hf")
@@ -128,15 +129,8 @@ def test_a_gradient_that_is_not_finite_is_skipped_on_all_ranks(train, qwen, capf
     assert "All ranks skipped 1 optimizer steps" in capfd.readouterr().err
 
 
-def test_eval_agrees_with_the_validation_of_each_checkpoint(train, workers, mixed_rows, monkeypatch):
-    import contextlib
-
-    from typer.testing import CliRunner
-
-    from mm_rl.cli.main import app
-
+def test_eval_agrees_with_the_validation_of_each_checkpoint(train, mixed_rows):
     run = train(val_data_path=mixed_rows, eval_interval=1, save_interval=1, lr=0.01).folder
-    monkeypatch.setattr("mm_rl.trainer.evaluation.WorkerGroup", lambda c, *_: contextlib.nullcontext(workers.of(c)))
     for weights, accuracy in zip((run / "iter_0000001", run / "hf"), column(run, "val/accuracy")[1:], strict=True):
         output = CliRunner().invoke(app, ["eval", str(weights), "-k", "8", "--json"], catch_exceptions=False).stdout
         scores = json.loads(output)

@@ -24,8 +24,6 @@ _TOWER_NAMES = LayerNames(
 @dataclass(frozen=True)
 class Idefics3(Architecture):
     image_side: int
-    merge: int
-    """An image token is a square of this many patches a side."""
 
     image_encoder: ClassVar[str] = "mm_rl.models.idefics3.tower:Idefics3ImageEncoder"
 

@@ -20,8 +20,6 @@ _TOWER_NAMES = LayerNames(attention_norm="norm1", qkv=("attn.qkv",), attention_o
 
 @dataclass(frozen=True)
 class Qwen25VL(Architecture):
-    merge: int
-    """An image token is a square of this many patches a side."""
     frames: int
     """An image is repeated to this many frames."""
     window: int
@@ -84,6 +82,11 @@ class Qwen25VL(Architecture):
         from mm_rl.models.qwen2_5_vl.images import Qwen25VLImages
 
         return Qwen25VLImages(self, processor.image_processor, settings)
+
+    def tower_attention_pairs(self, rows: int, columns: int) -> int:
+        side, full = self.window // self.patch, sum(n < self.tower.layers for n in self.full_attention_layers)
+        along_rows, along_columns = (count // side * side**2 + (count % side) ** 2 for count in (rows, columns))
+        return full * (rows * columns) ** 2 + (self.tower.layers - full) * along_rows * along_columns
 
     def positions(self, prompt: Prompt) -> np.ndarray:
         """Text advances on all axes; an image's tokens take (0, row, column) from where it starts."""

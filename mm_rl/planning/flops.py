@@ -1,0 +1,47 @@
+"""The arithmetic that an iteration needs: matrix products only, with nothing computed twice."""
+
+from collections.abc import Sequence
+
+from mm_rl.config.schema import ModelSettings
+from mm_rl.data.group import GroupShape
+from mm_rl.data.image_format import Size
+from mm_rl.models.architecture import Architecture
+
+
+class Flops:
+    def __init__(self, model: Architecture, settings: ModelSettings) -> None:
+        self._model, self._settings = model, settings
+
+        def per_token(prefix: str) -> int:
+            matrices = (w for w in model.weights if w.name.startswith(prefix) and len(w.shard_shape(1)) > 1)
+            return 2 * sum(weight.size for weight in matrices if "position_embedding" not in weight.name)
+
+        self._decoder, self._tower = per_token("text_decoder.decoder."), per_token("image_encoder.encoder.")
+        self._projector = per_token("image_encoder.projector.")
+
+    def forward(self, shape: GroupShape, images: Sequence[Size]) -> int:
+        """One pass over a group, with its prompt once: what generating it needs."""
+        return self._text(shape) + sum(self._images(images))
+
+    def update(self, shape: GroupShape, images: Sequence[Size]) -> int:
+        """Forward and backward. What is frozen was already computed for generation."""
+        (tower, projector), settings = self._images(images), self._settings
+        if not settings.freeze_tower:
+            return 3 * (self._text(shape) + tower + projector)
+        return 3 * (self._text(shape) + (0 if settings.freeze_projector else projector))
+
+    def _text(self, shape: GroupShape) -> int:
+        decoder, prompt = self._model.decoder, shape.prompt_length
+        # A response's last token is no input.
+        inputs = [length - 1 for length in shape.response_lengths]
+        pairs = prompt * (prompt + 1) // 2 + sum(n * prompt + n * (n + 1) // 2 for n in inputs)
+        attention = 4 * decoder.layers * decoder.heads * decoder.head_dim * pairs
+        head = 2 * self._model.vocabulary * decoder.hidden * sum(shape.response_lengths)
+        return self._decoder * (prompt + sum(inputs)) + attention + head
+
+    def _images(self, images: Sequence[Size]) -> tuple[int, int]:
+        model = self._model
+        grids = [(height // model.patch, width // model.patch) for width, height in images]
+        patches = sum(rows * columns for rows, columns in grids)
+        attention = 4 * model.tower.hidden * sum(model.tower_attention_pairs(*grid) for grid in grids)
+        return self._tower * patches + attention, self._projector * patches // model.merge**2
