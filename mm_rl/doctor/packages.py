@@ -9,12 +9,13 @@ from mm_rl.doctor.findings import Finding
 _SETUP = "Run `mm-rl setup`."
 _NEW_ENVIRONMENT = "Run `mm-rl setup` in a new virtual environment."
 _VENDOR_IMAGE = "Use the Ascend image, or install the set of versions that docs/platforms.md lists."
-_ANY_VERSION = "ray datasets pyarrow pillow safetensors math-verify tensorboard jinja2 psutil"
+_ANY_VERSION = "datasets pyarrow pillow safetensors math-verify tensorboard jinja2 psutil"
 
-# Each package's series that work. mm_rl reaches into the internals of vLLM and Megatron.
+# Each package's series that work. mm_rl reaches into the internals of vLLM, Megatron and Ray.
 _COMMON = {
     "vllm": ("0.23",),
     "megatron-core": ("0.16", "0.18"),
+    "ray": ("2.61",),
     "transformers": ("5",),
     **dict.fromkeys(_ANY_VERSION.split(), ()),
 }

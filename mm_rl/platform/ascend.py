@@ -83,3 +83,8 @@ class AscendPlatform(Accelerator):
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
         return ascend_kernels.fusion_attention(query, key, value, segments)
+
+    def profiler(self) -> Any:
+        from torch_npu.profiler import ProfilerActivity, profile
+
+        return profile(activities=[ProfilerActivity.CPU, ProfilerActivity.NPU])

@@ -77,3 +77,7 @@ class Platform(ABC):
     @abstractmethod
     def take_peak_memory(self) -> int:
         """The most bytes in use since the last call."""
+
+    def profiler(self) -> Any:
+        """Has `start`, `stop` and `export_chrome_trace`, and records the host and the device."""
+        return torch.profiler.profile()
