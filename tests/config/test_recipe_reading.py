@@ -237,7 +237,7 @@ def test_evaluation_drops_the_trainers_layout_and_data(tmp_path):
     assert (config.data.validation_sets, config.reward.verifiers) == ({"test.jsonl": "test.jsonl"}, ("geo3k",))
 
 
-@pytest.mark.parametrize("arguments", [["--help"]])
+@pytest.mark.parametrize("arguments", [["--help"], ["plan", "recipe.yaml"]])
 def test_quick_commands_import_nothing_heavy(arguments):
     ended = subprocess.run([sys.executable, "-Ximporttime", "-m", "mm_rl", *arguments], capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
