@@ -10,7 +10,7 @@ import torch
 
 from mm_rl.errors import InputError
 from mm_rl.platform.base import Platform
-from mm_rl.platform.patches import megatron_on_cpu, vllm_on_cpu
+from mm_rl.platform.patches import gloo_threads, megatron_on_cpu, vllm_on_cpu
 
 _HEAD_SIZES = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 
@@ -33,6 +33,7 @@ class CpuPlatform(Platform):
 
     def prepare_device(self) -> None:
         megatron_on_cpu.apply()
+        gloo_threads.one_gloo_loop()
 
     def engine_arguments(self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int) -> dict[str, Any]:
         vllm_on_cpu.keep_linear_weights()

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -71,4 +72,17 @@ def _empty(worker):
     for name in [name for name in vars(worker) if name in ("engine", "replica") or hasattr(type(worker), name)]:
         if not name.startswith("_"):
             delattr(worker, name)
+    _end_megatrons_groups()
     gc.collect()
+
+
+def _end_megatrons_groups():
+    """Megatron only forgets its process groups, and the threads of hundreds of them slow the whole machine."""
+    import torch.distributed as dist
+
+    if state := sys.modules.get("megatron.core.parallel_state"):
+        groups = state._global_process_group_list or []
+        state.destroy_model_parallel()
+        for group in groups:
+            if group in dist.distributed_c10d._world.pg_map:
+                dist.destroy_process_group(group)
