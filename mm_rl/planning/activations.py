@@ -92,7 +92,7 @@ class Layer:
 
 def tower_sizes(model: Architecture) -> tuple[int, int]:
     """Per image token: the tower's patches, and the values of its input."""
-    patches = getattr(model, "merge", 1) ** 2
+    patches = model.merge ** 2
     return patches, patches * 3 * model.patch**2 * getattr(model, "frames", 1)
 
 
@@ -100,7 +100,9 @@ def tower_forward(model: Architecture, image_tokens: float, width: int, tp: int)
     """Without gradients: the pixels in fp32, the embedded patches and one layer."""
     patches, pixels = tower_sizes(model)
     layer = Layer(model.tower, Tokens.plain(image_tokens * patches), width, tp)
-    return image_tokens * pixels * FP32 + layer.residual + max(layer.forward(), 2 * image_tokens * pixels * width)
+    # The images are joined, in bf16 after each is narrowed.
+    joining = image_tokens * pixels * width * (2 if width < FP32 else 1)
+    return image_tokens * pixels * FP32 + layer.residual + max(layer.forward(), joining)
 
 
 class StagePass:

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import os
 import shutil
 import subprocess
 import sys
@@ -102,7 +103,8 @@ def _installed() -> dict[str, importlib.metadata.Distribution]:
 def _installer() -> list[str]:
     if uv := shutil.which("uv", path=Path(sys.executable).parent) or shutil.which("uv"):
         # Without bytecode, every worker would compile the stack again at its start.
-        return [uv, "pip", "install", "--python", sys.executable, "--compile-bytecode"]
+        bytecode = [] if "UV_COMPILE_BYTECODE" in os.environ else ["--compile-bytecode"]
+        return [uv, "pip", "install", "--python", sys.executable, *bytecode]
     if _absent("pip"):
         raise InputError("This environment has neither pip nor uv. Run `python -m ensurepip`.")
     return [sys.executable, "-m", "pip", "install"]
