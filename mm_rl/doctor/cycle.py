@@ -1,5 +1,6 @@
 """A tiny Qwen2.5-VL that generates, sleeps, trains and is synced, by the calls that a real run makes."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import ray
 from transformers.utils import logging
 
 from mm_rl.cluster.worker_group import WorkerGroup
-from mm_rl.config.schema import Config
+from mm_rl.config.schema import Config, LayoutSettings
 from mm_rl.demo.counting import QUESTION, make_pictures, write_rows
 from mm_rl.demo.tiny_model import tiny_processor, tiny_qwen
 from mm_rl.errors import SelfCheckError
@@ -17,20 +18,26 @@ from mm_rl.planning.batches import plan_update
 from mm_rl.platform.detect import current_platform
 from mm_rl.rollout.messages import Draw, Sampled
 
-# The head sizes of the published models, since kernels are chosen by them.
-_TEXT = {
-    "hidden_size": 512,
-    "num_key_value_heads": 2,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
-}
-_VISION = {"hidden_size": 160}
+
+def _sizes(layout: LayoutSettings) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The least decoder and tower that fit the layout and have the published head sizes, by which kernels differ."""
+    shares = math.lcm(2, layout.tp, layout.engine_tp)
+    text = {
+        "num_hidden_layers": sum(layout.stage_layers or ()) or max(2, layout.pp),
+        "num_attention_heads": 2 * shares,
+        "num_key_value_heads": shares,
+        "hidden_size": 2 * shares * 128,
+        "intermediate_size": shares * 128,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
+    }
+    return text, {"num_heads": shares, "hidden_size": shares * 80, "intermediate_size": shares * 64}
 
 
 def write_inputs(config: Config) -> None:
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     folder, processor = Path(str(config.model.weights)), tiny_processor([QUESTION])
-    tiny_qwen(processor.tokenizer, seed=0, text=_TEXT, vision=_VISION).save_pretrained(folder)
+    tiny_qwen(processor.tokenizer, 0, *_sizes(config.layout)).save_pretrained(folder)
     processor.save_pretrained(folder)
     write_rows(Path(config.data.files[0].path), make_pictures(config.groups_per_iteration, seed=0))
 

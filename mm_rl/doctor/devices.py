@@ -11,7 +11,7 @@ from mm_rl.cluster.ray_cluster import ray_cluster
 from mm_rl.cluster.worker_group import WorkerGroup
 from mm_rl.config.files import read_mapping
 from mm_rl.config.loading import build_config
-from mm_rl.config.schema import Config, LayoutSettings, RunSettings
+from mm_rl.config.schema import BatchSettings, Config, LayoutSettings, RunSettings
 from mm_rl.doctor import probes
 from mm_rl.doctor.cycle import Cycle, write_inputs
 from mm_rl.doctor.findings import Finding
@@ -25,7 +25,12 @@ from mm_rl.trainer.preflight import check_inputs
 def doctor_recipe(folder: Path, ranks: int, overrides: Sequence[str] = ()) -> Config:
     """Writes the model and the data that it names into `folder`."""
     recipe = read_mapping(str(Path(__file__).with_name("recipe.yaml")), "recipe")
-    changes = {RunSettings.key_of("folder"): str(folder), LayoutSettings.key_of("ranks"): ranks}
+    changes = {
+        RunSettings.key_of("folder"): str(folder),
+        LayoutSettings.key_of("ranks"): ranks,
+        # A prompt for every engine.
+        BatchSettings.key_of("prompts_per_round"): max(ranks, 4),
+    }
     config = build_config(recipe, overrides, changes=changes)
     if (config.model.weights, [file.path for file in config.data.files]) != (
         f"{folder}/model",
@@ -37,6 +42,9 @@ def doctor_recipe(folder: Path, ranks: int, overrides: Sequence[str] = ()) -> Co
 
 
 def check_devices(overrides: Sequence[str]) -> Iterator[Finding]:
+    # This node alone, also from a shell that is set up for a cluster.
+    for name in ("NNODES", "NODE_RANK", "RAY_ADDRESS"):
+        os.environ.pop(name, None)
     platform, ranks = current_platform(), 2
     if isinstance(platform, Accelerator):
         ranks = platform.device_count()

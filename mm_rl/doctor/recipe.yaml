@@ -1,7 +1,6 @@
-# The doctor's cycle. It writes the model and the data into a temporary folder, and sets the number of ranks.
+# The doctor's cycle. The command sets the folder, the ranks and the batch size.
 megatron_training:
   data_path: ${actor_config.save}/pictures.parquet
-  global_batch_size: 4
   use_fused_rmsnorm: true
   use_fused_swiglu: true
   use_fused_rotary_pos_emb: true

@@ -9,6 +9,7 @@ from mm_rl.doctor.devices import doctor_recipe
 from mm_rl.doctor.packages import check_packages
 from mm_rl.doctor.shell import check_device_mask, check_variables
 from mm_rl.errors import InputError
+from mm_rl.trainer.preflight import check_inputs
 
 LIGHT = dict.fromkeys("datasets pyarrow pillow safetensors math-verify tensorboard jinja2 psutil".split(), "1")  # noqa: SIM905
 CUDA = LIGHT | {"torch": "2.11.0", "torchvision": "0.26.0", "vllm": "0.23.0"}
@@ -85,6 +86,14 @@ def test_the_doctor_writes_over_no_model_or_data(tmp_path, key):
     with pytest.raises(InputError, match="brings its own"):
         doctor_recipe(tmp_path / "own", 1, [f"{key}={tmp_path / 'theirs'}"])
     assert not list(tmp_path.iterdir())
+
+
+def test_the_tiny_model_fits_the_users_layout(tmp_path):
+    layout = ["actor_config.tensor_model_parallel_size=4", "actor_config.pipeline_model_parallel_size=3"]
+    config = doctor_recipe(tmp_path, 12, [*layout, "generate_config.infer_tensor_parallel_size=2"])
+    model = check_inputs(config, print).assets.architecture
+    assert (model.decoder.head_dim, model.tower.head_dim) == (128, 80)
+    assert config.groups_per_iteration >= config.layout.replicas
 
 
 @pytest.mark.slow

@@ -1,0 +1,193 @@
+"""Each patch to a dependency: the fault without it, and its absence with it."""
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import inspect
+import sys
+import types
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+from support.material import recipe
+
+from mm_rl.errors import InputError
+from mm_rl.platform.detect import platform_name
+from mm_rl.platform.patches import mindspeed, vllm_on_ascend
+
+on_cpu = pytest.mark.skipif(platform_name() != "cpu", reason="a patch for the CPU")
+
+
+def unpatched(module):
+    """A second copy of a module, from its source."""
+    spec = importlib.util.spec_from_file_location(module.__name__, module.__file__)
+    spec.loader.exec_module(copy := importlib.util.module_from_spec(spec))
+    return copy
+
+
+def works(function, *arguments):
+    with contextlib.suppress(RuntimeError, AssertionError):
+        function(*arguments)
+        return True
+    return False
+
+
+@pytest.fixture
+def in_worker(workers, qwen):
+    group = workers.of(recipe(load=qwen(), num_npus=2))
+    return lambda function: group.run_on([0], lambda _: function())[0]
+
+
+@on_cpu
+def test_megatron_on_cpu_allocates_on_the_cpu_and_leaves_torch_alone(in_worker):
+    def make_masks():
+        from megatron.core.transformer import utils
+
+        made = [works(module.get_default_causal_mask, 3) for module in (unpatched(utils), utils)]
+        return made, works(torch.cuda.current_device), torch.ones(1).type()
+
+    assert in_worker(make_masks) == ([False, True], False, "torch.FloatTensor")
+
+
+@on_cpu
+def test_megatron_on_cpu_passes_the_checks_of_tensor_types(in_worker):
+    def clip():
+        from megatron.core.optimizer import clip_grads
+
+        weight, patched = torch.ones(1), clip_grads.clip_grad_by_total_norm_fp32
+        weight.grad = torch.tensor([4.0])
+        return [works(function, [weight], 1.0, 4.0) for function in (patched.__wrapped__, patched)], float(weight.grad)
+
+    assert in_worker(clip) == ([False, True], pytest.approx(1))
+
+
+@on_cpu
+def test_megatron_on_cpu_really_restores_the_generator(in_worker):
+    def repeats():
+        from megatron.core.tensor_parallel import random
+
+        found = []
+        for module in (unpatched(random), random):
+            state, first = torch.get_rng_state(), torch.rand(3)
+            # The queue is never worked off, and is emptied here only to leave the worker as it was.
+            with mock.patch.object(torch.cuda, "_queued_calls", []):
+                module._set_cuda_rng_state(state)
+            found.append(torch.equal(torch.rand(3), first))
+        return found
+
+    assert in_worker(repeats) == [False, True]
+
+
+@on_cpu
+def test_megatron_on_cpu_compiles_nothing(in_worker):
+    def compiles():
+        from megatron.core import jit
+
+        return [module.jit_fuser is torch.compile for module in (unpatched(jit), jit)]
+
+    assert in_worker(compiles) == [True, False]
+
+
+@on_cpu
+def test_keep_linear_weights(in_worker):
+    def entries_left():
+        from vllm.model_executor.layers import utils
+
+        from mm_rl.platform.patches.vllm_on_cpu import keep_linear_weights
+
+        keep_linear_weights()
+        patched, layers = utils.dispatch_cpu_unquantized_gemm, [torch.nn.Linear(32, 32) for _ in range(2)]
+        for repack, layer in zip((inspect.getclosurevars(patched).nonlocals["repack"], patched), layers, strict=True):
+            repack(layer.requires_grad_(False), remove_weight=True)
+        return [layer.weight.numel() for layer in layers]
+
+    without, kept = in_worker(entries_left)
+    if without:
+        pytest.skip("vLLM does not repack weights on this processor")
+    assert kept == 32 * 32
+
+
+def test_no_dashboard_process(workers):
+    from ray._private import node
+
+    workers.start_ray()
+    for module, starts in ((unpatched(node), True), (node, False)):
+        with mock.patch("ray._private.services.start_api_server", return_value=(None, None)) as start:
+            module.Node.start_api_server(
+                mock.MagicMock(**{"get_log_file_names.return_value": ("", "")}),
+                include_dashboard=False,
+                raise_on_failure=False,
+            )
+        assert start.called == starts
+    commands = [child.as_dict(["cmdline"])["cmdline"] or [] for child in psutil.Process().children()]
+    assert any("gcs_server" in word for command in commands for word in command[:1])
+    assert not any(word.endswith("dashboard.py") for command in commands for word in command)
+
+
+def test_honour_logprobs_mode(in_worker):
+    def reported():
+        from vllm.v1.sample.logits_processor import LogitsProcessors
+        from vllm.v1.sample.sampler import Sampler
+
+        # Built without a mode and sampling natively, as vllm-ascend's subclass does.
+        runner = types.SimpleNamespace(sampler=Sampler(), model_config=mock.Mock(logprobs_mode="processed_logprobs"))
+        runner.sampler.topk_topp_sampler.forward = runner.sampler.topk_topp_sampler.forward_native
+        unused = "top_k top_p allowed_token_ids_mask bad_words_token_ids logprob_token_ids thinking_budget_state_holder"
+        request = mock.Mock(all_greedy=False, all_random=True, no_penalties=True, **dict.fromkeys(unused.split()))
+        request.configure_mock(temperature=torch.tensor([0.5]), max_num_logprobs=-1, generators={})
+        request.logitsprocs = LogitsProcessors()
+        without = runner.sampler(torch.tensor([[1.0, 2.0]]), request).logprobs_tensors.logprobs
+        vllm_on_ascend.honour_logprobs_mode(runner)
+        return torch.cat([without, runner.sampler(torch.tensor([[1.0, 2.0]]), request).logprobs_tensors.logprobs])
+
+    torch.testing.assert_close(in_worker(reported), torch.tensor([[1.0, 2.0], [2.0, 4.0]]).log_softmax(1))
+
+
+def test_keep_events(monkeypatch):
+    event = torch.cuda.Event
+    with vllm_on_ascend.keep_events():
+        monkeypatch.setattr(torch.cuda, "Event", object)
+    assert torch.cuda.Event is event
+
+
+def test_real_compile(monkeypatch):
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", switched_off := lambda function: function)
+    with mindspeed.real_compile():
+        assert torch.compile is real
+    assert torch.compile is switched_off
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_no_fake_flash_attn(installed):
+    package = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("flash_attn", None))
+    with mock.patch.dict(sys.modules, {"flash_attn": package if installed else None}):
+        with mindspeed.no_fake_flash_attn():
+            sys.modules["flash_attn"] = sys.modules["flash_attn.flash_attn_interface"] = package
+        assert ("flash_attn" in sys.modules) == ("flash_attn.flash_attn_interface" in sys.modules) == installed
+
+
+def test_mindspeed_activation_hides_the_arguments_and_must_come_first(tmp_path, monkeypatch):
+    (tmp_path / "mindspeed").mkdir()
+    (tmp_path / "mindspeed/__init__.py").touch()
+    (tmp_path / "mindspeed/megatron_adaptor.py").write_text(
+        "import argparse\nargparse.ArgumentParser().parse_known_args()\ngiven = {}\nrepatch = given.update\n"
+    )
+    activate = mindspeed.mindspeed_activation.__wrapped__
+    monkeypatch.setattr(sys, "argv", ["worker.py", "-h"])
+    with mock.patch.dict(sys.modules, {"mindspeed": None}):
+        sys.modules.pop("megatron.core", None)
+        with pytest.raises(InputError, match="MindSpeed"):
+            activate()
+        del sys.modules["mindspeed"]
+        monkeypatch.syspath_prepend(tmp_path)
+        with pytest.raises(SystemExit):
+            importlib.import_module("mindspeed.megatron_adaptor")
+        activate()
+        assert sys.modules["mindspeed.megatron_adaptor"].given == {"use_flash_attn": True}
+        assert sys.argv == ["worker.py", "-h"]
+        sys.modules["megatron.core"] = None
+        with pytest.raises(RuntimeError, match="imported before"):
+            activate()
