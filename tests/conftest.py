@@ -43,18 +43,23 @@ def workers(tmp_path_factory):
 
 @pytest.fixture
 def on_shared_workers(workers, monkeypatch):
-    """After on_shared_workers(), runs and evaluations borrow the shared workers. `sabotage` runs in each first."""
+    """After on_shared_workers(), runs and evaluations borrow the shared workers. Each runs `sabotage` once built."""
+
+    from mm_rl.trainer.team import Team
+
+    build_engine = Team.build_engine
 
     def lend(sabotage=None):
-        def borrow(config, *_):
-            group = workers.of(config)
+        def build_and_sabotage(team):
+            build_engine(team)
             if sabotage:
-                group.run_on(range(config.layout.ranks), sabotage)
-            return contextlib.nullcontext(group)
+                team.workers.run_on(range(len(team.workers.handles)), sabotage)
 
         workers.start_ray()
+        monkeypatch.setattr(Team, "build_engine", build_and_sabotage)
         for module in ("run", "evaluation"):
-            monkeypatch.setattr(f"mm_rl.trainer.{module}.WorkerGroup", borrow)
+            target = f"mm_rl.trainer.{module}.WorkerGroup"
+            monkeypatch.setattr(target, lambda config, *_: contextlib.nullcontext(workers.of(config)))
 
     return lend
 

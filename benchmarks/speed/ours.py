@@ -1,5 +1,8 @@
 """One run of mm_rl, through `mm_rl.train`. A step is the whole loop, logging included."""
 
+import contextlib
+import itertools
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +15,7 @@ import mm_rl
 from mm_rl.algorithms.advantages import group_advantages
 from mm_rl.config.loading import build_config
 from mm_rl.config.schema import Config
+from mm_rl.reporting.history import read_metrics
 from mm_rl.trainer.journal import Journal
 from mm_rl.trainer.team import Team
 from speed.record import Record, describe_work
@@ -49,6 +53,11 @@ def recipe(workload: Workload, model: Path, rows: Path, steps: int, folder: Path
     return build_config(sections, overrides)
 
 
+def metrics_of_a_run(config: Config) -> list[dict[str, float]]:
+    with contextlib.redirect_stdout(sys.stderr):
+        return read_metrics(mm_rl.train(config).folder)
+
+
 def _facts(worker: Any) -> dict[str, Any]:
     trained = [weight for weight in worker.actor.model.parameters() if weight.requires_grad]
     count = sum(weight.numel() for weight in trained)
@@ -82,7 +91,7 @@ def run(config: Config, started: float) -> Record:
     finally:
         Team.build_engine, Team.update, Journal.record = build_engine, update, log
     record.startup_seconds = stamps[0] - started
-    record.step_seconds = [after - before for before, after in zip(stamps, stamps[1:], strict=False)]
+    record.step_seconds = [after - before for before, after in itertools.pairwise(stamps)]
     record.peak_bytes = int(max(line[f"memory/{phase}"] for line in record.metrics for phase in ("rollout", "update")))
     updates = int(record.metrics[-1]["train/optimizer_steps"])
     record.work = describe_work(

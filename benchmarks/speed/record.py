@@ -2,9 +2,13 @@
 
 import hashlib
 import json
+import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import TypeVar
+
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -48,4 +52,20 @@ def describe_work(
         "threads": threads,
         "dtype": dtype,
         "trained_parameters": trained_parameters,
+    }
+
+
+def warm(per_step: list[Item]) -> list[Item]:
+    """The first step fills caches and allocators."""
+    return per_step[1:]
+
+
+def step_summary(records: Sequence[Record]) -> dict[str, float]:
+    seconds = [step for record in records for step in warm(record.step_seconds)]
+    return {
+        "median_seconds": statistics.median(seconds),
+        "min_seconds": min(seconds),
+        "max_seconds": max(seconds),
+        "startup_seconds": statistics.median(record.startup_seconds for record in records),
+        "peak_bytes": max(record.peak_bytes for record in records),
     }

@@ -23,7 +23,10 @@ class ProcessorPixels:
         return self._resample(pil_to_tensor(image), SizeDict(width=size[0], height=size[1]))
 
     def _resample(self, pixels: Tensor, size: SizeDict) -> Tensor:
-        return self._processor.resize(pixels[None], size, resample=self._processor.resample)[0].contiguous()
+        processor = self._processor
+        if processor.backend == "pil":
+            return torch.tensor(processor.resize(pixels.numpy(), size, resample=processor.resample)).contiguous()
+        return processor.resize(pixels[None], size, resample=processor.resample)[0].contiguous()
 
     def _normalize(self, pixels: Tensor) -> Tensor:
         return (pixels - self._mean.to(pixels.device)) / self._std.to(pixels.device)

@@ -39,6 +39,7 @@ class Collection:
 class Collector:
     def __init__(self, config: Config, sampler: Sampler, rows: int, skips: SkipLedger) -> None:
         self._config, self._sampler, self._rows, self._skips = config, sampler, rows, skips
+        self._by_rounds = config.filter.enabled and not config.filter.streaming
         rounds = config.filter.max_rounds if config.filter.enabled else 0
         self._draw_limit = rounds * config.batch.prompts_per_round if rounds > 0 else math.inf
 
@@ -56,12 +57,14 @@ class Collector:
         while not self._is_complete(result):
             if interrupted():
                 return None
-            cutoff = self._drop_surplus(window, result)
+            cutoff = None if self._by_rounds else self._drop_surplus(window, result)
             count = min(self._wanted(window, result, progress.keep_rate), self._draw_limit - admitted)
             admit = [self.draw(progress, admitted + offset) for offset in range(int(count))]
             admitted += len(admit)
             window |= dict.fromkeys(admit)
             window |= {draw: outcome for draw, outcome in sampling.advance(admit, cutoff) if draw in window}
+            if self._by_rounds and any(outcome is None for outcome in window.values()):
+                continue
             for draw, outcome in list(window.items()):
                 if outcome is None or self._is_complete(result):
                     break
@@ -98,7 +101,7 @@ class Collector:
         missing = config.groups_per_iteration - len(result.kept) - len(self._sure_to_keep(window))
         if missing <= 0:
             return 0
-        if config.filter.enabled and not config.filter.streaming:
+        if self._by_rounds:
             return 0 if window else config.batch.prompts_per_round
         rate = max(result.keep_rate(prior_rate), 1e-3)
         # Half a standard deviation more than the expected need: falling short costs a whole further tail.

@@ -119,7 +119,8 @@ class Actor:
                     metrics |= objective.check_gap(config)
                     objective.weights_unchanged = False
                 metrics["actor/lr"] = self.optimizer.lr
-                norms.append(self.optimizer.step())
+                with timed(metrics, "optimizer"):
+                    norms.append(self.optimizer.step())
         self._features.forget()
         self.weight_version += 1
         finite = [norm for norm in norms if math.isfinite(norm)]

@@ -99,14 +99,14 @@ def test_a_corrupt_image_is_skipped_up_to_the_stated_share(train, mixed_rows, tm
     rows.with_name("0.png").write_bytes(b"not a picture")
     with pytest.raises(InputError, match=r"(?s)0\.png.*max_bad_row_share"):
         train(data_path=rows)
-    run = train(data_path=rows, max_bad_row_share=0.2).folder
+    run = train(data_path=rows, max_bad_row_share=0.2, n_samples_per_prompt=8).folder
     assert column(run, "data/bad_rows")[-1] == 1
     assert column(run, "filter/kept") == [4, 4]
     assert capfd.readouterr().err.count("Skipping a row") == 1
 
 
 def poison_one_rank_in_the_first_iteration(worker):
-    update = worker.update
+    update = worker.actor.update
 
     def poisoned(*arguments):
         if worker._seat.rank != 1 or worker.actor.weight_version:
@@ -116,7 +116,7 @@ def poison_one_rank_in_the_first_iteration(worker):
         hook.remove()
         return metrics
 
-    worker.update = poisoned
+    worker.actor.update = poisoned
 
 
 @pytest.mark.parametrize("pp", [1, 2])
@@ -135,5 +135,25 @@ def test_eval_agrees_with_the_validation_of_each_checkpoint(train, mixed_rows):
         output = CliRunner().invoke(app, ["eval", str(weights), "-k", "8", "--json"], catch_exceptions=False).stdout
         scores = json.loads(output)
         assert (scores["questions"], scores["accuracy"]["value"]) == (6, pytest.approx(accuracy))
-        assert scores["avg@8"]["low"] < 0.25 < scores["avg@8"]["high"]
+        assert 0 < scores["avg@8"]["low"] < scores["avg@8"]["value"] < scores["avg@8"]["high"] < 0.6
         assert scores["avg@8"]["value"] < scores["pass@8"]["value"]
+
+
+def test_the_profiler_and_the_peak_rate(train):
+    run = train(profile_iterations=[2], device_tflops=0.5, max_tokens=3).folder
+    (trace,) = run.glob("profiles/*/*")
+    assert trace == run / "profiles/iteration_2/rank_0.json"
+    assert any("backward" in event.get("name", "").lower() for event in json.loads(trace.read_text())["traceEvents"])
+    line = metrics_of(run)[0]
+    assert line["perf/mfu"] == pytest.approx(line["perf/flops"] / line["timing/all"] / 0.5e12)
+
+
+def test_sampling_keys_act(train, tmp_path):
+    def responses(name, **keys):
+        run = train(**keys, save=tmp_path / name, train_iters=1, filter_groups_enable=False).folder
+        return [[(sample["response"], sample["length"]) for sample in group["samples"]] for group in logged(run)]
+
+    greedy = responses("k", top_k=1)
+    assert all(len(set(group)) == 1 for group in greedy)
+    assert responses("p", top_p=1e-6) == responses("m", min_p=1.0) == greedy
+    assert {length for group in responses("long", ignore_eos=True, max_tokens=60) for _, length in group} == {60}

@@ -136,14 +136,15 @@ def test_the_last_ones_and_the_best_are_kept(train, mixed_rows, monkeypatch):
 
 
 def fill_the_disk_at_iteration_2(worker):
-    save = worker.save
+    save = worker.actor.save
 
     def save_and_fail(folder):
         slices = save(folder)
-        full = "iter_0000002" in folder.name and worker._seat.rank == 1
-        return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) if full else slices
+        if "iter_0000002" in folder.name and worker._seat.rank == 1:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return slices
 
-    worker.save = save_and_fail
+    worker.actor.save = save_and_fail
 
 
 def test_a_full_disk_costs_no_checkpoint_and_no_iteration(train, tmp_path, monkeypatch, capfd):

@@ -1,0 +1,79 @@
+"""Dynamic sampling over recorded samples: what is picked depends on the draw order alone."""
+
+import random
+
+import pytest
+from support.material import recipe
+
+from mm_rl.checkpoint.run_format import Progress
+from mm_rl.data.sampler import Sampler
+from mm_rl.data.skips import SkipLedger
+from mm_rl.rewards.grade import Grade
+from mm_rl.trainer.collection import Collector
+from mm_rl.trainer.sampling import Graded
+
+ROWS = 50
+
+
+class Recording:
+    """Stands for the engine: each draw has its scores and its duration in ticks."""
+
+    def __init__(self, seed, timing_seed):
+        self._seed, self._timing, self._running = seed, random.Random(timing_seed), {}
+        self.aborted = 0
+
+    def scores(self, number):
+        chance = random.Random(f"{self._seed} {number}")
+        return [0.0, 0.3 + chance.random() * 0.7] if chance.random() < 0.5 else [chance.choice((0.0, 1.0))] * 2
+
+    def advance(self, admit, abort_from):
+        if abort_from is not None:
+            self.aborted += sum(draw.number >= abort_from for draw in self._running)
+            self._running = {draw: left for draw, left in self._running.items() if draw.number < abort_from}
+        self._running |= {draw: int(self._timing.paretovariate(1.2)) % 40 + 1 for draw in admit}
+        done = [draw for draw, left in self._running.items() if left == 1]
+        self._running = {draw: left - 1 for draw, left in self._running.items() if left > 1}
+        grades = {draw: [Grade(s, s == 1, {"acc_for_dapo": s}) for s in self.scores(draw.number)] for draw in done}
+        # The rewards always differ, as a length penalty makes them; the filter must not look at them.
+        return [(draw, Graded(draw, grades[draw], rewards=[0.0, -0.5])) for draw in done]
+
+
+def iterations(recording, count=4, **keys):
+    config = recipe(load="unused", **{"global_batch_size": 8} | keys)
+    collector = Collector(config, Sampler([ROWS], None, True, 0), ROWS, SkipLedger(ROWS, config.data, print))
+    progress, batches = Progress(), []
+    for _ in range(count):
+        batches.append(batch := collector.collect(recording, progress, lambda: False))
+        recording.advance((), abort_from=0)
+        progress.draws = progress.data_position = progress.draws + batch.drawn
+        progress.keep_rate = batch.keep_rate(progress.keep_rate)
+    return batches
+
+
+def numbers(batches):
+    return [group.sampled.number for batch in batches for group in batch.kept]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_streaming_and_rounds_pick_the_first_mixed_groups(seed):
+    mixed = [number for number in range(200) if len(set(Recording(seed, 0).scores(number))) > 1]
+    for timing, streaming in enumerate((True, True, False)):
+        assert numbers(iterations(Recording(seed, timing), filter_groups_streaming=streaming)) == mixed[:32]
+
+
+def test_only_streaming_aborts_and_neither_loses_a_prompt():
+    for streaming in (True, False):
+        batches = iterations(recording := Recording(0, 0), count=10, filter_groups_streaming=streaming)
+        assert (recording.aborted > 0) == streaming
+        assert sum(batch.surplus for batch in batches) > 0
+        rows = [group.sampled.row for batch in batches for group, _ in batch.judged]
+        assert sorted(rows[:ROWS]) == sorted(rows[ROWS : 2 * ROWS]) == list(range(ROWS))
+
+
+def test_the_filters_keys():
+    recording = Recording(0, 0)
+    wide = [number for number in range(200) if max(recording.scores(number)) - min(recording.scores(number)) > 0.6]
+    assert numbers(iterations(recording, filter_groups_min_spread=0.6, filter_groups_train_batch_size=3)) == wide[:12]
+    assert numbers(iterations(recording, filter_groups_enable=False)) == list(range(32))
+    (batch,) = iterations(recording, count=1, filter_groups_max_batches=1)
+    assert (batch.drawn, len(batch.kept) < 8) == (8, True)
