@@ -4,11 +4,14 @@
 megatron_training:
   data_path: data/circles/train.parquet
   val_data_path: data/circles/val.parquet
+  # Many CPUs only emulate bf16.
+  bf16: false
   global_batch_size: 8
-  train_iters: 30
-  eval_interval: 10
-  save_interval: 10
+  train_iters: 12
+  eval_interval: 4
+  save_interval: 12
   keep_last_checkpoints: 1
+  keep_best_checkpoint: false
   seed: 1234
 
 actor_config:

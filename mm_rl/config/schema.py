@@ -55,6 +55,10 @@ class ModelSettings(Settings):
     fresh_random_streams: bool = key(ACTOR + "no_load_rng", False, "Take no sampling streams from `load`")
     trust_remote_code: bool = key(GENERATE + "trust_remote_code", False, "Run a tokenizer's or processor's own code")
 
+    @property
+    def freezes_image_encoder(self) -> bool:
+        return self.freeze_tower and self.freeze_projector
+
 
 class DataFile(Settings):
     model_config = ConfigDict(extra="forbid")
@@ -277,6 +281,9 @@ class EngineSettings(Settings):
     memory_share: float = key(GENERATE + "gpu_memory_utilization", 0.8, "Share of the device's memory", gt=0, le=1)
     eager: bool = key(GENERATE + "enforce_eager", True, "No compilation or graph capture")
     sync_bucket_mib: PositiveFloat = key(GENERATE + "sync_bucket_mib", 256.0, "Weights in transit at once, in MiB")
+    feature_cache_mib: float = key(
+        GENERATE + "feature_cache_mib", 1024.0, "Host memory per rank for a frozen tower's and projector's output", ge=0
+    )
     offload_optimizer: bool = key(GENERATE + "offload_train_optimizer", True, "Park optimizer state during rollout")
     offload_gradients: bool = key(GENERATE + "offload_train_grad", True, "Free the gradients during rollout")
     offload_parameters: bool = key(GENERATE + "offload_train_param", True, "Park the parameters during rollout")

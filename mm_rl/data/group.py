@@ -1,8 +1,12 @@
 """The unit that travels from sampler to loss: a prompt, its images and its responses."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Group:
     prompt: Prompt
     responses: tuple[Response, ...]
     weight_version: int
+    image_features: "Tensor | None" = None
+    """[image tokens, hidden] from the engine, where the trainer would compute the same."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Finding a model's files other than its weights: config, tokenizer and processor."""
 
 import re
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +27,10 @@ def find_folder(name: str, what: str, *, weights: bool) -> Path:
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.exists():
         raise InputError(f"{what}: {name} is not a folder. Correct the path.")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    if not sys.stderr.isatty():
+        disable_progress_bars()
 
     try:
         return Path(snapshot_download(name, allow_patterns=[*ASSET_PATTERNS, *(["*.safetensors"] if weights else [])]))

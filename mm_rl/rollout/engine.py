@@ -19,6 +19,7 @@ from mm_rl.data.prompts import PromptEncoder
 from mm_rl.errors import SelfCheckError
 from mm_rl.models.assets import Assets
 from mm_rl.platform.base import Platform
+from mm_rl.platform.patches.vllm_image_features import KeptFeatures
 from mm_rl.platform.patches.vllm_logprobs import logprobs_before_truncation
 from mm_rl.rollout.weight_sync import load_and_verify
 
@@ -69,6 +70,8 @@ class Engine:
         self._vllm = LLMEngine.from_engine_args(arguments)
         self._runner = self._vllm.model_executor.driver_worker.worker.model_runner
         platform.adapt_engine(self._runner)
+        keeps = config.model.freezes_image_encoder and settings.feature_cache_mib
+        self._features = KeptFeatures(self._runner, settings.feature_cache_mib * 2**20) if keeps else None
         if config.sampling.truncates:
             logprobs_before_truncation(self._runner.sampler)
 
@@ -103,6 +106,13 @@ class Engine:
             for output in self._vllm.step()
             if output.finished
         ]
+
+    def image_features(self, prompt: Prompt) -> Tensor | None:
+        """Of a prompt that has run, if they are kept and in the trainer's precision."""
+        if self._features is None or not prompt.images or (self._dtype == torch.bfloat16) != self._config.model.bf16:
+            return None
+        kept = [features for image in prompt.images if (features := self._features.get(_hash(image))) is not None]
+        return torch.cat(kept) if len(kept) == len(prompt.images) else None
 
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]], version: int) -> None:
         self.weight_version = None
@@ -150,10 +160,14 @@ class Engine:
             inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
             fields = self._vllm.renderer.get_mm_processor()._get_mm_fields_config(inputs, {})
             items += MultiModalKwargsItems.from_hf_inputs(inputs, fields)["image"]
-            hashes.append(f"{image.shape}{hashlib.sha256(image.data).hexdigest()}")
+            hashes.append(_hash(image))
             is_feature = torch.from_numpy(prompt.token_ids[start : start + length] == self._model.image_token_id)
             places.append(PlaceholderRange(start, length, None if is_feature.all() else is_feature))
         return mm_input(token_ids, MultiModalKwargsItems({"image": items}), {"image": hashes}, {"image": places})
+
+
+def _hash(image: np.ndarray) -> str:
+    return f"{image.shape}{hashlib.sha256(image.data).hexdigest()}"
 
 
 def _response(sample: Any) -> Response:

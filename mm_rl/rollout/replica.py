@@ -85,7 +85,7 @@ class Replica:
     def _finish(self, number: int, responses: tuple[Response, ...]) -> Sampled:
         draw, row, prompt = self._running.pop(number)
         assert self._engine.weight_version is not None, "the engine ran before it had weights"
-        group = Group(number, prompt, responses, self._engine.weight_version)
+        group = Group(number, prompt, responses, self._engine.weight_version, self._engine.image_features(prompt))
         attempts = [
             Attempt(
                 response=self._encoder.decode(response.token_ids, special_tokens=False),

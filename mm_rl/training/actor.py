@@ -62,9 +62,7 @@ class Actor:
         self.model = self._build(weights)
         self.optimizer = Optimizer(self.model, config)
         self.weight_version = 0
-        self._features = ImageFeatures(
-            image_format, architecture.image_token_id, config.model.freeze_tower, platform.device
-        )
+        self._features = ImageFeatures(image_format, architecture.image_token_id, config.model, platform.device)
         self._passes = Passes(config, architecture, self._features, platform.device)
         # In fp32 the masters are views of the parameters, and leave with those.
         optimizer_tensors = (tensor for owned in self.optimizer.owned_state() for tensor in owned.tensors.values())

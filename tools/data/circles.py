@@ -28,7 +28,8 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("data/circles"), help="folder for the two files")
     folder = parser.parse_args().out
     folder.mkdir(parents=True, exist_ok=True)
-    for split, rows in (("train", 2000), ("val", 200)):
+    # Few training pictures, since a CPU takes seconds to encode one and the run keeps their features.
+    for split, rows in (("train", 96), ("val", 200)):
         chance = random.Random(split)
         counts = itertools.islice(itertools.cycle(COUNTS), rows)
         write_rows(folder / f"{split}.parquet", ((draw_circles(n, chance), n) for n in counts), QUESTION)

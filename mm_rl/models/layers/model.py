@@ -137,12 +137,12 @@ class VisionLanguageModel(MegatronModule):
         image_features: Tensor | None,
         image_places: Tensor,
     ) -> Tensor:
-        """token_ids [T], position_ids [3, T], the tower's output -> [T, hidden], or the next stage's input."""
+        """token_ids [T], position_ids [3, T], the projector's output -> [T, hidden], or the next stage's input."""
         embedded = None
         if self.pre_process:
             embedded = self.text_decoder.embedding(token_ids[None], None)
             if image_features is not None:
-                embedded = embedded.index_copy(0, image_places, self.image_encoder.projector(image_features)[:, None])
+                embedded = embedded.index_copy(0, image_places, image_features[:, None])
             if self.config.sequence_parallel:
                 embedded = tensor_parallel.scatter_to_sequence_parallel_region(embedded)
         angles = self._angles(position_ids[:, None], self._mrope_section)

@@ -1,4 +1,4 @@
-"""Two patches to vLLM's CPU back end."""
+"""Patches to vLLM's CPU back end."""
 
 import functools
 from typing import Any
@@ -67,3 +67,12 @@ def sample_by_position(runner: Any) -> None:
 
     runner.sampler.topk_topp_sampler.forward = sample
     runner._bookkeeping_sync = keep_books_without_rewinding
+
+
+@functools.cache
+def no_eager_warm_up() -> None:
+    """The back end runs its largest batch at start-up to compile the model, even when nothing is compiled."""
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+    warm_up = CPUModelRunner.warming_up_model
+    CPUModelRunner.warming_up_model = lambda runner: None if runner.model_config.enforce_eager else warm_up(runner)

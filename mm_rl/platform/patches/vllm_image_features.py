@@ -1,0 +1,46 @@
+"""KeptFeatures: vLLM forgets an image's features at each weight sync, and does not hand them out.
+
+With tower and projector frozen they never change. Kept on the host, they serve later rollouts,
+validations and the trainer.
+"""
+
+import copy
+from collections import OrderedDict
+from typing import Any
+
+from torch import Tensor
+
+
+class KeptFeatures:
+    def __init__(self, runner: Any, limit_bytes: float) -> None:
+        self._runner, self._encode, self._room = runner, runner._execute_mm_encoder, limit_bytes
+        self._kept: OrderedDict[str, Tensor] = OrderedDict()
+        runner._execute_mm_encoder = self._encode_new
+
+    def get(self, image_hash: str) -> Tensor | None:
+        """[image tokens, hidden]"""
+        if image_hash in self._kept:
+            self._kept.move_to_end(image_hash)
+        return self._kept.get(image_hash)
+
+    def _encode_new(self, step: Any) -> list[Tensor]:
+        runner, outputs = self._runner, []
+        for request, numbers in step.scheduled_encoder_inputs.items():
+            for number in numbers:
+                image_hash = runner.requests[request].mm_features[number].identifier
+                if (features := self.get(image_hash)) is not None:
+                    runner.encoder_cache[image_hash] = features.to(runner.device)
+                else:
+                    # One at a time, so that the rounding does not depend on what happens to be kept.
+                    alone = copy.copy(step)
+                    alone.scheduled_encoder_inputs = {request: [number]}
+                    self._encode(alone)
+                    self._keep(image_hash, runner.encoder_cache[image_hash].cpu())
+                outputs.append(runner.encoder_cache[image_hash])
+        return outputs
+
+    def _keep(self, image_hash: str, features: Tensor) -> None:
+        self._kept[image_hash] = features
+        self._room -= features.nbytes
+        while self._room < 0:
+            self._room += self._kept.popitem(last=False)[1].nbytes
