@@ -72,6 +72,8 @@ def is_loopback(host: str) -> bool:
 
 def _prepare(host: str, private: bool) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Ray's default lets any other job on the machine starve the workers.
+    os.environ.setdefault("RAY_worker_niceness", "0")
     try:
         ensure_token_if_auth_enabled(create_token_if_missing=False)
     except AuthenticationError:
@@ -146,6 +148,8 @@ def ray_cluster() -> Iterator[None]:
                 raise InputError(
                     f"No Ray cluster answers at RAY_ADDRESS ({address}). Start it, or unset that."
                 ) from None
+            except Exception as error:  # Ray raises the bare Exception when its start times out.
+                raise RunError(f"Ray did not start: {str(error).splitlines()[0]} Is the machine overloaded?") from None
         _wait(
             lambda: sum(node["Alive"] for node in ray.nodes()) >= launch.nodes, f"Not all {launch.nodes} nodes joined"
         )

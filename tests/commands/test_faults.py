@@ -15,6 +15,8 @@ from support.material import COIN
 from support.runs import assert_same_run, column
 from support.workers import TESTS
 
+from mm_rl.platform.detect import current_platform
+
 RUN = {
     "num_npus": 2,
     "tensor_model_parallel_size": 2,
@@ -32,6 +34,9 @@ RUN = {
 def recipe_and_unbroken(train, workers, qwen, mixed_rows, tmp_path):
     def make(**keys):
         unbroken = train(**RUN | keys, save=tmp_path / "unbroken").folder
+        if current_platform().ray_resource:
+            # They hold the devices that the command needs.
+            workers.discard()
         paths = {"load": qwen(), "data_path": mixed_rows, "save": tmp_path / "run"}
         recipe = write_recipe(tmp_path / "recipe.yaml", **RUN | paths | keys)
         return recipe, unbroken
@@ -101,10 +106,10 @@ def test_twenty_kills_at_random_moments(recipe_and_unbroken):
     moments = ["iteration"] * 5 + ["save"] * 4 + ["start"]
     faults = [(victim, moment) for victim in ("worker", "driver") for moment in moments] + [("disk", None)] * 2
     chance.shuffle(faults)
-    recipe, unbroken = recipe_and_unbroken(train_iters=70)
+    recipe, unbroken = recipe_and_unbroken(train_iters=100)
     outputs = survive(faults, recipe, unbroken, chance)
     assert outputs.count("Restart") == 10
-    assert column(recipe.with_name("run"), "iteration") == list(range(1, 71))
+    assert column(recipe.with_name("run"), "iteration") == list(range(1, 101))
 
 
 def test_a_frozen_worker_is_named_and_restarts_are_bounded(qwen, mixed_rows, tmp_path):

@@ -11,6 +11,7 @@ import psutil
 import yaml
 
 from support.material import ROOT, settings
+from support.workers import skip_without_devices
 
 RUN_DAPO = ["bash", str(ROOT / "examples/rl/run_dapo.sh")]
 
@@ -22,6 +23,7 @@ def write_recipe(path, **values):
 
 class Command:
     def __init__(self, *arguments, cwd=None, **variables):
+        skip_without_devices(2)
         descriptor, name = tempfile.mkstemp(suffix=".log")
         self._log = Path(name)
         environment = os.environ | {name: str(value) for name, value in variables.items()}

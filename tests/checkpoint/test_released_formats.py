@@ -1,0 +1,36 @@
+"""Run folders as released versions wrote them. Never change one; a new format version adds a folder."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support.runs import column, exported
+
+import mm_rl
+from mm_rl.checkpoint.convert import hf_tensors
+from mm_rl.checkpoint.formats import open_weights
+from mm_rl.models.families import read_architecture
+
+RELEASED = Path(__file__).with_name("released")
+
+
+@pytest.mark.parametrize("version", [path.name for path in sorted(RELEASED.iterdir())])
+def test_it_opens_whole_and_resumes(version, on_shared_workers, tmp_path, monkeypatch):
+    on_shared_workers()
+    monkeypatch.chdir(home := shutil.copytree(RELEASED / version, tmp_path / version))
+    run, model = home / "run", read_architecture(home / "run/hf")
+    before = dict(hf_tensors(open_weights(run / "iter_0000001", model), model))
+    torch.testing.assert_close(before, exported(run), atol=0, rtol=0)
+    rewards = column(run, "reward/mean")
+
+    paths = {
+        "actor_config.load": run / "hf",
+        "actor_config.save": run,
+        "megatron_training.data_path": home / "rows.jsonl",
+    }
+    overrides = ["megatron_training.train_iters=2", *(f"{key}={path}" for key, path in paths.items())]
+    mm_rl.train(mm_rl.load_config(run / "config.yaml", overrides))
+    assert column(run, "reward/mean")[:1] == rewards
+    assert column(run, "train/optimizer_steps") == [1, 2]
+    assert not torch.equal(exported(run)["lm_head.weight"], before["lm_head.weight"])
