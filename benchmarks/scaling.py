@@ -6,13 +6,17 @@ import statistics
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
+import psutil
 import torch
 from speed import ours
 from speed.record import warm
 from speed.workloads import PROMPTS, WORKLOADS, write_model, write_rows
 
 from mm_rl.platform.cpu import CpuPlatform
+from mm_rl.trainer.journal import Journal
 from mm_rl.training.logprobs import Distribution, token_logprobs
 
 MIB = 2**20
@@ -29,14 +33,23 @@ def prompts(folder: Path) -> dict[str, float]:
     return {"ratio": seconds[10 * PROMPTS] / seconds[PROMPTS]} | {f"seconds_{n}": s for n, s in seconds.items()}
 
 
-def iterations(folder: Path) -> dict[str, float]:
-    """The worker's peak memory over 200 small iterations with images, each on new rows."""
+def iterations(folder: Path) -> dict[str, list[int]]:
+    """Memory over 200 small iterations on ever new images. The feature cache is small, so that it fills early."""
     workload = replace(WORKLOADS["vision"], response_tokens=4)
     write_rows(rows := folder / "rows.jsonl", workload, 410, folder / "model", None)
-    overrides = ["megatron_training.global_batch_size=2", "rl_config.max_pixels=12544", "rl_config.min_pixels=3136"]
-    lines = ours.metrics_of_a_run(ours.recipe(workload, folder / "model", rows, 200, folder / "long", overrides))
-    peaks = [max(line["memory/rollout"], line["memory/update"]) / MIB for line in lines]
-    return {f"mib_{start + 1}_to_{start + 40}": max(peaks[start : start + 40]) for start in range(0, 200, 40)}
+    overrides = ["megatron_training.global_batch_size=2", "generate_config.feature_cache_mib=1"]
+    overrides += ["rl_config.max_pixels=12544", "rl_config.min_pixels=3136", "rl_config.n_samples_per_prompt=4"]
+    driver, record = [], Journal.record
+
+    def note_and_record(journal: Journal, *arguments: Any) -> None:
+        driver.append(psutil.Process().memory_info().rss / MIB)
+        record(journal, *arguments)
+
+    with mock.patch.object(Journal, "record", note_and_record):
+        lines = ours.metrics_of_a_run(ours.recipe(workload, folder / "model", rows, 200, folder / "long", overrides))
+    worker = [max(line["memory/rollout"], line["memory/update"]) / MIB for line in lines]
+    both = {"worker_mib": worker, "driver_mib": driver}
+    return {name: [round(max(sizes[n : n + 40])) for n in range(0, 200, 40)] for name, sizes in both.items()}
 
 
 def logits(_: Path) -> dict[str, float]:

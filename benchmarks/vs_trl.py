@@ -34,7 +34,7 @@ def compare(name: str, model: Path, folder: Path, arguments: argparse.Namespace)
     flops = statistics.median(line["perf/flops"] for line in lines)
     rate = max(line["perf/flops"] / line["timing/all"] / line["perf/mfu"] for line in lines)
     phases = {key: statistics.median(line[key] for line in lines) for key in lines[0] if key.startswith("timing/")}
-    in_the_model = phases["timing/rollout"] + phases["timing/old_log_p"] + phases["timing/update"]
+    in_the_model = phases["timing/generate"] + phases["timing/old_log_p"] + phases["timing/update"]
     return {
         "speedup": min(seconds[TRL_VLLM], seconds[TRL_PLAIN]) / seconds[OURS],
         "peak_memory_ratio": sides[OURS]["peak_bytes"] / sides[TRL_VLLM]["peak_bytes"],

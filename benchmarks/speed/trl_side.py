@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import resource
 import time
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import transformers
 from datasets import Dataset, Image, List
 from trl import GRPOConfig, GRPOTrainer
 
+from mm_rl.platform.cpu import CpuPlatform
 from speed.record import Record, describe_work
 from speed.workloads import LEARNING_RATE, PROMPTS, SAMPLES, Workload, checksum_reward
 
@@ -27,13 +27,14 @@ def _dataset(rows: Path) -> Dataset:
 
 
 def _fit_vllm_to_the_cpu(workload: Workload, image_token: int, seen_prompts: list[list[int]]) -> None:
-    """The engine gets the settings that mm_rl gives it, and each image's placeholder once."""
+    """The engine gets mm_rl's arguments, though not its sampler and kernels, and each image's placeholder once."""
     from trl.generation import vllm_generation
     from vllm.model_executor.layers import utils
 
-    from mm_rl.platform.patches.vllm_on_cpu import keep_linear_weights
+    from mm_rl.platform.patches.vllm_on_cpu import keep_linear_weights, no_eager_warm_up
 
     keep_linear_weights()
+    no_eager_warm_up()
     length = workload.prompt_tokens + workload.response_tokens
     # 6 layers of keys and values, for 2 heads of 64 in fp32.
     cache_bytes = (PROMPTS * SAMPLES + 1) * (length + 128) * 6 * 2 * 2 * 64 * 4
@@ -71,12 +72,14 @@ def run(
     model = transformers.AutoModelForImageTextToText.from_pretrained(model_folder, dtype=torch.float32)
     model.model.visual.requires_grad_(workload.trains_tower)
     banned = [model.config.image_token_id, model.config.video_token_id, model.config.vision_start_token_id]
+    # TRL would end a response there, even with ignore_eos.
+    banned.append(processor.tokenizer.eos_token_id)
     prompts, lengths, advantages, stamps = [], [], [], []
     if with_vllm:
         _fit_vllm_to_the_cpu(workload, model.config.image_token_id, prompts)
         generation = {"ignore_eos": True, "logit_bias": dict.fromkeys(banned, -100.0), "detokenize": False}
     else:
-        generation = {"suppress_tokens": [*banned, processor.tokenizer.eos_token_id]}
+        generation = {"suppress_tokens": banned}
 
     class Trainer(GRPOTrainer):
         def _generate_and_score_completions(self, inputs: Any) -> Any:
@@ -90,9 +93,12 @@ def run(
 
     class Clock(transformers.TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
+            # As for mm_rl, the peak of start-up does not count.
+            CpuPlatform().take_peak_memory()
             stamps.append(time.time())
 
-        on_step_end = on_train_begin
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            stamps.append(time.time())
 
     def reward(completions: list[Any], **_: Any) -> list[float]:
         return [checksum_reward(completion[0]["content"]) for completion in completions]
@@ -128,7 +134,7 @@ def run(
     return Record(
         startup_seconds=stamps[0] - started,
         step_seconds=[after - before for before, after in itertools.pairwise(stamps)],
-        peak_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        peak_bytes=CpuPlatform().take_peak_memory(),
         work=describe_work(
             prompts=prompts,
             response_lengths=lengths,

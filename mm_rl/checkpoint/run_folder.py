@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mm_rl.checkpoint.companions import EXPORT_RECORD
+from mm_rl.checkpoint.companions import EXPORT_RECORD, copy_companions
 from mm_rl.checkpoint.convert import write_hf
 from mm_rl.checkpoint.disk import UNFINISHED, new_folder, remove_folder, write_json
 from mm_rl.checkpoint.run_format import FORMAT_VERSION, MANIFEST, check_version, read_manifest
@@ -19,8 +19,8 @@ from mm_rl.errors import InputError
 from mm_rl.models.assets import Assets
 from mm_rl.models.families import read_json
 
-RUN_RECORD = "run.json"
-_OWN_NAMES = ("iter_*", "hf", "metrics.jsonl", "config.yaml", "rollouts", "report.html")
+RUN_RECORD, ASSETS = "run.json", "assets"
+_OWN_NAMES = ("iter_*", "hf", ASSETS, "metrics.jsonl", "config.yaml", "rollouts", "report.html")
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
@@ -57,6 +57,11 @@ class RunFolder:
 
     def latest(self) -> Path | None:
         return next(reversed(checkpoints_in(self.path).values()), None)
+
+    def keep_assets(self, assets: Assets) -> None:
+        """A copy of config, tokenizer and processor, since their source may go: another run prunes its checkpoints."""
+        with new_folder(self.path / ASSETS) as draft:
+            copy_companions(assets, draft)
 
     def prune(self, keep_last: int, also: int | None) -> None:
         for iteration, path in list(checkpoints_in(self.path).items())[: -keep_last or 0]:

@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import os
 import secrets
+import signal
 import socket
 import time
 import warnings
@@ -23,6 +24,7 @@ from mm_rl.errors import InputError, RunError
 from mm_rl.platform.patches.ray_dashboard import no_dashboard_process
 
 _JOIN_SECONDS = 900
+_SAVE_SECONDS = 600
 _TOKEN_CURE = "Set RAY_AUTH_TOKEN to the same text on every node, such as the output of `openssl rand -hex 32`."
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
@@ -89,13 +91,24 @@ def _prepare(host: str, private: bool) -> None:
 
 
 @contextlib.contextmanager
+def _shielding_children() -> Iterator[None]:
+    """A scheduler sends SIGTERM to every process, and the workers must outlive it to save. They inherit this mask."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextlib.contextmanager
 def _own_node(launch: Launch) -> Iterator[Any]:
     head, address = launch.node_rank == 0, f"{launch.host}:{launch.port}"
     place = {"gcs_server_port": launch.port} if head else {"gcs_address": address}
     ip = launch.host if head else ray._private.services.get_node_ip_address(address)
     parameters = RayParams(node_ip_address=ip, include_dashboard=False, no_monitor=True, **place)
     try:
-        node = Node(parameters, head=head, shutdown_at_exit=True, spawn_reaper=True)
+        with _shielding_children():
+            node = Node(parameters, head=head, shutdown_at_exit=True, spawn_reaper=True)
     except AuthenticationError:
         raise InputError(f"Node 0 refuses this node's secret. {_TOKEN_CURE}") from None
     try:
@@ -118,8 +131,13 @@ def lend_this_node(launch: Launch) -> None:
     """What a node other than the first does: it joins the cluster, and leaves when the first one does."""
     _prepare(launch.host, private=False)
     _wait(launch.head_listens, f"Node 0 did not answer at {launch.host}:{launch.port}")
+    deadlines: list[float] = []
     with _own_node(launch) as node:
+        # Node 0 has most likely got it too, and needs this node's workers for its save.
+        signal.signal(signal.SIGTERM, lambda *_: deadlines.append(time.monotonic() + _SAVE_SECONDS))
         while launch.head_listens() and node.remaining_processes_alive():
+            if deadlines and time.monotonic() > deadlines[0]:
+                return
             time.sleep(1)
 
 
@@ -141,7 +159,8 @@ def ray_cluster() -> Iterator[None]:
             # Workers ask for no CPUs, and Ray would start an idle process for each.
             alone = {} if address else {"num_cpus": 0, "include_dashboard": False}
             try:
-                ray.init(address or "local", **alone, **_QUIET)
+                with _shielding_children():
+                    ray.init(address or "local", **alone, **_QUIET)
             except AuthenticationError:
                 raise InputError(f"The Ray cluster at {address} refuses this secret. {_TOKEN_CURE}") from None
             except ConnectionError:
@@ -150,7 +169,10 @@ def ray_cluster() -> Iterator[None]:
                 ) from None
             except Exception as error:  # Ray raises the bare Exception when its start times out.
                 raise RunError(f"Ray did not start: {str(error).splitlines()[0]} Is the machine overloaded?") from None
-        _wait(
-            lambda: sum(node["Alive"] for node in ray.nodes()) >= launch.nodes, f"Not all {launch.nodes} nodes joined"
-        )
+        wait_for_nodes()
         yield
+
+
+def wait_for_nodes() -> None:
+    wanted = Launch.from_environment().nodes
+    _wait(lambda: sum(node["Alive"] for node in ray.nodes()) >= wanted, f"Not all {wanted} nodes joined")

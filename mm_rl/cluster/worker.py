@@ -151,6 +151,9 @@ class Worker:
         self._offload("parameters")
         self.turns.enter("kv cache")
         self.engine.wake("kv_cache")
+        if self._platform.engine_sleeps:
+            # Dropped, since until now it counted the trainer and the sleeping engine together.
+            self._platform.take_peak_memory()
 
     def sync_weights(self) -> None:
         if self.actor is None:
@@ -164,22 +167,23 @@ class Worker:
         finished = self.replica.advance(admit, abort_from, steps)
         return finished if self._speaks else []
 
-    def end_rollout(self, next_rows: Sequence[int]) -> int:
-        """Returns the peak memory since the last update."""
+    def end_rollout(self, next_rows: Sequence[int]) -> Metrics:
         self.replica.advance((), abort_from=0, steps=0)
-        peak = self._platform.take_peak_memory()
+        seconds = self.replica.timings.pop("timing/generate", 0.0)
+        metrics = {"timing/generate": seconds, "memory/rollout": self._platform.take_peak_memory()}
         self.engine.sleep()
         self.turns.leave("engine weights", "kv cache")
         for part in self._offloaded if self.actor else ():
             self.turns.enter(part)
             self._trainer.restore(part)
         self.replica.load_ahead(next_rows)
-        return peak
+        return metrics
 
     def update(self, plan: RankPlan, groups: dict[int, ray.ObjectRef]) -> Metrics:
         self.turns.require(*_TRAINER_PARTS)
         metrics = self._trainer.update(plan, dict(zip(groups, ray.get(list(groups.values())), strict=True)))
-        return metrics | {"memory/update": self._platform.take_peak_memory()}
+        asleep = self.engine.sleeping_bytes if hasattr(self, "engine") else 0
+        return metrics | {"memory/update": self._platform.take_peak_memory() - asleep}
 
     def save(self, folder: Path) -> list[Slice] | OSError:
         """A failure is returned, not raised, so that the driver waits for all ranks before it cleans up."""

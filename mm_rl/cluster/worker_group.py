@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import ray
+from ray._private.state import available_resources_per_node
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -25,6 +26,20 @@ class WorkerLost(RunError):
     """A worker died or hangs. New ones may succeed."""
 
 
+def _place(nodes: list[str], resource: str | None, config: Config) -> list[str]:
+    """Each rank's node. Before a restart, Ray takes a moment to count the old workers' devices as free."""
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while True:
+        free = available_resources_per_node()
+        devices = [int(free.get(node, {}).get(resource, 0)) if resource else None for node in nodes]
+        try:
+            return [nodes[number] for number in place_ranks(devices, config.layout)]
+        except InputError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(0.5)
+
+
 class WorkerGroup:
     def __init__(self, config: Config, environment: dict[str, str], log_folder: Path) -> None:
         self._log_folder, self.handles = log_folder, []
@@ -36,8 +51,7 @@ class WorkerGroup:
             (node for node in ray.nodes() if node["Alive"]),
             key=lambda node: (node["NodeID"] != own_node, node["NodeManagerAddress"], node["NodeID"]),
         )
-        devices = [int(node["Resources"].get(resource, 0)) if resource else None for node in nodes]
-        self.node_of = [nodes[number]["NodeID"] for number in place_ranks(devices, config.layout)]
+        self.node_of = _place([node["NodeID"] for node in nodes], resource, config)
         claim = {"num_gpus": 1} if resource == "GPU" else {"resources": {resource: 1} if resource else {}}
         remote = ray.remote(
             num_cpus=0,
@@ -137,5 +151,9 @@ class WorkerGroup:
         }
         # The ranks that wait in a collective are the victims, unless all do.
         culprits = [rank for rank, (waits, _) in states.items() if not waits] or unfinished
+        # On an accelerator they wait at their next read from the device instead, so most share one place.
+        (usual, _), *others = Counter(states[rank][1] for rank in culprits).most_common()
+        if others and sum(count for _, count in others) < len(culprits) / 2:
+            culprits = [rank for rank in culprits if states[rank][1] != usual]
         named = "; ".join(f"rank {rank} hangs {states[rank][1]}" for rank in culprits)
         return WorkerLost(f"No result after {limit:g} s (rl_config.worker_timeout): {named}.")

@@ -322,6 +322,9 @@ class RunSettings(Settings):
     reproducible: bool = key(
         RL + "guarantee_order", True, "Act on grades by engine step; false: as soon as they arrive"
     )
+    grading_lag: PositiveInt = key(
+        RL + "grading_lag_steps", 24, "With `guarantee_order`, engine steps that pass before a grade is waited for"
+    )
     max_restarts: NonNegativeInt = key(RL + "max_restarts", 3, "Restarts after a dead or hung worker")
     worker_timeout: PositiveFloat = key(RL + "worker_timeout", 3600.0, "Seconds that one call to the workers may take")
     separate_disks: bool = key(MEGATRON + "no_shared_storage", False, "The nodes need not share the run folder")

@@ -1,5 +1,6 @@
 """The rows that a run skips, and the point at which they are too many."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -33,12 +34,23 @@ class SkipLedger:
     def __init__(self, total: int, settings: DataSettings, warn: Callable[[str], None]) -> None:
         self.rows: dict[str, set[int]] = {"bad": set(), "dropped": set()}
         self._total, self._settings, self._warn = total, settings, warn
+        self._inherited: dict[str, list[int]] = {}
+
+    def inherit(self, rows: dict[str, list[int]], load: Callable[[int], object]) -> None:
+        """Rows that a checkpoint lists. They may have been mended since, so they are tried again before they count."""
+        self.rows |= {kind: set(indices) for kind, indices in rows.items()}
+        self._inherited, self._load = dict(rows), load
 
     def record(self, index: int, skip: Skip) -> None:
         rows = self.rows[skip.kind]
         if index not in rows and len(rows) < _WARNINGS_PER_KIND:
             self._warn(f"Skipping a row: {skip.message}")
         rows.add(index)
+        if len(rows) > self._share(skip) * self._total:
+            for earlier in self._inherited.pop(skip.kind, ()):
+                with contextlib.suppress(RowError):
+                    self._load(earlier)
+                    rows.discard(earlier)
         if len(rows) > self._share(skip) * self._total:
             raise self._too_many(skip, self._total)
 

@@ -36,6 +36,8 @@ class Engine:
         self._images, self._dtype = encoder.image_format, getattr(torch, config.engine_dtype)
         self._stop_ids = assets.stop_token_ids(encoder.tokenizer.eos_token_id)
         self.weight_version: int | None = None
+        self.sleeping_bytes = 0
+        """What sleep gave back to the device, which torch goes on counting."""
         settings, decoder = config.engine, self._model.decoder
         length = settings.max_length or config.longest_sample
         token_bytes = 2 * decoder.layers * max(decoder.kv_heads // config.layout.engine_tp, 1) * decoder.head_dim
@@ -129,6 +131,7 @@ class Engine:
             cache = sum(tensor.size for tensor in self._runner.kv_cache_config.kv_cache_tensors)
             with self._platform.freeing(weights + cache, "The engine's sleep"):
                 self._vllm.sleep(level=1)
+            self.sleeping_bytes = weights + cache
 
     def wake(self, tag: str) -> None:
         """`tag` is "weights" or "kv_cache"."""

@@ -12,6 +12,7 @@ from mm_rl.data.prompts import PromptEncoder
 from mm_rl.data.row import Row
 from mm_rl.data.skips import Skip
 from mm_rl.errors import RowError
+from mm_rl.reporting.metrics import Metrics, timed
 from mm_rl.rewards.grade import Attempt
 from mm_rl.rollout.engine import Engine
 from mm_rl.rollout.messages import Draw, Sampled
@@ -32,6 +33,7 @@ class Replica:
         # Enough to keep the engine full. Later rows are decoded while it works.
         self._max_submitted = 2 * config.engine.max_sequences
         self._loader = ThreadPoolExecutor(max(config.data.loader_threads, 1), "loader")
+        self.timings = Metrics()
         self._ahead: dict[int, Future[_Loaded]] = {}
         self._waiting: deque[tuple[Draw, Future[_Loaded]]] = deque()
         self._running: dict[int, tuple[Draw, Row, Prompt]] = {}
@@ -52,7 +54,9 @@ class Replica:
             finished += self._submit_waiting()
             if not self._running:
                 break
-            finished += [self._finish(number, responses) for number, responses in self._engine.step()]
+            with timed(self.timings, "generate"):
+                done = self._engine.step()
+            finished += [self._finish(number, responses) for number, responses in done]
         return finished
 
     def _abort(self, first: int) -> None:

@@ -7,7 +7,7 @@ drawn beyond the last accepted group is surplus, and is drawn again in the next 
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mm_rl.algorithms.advantages import Verdict, judge_group
 from mm_rl.checkpoint.run_format import Progress
@@ -115,6 +115,9 @@ class Collector:
             result.unkept_streak["skipped"] += 1
         else:
             verdict = self._verdict(outcome)
+            if verdict != "kept":
+                # Lets its pixels leave Ray's store.
+                outcome = replace(outcome, sampled=replace(outcome.sampled, group=None))
             result.judged.append((outcome, verdict))
             result.unkept_streak[verdict] += 1
             if verdict == "kept":

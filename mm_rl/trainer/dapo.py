@@ -13,7 +13,7 @@ from mm_rl.reporting.metrics import Metrics, timed
 from mm_rl.trainer.collection import Collection, Collector
 from mm_rl.trainer.journal import Journal
 from mm_rl.trainer.preflight import Inputs
-from mm_rl.trainer.statistics import check_grading, collection_metrics, logged_groups, speed_metrics
+from mm_rl.trainer.statistics import GradingFailed, check_grading, collection_metrics, logged_groups, speed_metrics
 from mm_rl.trainer.team import Team
 from mm_rl.trainer.validation import grade_held_out, validation_metrics
 
@@ -31,14 +31,14 @@ class DapoLoop:
         self._held_out_skips = SkipLedger(len(self._data.held_out), settings, self._display.warn)
         weights = [file.weight for file in settings.files if file.weight] or None
         sampler = Sampler(rows.sizes, weights, not settings.keep_file_order, inputs.config.run.seed)
-        self._skips.rows |= {kind: set(indices) for kind, indices in progress.skipped_rows.items()}
+        self._skips.inherit(progress.skipped_rows, lambda index: inputs.encoder.encode(rows[index]))
         self._collector = Collector(inputs.config, sampler, len(rows), self._skips)
 
     def run(self, interrupted: Callable[[], bool]) -> Ending:
         """Ends with a checkpoint of the last whole iteration."""
         try:
             ending = self._train(interrupted)
-        except TooManySkips:
+        except (TooManySkips, GradingFailed):
             self._save()
             raise
         if not (self._save() or self._save()):
@@ -59,9 +59,13 @@ class DapoLoop:
             metrics |= self._advance(batch) | speed_metrics(
                 batch, metrics, self._config, self._flops, self._team.peak_flops
             )
-            if progress.iteration % run.validation_interval == 0 or progress.iteration == run.iterations:
-                metrics |= self._validate()
-            self._journal.record(metrics, logged_groups(batch, self._data.training, run.logged_groups))
+            try:
+                if progress.iteration % run.validation_interval == 0 or progress.iteration == run.iterations:
+                    metrics |= self._validate()
+            finally:
+                self._journal.record(metrics, logged_groups(batch, self._data.training, run.logged_groups))
+            # Its pixels would stay in Ray's store through the next rollout.
+            del batch
             self._save_if_due(metrics.get("val/accuracy"))
         return "finished"
 

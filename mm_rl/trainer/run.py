@@ -1,12 +1,12 @@
 """A whole run: checks, workers, restarts after faults, and the export."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mm_rl.checkpoint.disk import write_text
 from mm_rl.checkpoint.run_folder import RunFolder, claim_run_folder
-from mm_rl.cluster.ray_cluster import ray_cluster
+from mm_rl.cluster.ray_cluster import ray_cluster, wait_for_nodes
 from mm_rl.cluster.worker_group import WorkerGroup, WorkerLost
 from mm_rl.config.loading import recipe_yaml
 from mm_rl.config.schema import Config
@@ -18,7 +18,7 @@ from mm_rl.rewards.pool import GradingPool
 from mm_rl.trainer.dapo import DapoLoop, Ending
 from mm_rl.trainer.journal import open_journal
 from mm_rl.trainer.preflight import Inputs, check_inputs
-from mm_rl.trainer.starting_point import StartingPoint, find_starting_point
+from mm_rl.trainer.starting_point import StartingPoint, find_starting_point, with_kept_assets
 from mm_rl.trainer.stop_signals import StopSignals
 from mm_rl.trainer.team import Team
 
@@ -39,7 +39,7 @@ def train(config: Config) -> RunResult:
     check_trackers(config.run)
     with RunDisplay(config.run.iterations) as display:
         display.status("checking the model and the data")
-        inputs = check_inputs(config, display.warn)
+        inputs = check_inputs(with_kept_assets(config), display.warn)
         with claim_run_folder(Path(config.run.folder).expanduser()) as folder:
             start = find_starting_point(inputs, folder.latest())
             iteration = start.progress.iteration
@@ -47,6 +47,7 @@ def train(config: Config) -> RunResult:
             try:
                 if iteration < config.run.iterations:
                     write_text(folder.path / "config.yaml", recipe_yaml(config))
+                    folder.keep_assets(inputs.assets)
                     iteration, ending = _train_with_restarts(inputs, folder, start, display)
                 if ending == "interrupted":
                     display.note(f"Stopped and saved at iteration {iteration}. The same command resumes.")
@@ -61,21 +62,30 @@ def train(config: Config) -> RunResult:
 def _train_with_restarts(
     inputs: Inputs, folder: RunFolder, start: StartingPoint, display: RunDisplay
 ) -> tuple[int, Ending]:
-    limit = inputs.config.run.max_restarts
+    limit, signals = inputs.config.run.max_restarts, StopSignals()
     with GradingPool(inputs.config.reward) as grader, ray_cluster():
         for restarts in itertools.count():
             try:
-                return _train_once(inputs, folder, start, display, grader)
+                wait_for_nodes()
+                return _train_once(inputs, folder, start, display, grader, signals)
             except WorkerLost as fault:
+                if signals():
+                    raise RunError(f"{fault} Stopping as asked, without a new checkpoint.") from None
                 if restarts == limit:
                     raise RunError(f"{fault} Giving up after {limit} restarts; the same command resumes.") from None
+                inputs = replace(inputs, config=with_kept_assets(inputs.config))
                 start = find_starting_point(inputs, folder.latest())
                 display.warn(f"{fault} Restart {restarts + 1} of {limit}, from iteration {start.progress.iteration}.")
     raise AssertionError("unreachable")
 
 
 def _train_once(
-    inputs: Inputs, folder: RunFolder, start: StartingPoint, display: RunDisplay, grader: GradingPool
+    inputs: Inputs,
+    folder: RunFolder,
+    start: StartingPoint,
+    display: RunDisplay,
+    grader: GradingPool,
+    signals: StopSignals,
 ) -> tuple[int, Ending]:
     config, resume_after = inputs.config, start.progress.iteration if start.own_checkpoint else None
     if resume_after is not None:
@@ -91,7 +101,7 @@ def _train_once(
             display.status("trying the largest batch")
             workers.call("try_worst_case", starting=True)
             display.note("The largest batch that the recipe allows fits.")
-        with open_journal(config, folder, display, resume_after) as journal, StopSignals() as interrupted:
+        with open_journal(config, folder, display, resume_after) as journal, signals as interrupted:
             loop = DapoLoop(team, inputs, folder, journal, start.progress)
             ending = loop.run(interrupted)
             return loop.progress.iteration, ending

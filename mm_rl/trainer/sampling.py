@@ -15,8 +15,6 @@ from mm_rl.rewards.shaping import overlong_penalty
 from mm_rl.rollout.messages import Draw, Sampled
 
 _STEPS_PER_TICK = 8
-# Grades are acted on this many ticks after sampling, so a slow grader does not stall a busy engine.
-_GRADING_TICKS = 3
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,8 @@ class Sampling:
     def _is_due(self, tick: int, _: Sampled, future: Future[list[Grade]]) -> bool:
         if not self._generating:
             return True
-        return self._tick - tick >= _GRADING_TICKS if self._config.run.reproducible else future.done()
+        run = self._config.run
+        return (self._tick - tick) * _STEPS_PER_TICK >= run.grading_lag if run.reproducible else future.done()
 
     def _with_penalty(self, sampled: Sampled, grades: list[Grade]) -> Graded:
         limit, settings = self._config.sampling.max_tokens, self._config.reward

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mm_rl.checkpoint.formats import open_weights
+from mm_rl.checkpoint.run_folder import ASSETS, checkpoints_in
 from mm_rl.checkpoint.run_format import Progress, RunCheckpoint
 from mm_rl.config.resuming import check_resumable
+from mm_rl.config.schema import Config
 from mm_rl.errors import InputError
 from mm_rl.models.assets import initial_weights_folder
 from mm_rl.models.families import read_architecture
@@ -17,6 +19,16 @@ class StartingPoint:
     progress: Progress
     own_checkpoint: Path | None
     load_optimizer: bool
+
+
+def with_kept_assets(config: Config) -> Config:
+    """Where the initial weights are gone or on the hub, a run that goes on uses its own copy of their tokenizer."""
+    settings, folder = config.model, Path(config.run.folder).expanduser()
+    if settings.tokenizer or config.run.separate_disks or Path(settings.weights or "").expanduser().exists():
+        return config
+    if not (checkpoints_in(folder) and (folder / ASSETS).is_dir()):
+        return config
+    return config.model_copy(update={"model": settings.model_copy(update={"tokenizer": str(folder / ASSETS)})})
 
 
 def find_starting_point(inputs: Inputs, own_checkpoint: Path | None) -> StartingPoint:

@@ -18,6 +18,10 @@ from mm_rl.trainer.collection import Collection
 from mm_rl.trainer.sampling import Graded
 
 
+class GradingFailed(RunError):
+    pass
+
+
 def check_grading(groups: Iterable[Graded], config: Config, warn: Callable[[str], None]) -> None:
     grades = [grade for group in groups for grade in group.grades]
     if failed := [grade for grade in grades if grade.failure]:
@@ -25,7 +29,7 @@ def check_grading(groups: Iterable[Graded], config: Config, warn: Callable[[str]
             f"{len(failed)} of {len(grades)} gradings failed and count as wrong. The first: {failed[0].failure_detail}"
         )
         if len(failed) > config.reward.max_failure_share * len(grades):
-            raise RunError(f"{message}\nMend the verifier, or raise {config.reward.key_of('max_failure_share')}.")
+            raise GradingFailed(f"{message}\nMend the verifier, or raise {config.reward.key_of('max_failure_share')}.")
         warn(message)
 
 

@@ -7,10 +7,12 @@ from pathlib import Path
 from mm_rl.algorithms.advantages import group_advantages
 from mm_rl.checkpoint.companions import copy_companions, record_training_settings
 from mm_rl.checkpoint.disk import new_folder, write_json
+from mm_rl.checkpoint.run_folder import ASSETS
 from mm_rl.checkpoint.run_format import MANIFEST, Manifest, Progress
 from mm_rl.cluster.separate_disks import Disks
 from mm_rl.cluster.worker_group import WorkerGroup
 from mm_rl.errors import InputError
+from mm_rl.models.assets import Assets
 from mm_rl.planning.batches import plan_update
 from mm_rl.reporting.metrics import Metrics, timed
 from mm_rl.rewards.pool import GradingPool
@@ -57,7 +59,8 @@ class Team:
         def hand_back() -> None:
             with timed(metrics, "resharding_to_train"):
                 sampling.finish()
-                metrics["memory/rollout"] = max(self.workers.wait(self.workers.send_each("end_rollout", next_rows)))
+                ranks = self.workers.wait(self.workers.send_each("end_rollout", next_rows))
+                metrics.update({name: max(own[name] for own in ranks) for name in ranks[0]})
 
         try:
             with timed(metrics, "rollout"):
@@ -96,7 +99,7 @@ class Team:
 
     def save(self, folder: Path, progress: Progress) -> None:
         """Raises `OSError` and leaves nothing behind if any rank cannot write."""
-        config, assets = self._config, self._inputs.assets
+        config, assets = self._config, Assets(folder.parent / ASSETS, folder.parent / ASSETS)
         with new_folder(folder) as draft:
             try:
                 self._disks.discard(draft)

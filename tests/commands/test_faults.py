@@ -1,5 +1,6 @@
 """Real processes are killed, frozen and signalled, and the run still reaches the weights of an unbroken one."""
 
+import contextlib
 import os
 import random
 import secrets
@@ -9,7 +10,9 @@ import socket
 import time
 from pathlib import Path
 
+import psutil
 import pytest
+import ray
 from support.commands import RUN_DAPO, Command, write_recipe
 from support.material import COIN
 from support.runs import assert_same_run, column
@@ -135,7 +138,8 @@ def test_a_frozen_worker_is_named_and_restarts_are_bounded(qwen, mixed_rows, tmp
         assert "Giving up after 0 restarts" in command.output
 
 
-def test_two_nodes_with_their_own_disks_stop_on_ctrl_c_and_resume(recipe_and_unbroken, qwen, mixed_rows, tmp_path):
+@pytest.mark.parametrize("stop", ["SIGTERM", pytest.param("SIGINT", marks=pytest.mark.slow)])
+def test_two_nodes_with_their_own_disks_stop_and_resume(recipe_and_unbroken, qwen, mixed_rows, tmp_path, stop):
     _, unbroken = recipe_and_unbroken(train_iters=10, tensor_model_parallel_size=1)
     local = {"load": "./model", "data_path": "rows/rows.jsonl", "save": "run", "no_shared_storage": True}
     disks = [tmp_path / "node0", tmp_path / "node1"]
@@ -156,10 +160,30 @@ def test_two_nodes_with_their_own_disks_stop_on_ctrl_c_and_resume(recipe_and_unb
             assert [[worker.cwd() for worker in node.workers()] for node in (first, second)] == [
                 [str(d)] for d in disks
             ]
-            if interrupted:
-                # A terminal signals the whole group.
+            if interrupted and stop == "SIGTERM":
+                # A scheduler signals every process on every node.
+                for node in (first, second):
+                    for process in (node.process, *node.descendants()):
+                        with contextlib.suppress(psutil.NoSuchProcess):
+                            process.terminate()
+            elif interrupted:
+                # A terminal signals its whole group.
                 os.killpg(first.process.pid, signal.SIGINT)
             assert (first.finish(), second.finish()) == (130 if interrupted else 0, 0)
             assert ("Stopped and saved" if interrupted else "Resuming") in first.output
     assert_same_run(disks[0] / "run", unbroken)
     assert [path.name for path in (disks[1] / "run").iterdir()] == ["logs"]
+
+
+def test_joining_a_running_cluster_leaves_it_running(workers, qwen, mixed_rows, tmp_path):
+    if current_platform().ray_resource:
+        workers.discard()
+    workers.start_ray()
+    keys = {"load": qwen(), "data_path": mixed_rows, "save": tmp_path / "run", "verifier_function": [COIN]}
+    address = ray.get_runtime_context().gcs_address
+    with Command(*RUN_DAPO, write_recipe(tmp_path / "recipe.yaml", **keys), RAY_ADDRESS=address) as command:
+        command.until(lambda: iterations_done(command))
+        assert not command.workers(), "they belong to the cluster"
+        assert command.finish() == 0
+    assert column(tmp_path / "run", "iteration") == [1, 2]
+    assert ray.get(ray.put(1)) == 1

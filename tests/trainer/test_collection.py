@@ -9,6 +9,7 @@ from mm_rl.checkpoint.run_format import Progress
 from mm_rl.data.sampler import Sampler
 from mm_rl.data.skips import SkipLedger
 from mm_rl.rewards.grade import Grade
+from mm_rl.rollout.messages import Sampled
 from mm_rl.trainer.collection import Collector
 from mm_rl.trainer.sampling import Graded
 
@@ -35,7 +36,9 @@ class Recording:
         self._running = {draw: left - 1 for draw, left in self._running.items() if left > 1}
         grades = {draw: [Grade(s, s == 1, {"acc_for_dapo": s}) for s in self.scores(draw.number)] for draw in done}
         # The rewards always differ, as a length penalty makes them; the filter must not look at them.
-        return [(draw, Graded(draw, grades[draw], rewards=[0.0, -0.5])) for draw in done]
+        return [
+            (draw, Graded(Sampled(draw, None, [], [], "pixels"), grades[draw], rewards=[0.0, -0.5])) for draw in done
+        ]
 
 
 def iterations(recording, count=4, **keys):
@@ -51,7 +54,7 @@ def iterations(recording, count=4, **keys):
 
 
 def numbers(batches):
-    return [group.sampled.number for batch in batches for group in batch.kept]
+    return [group.sampled.draw.number for batch in batches for group in batch.kept]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -66,7 +69,8 @@ def test_only_streaming_aborts_and_neither_loses_a_prompt():
         batches = iterations(recording := Recording(0, 0), count=10, filter_groups_streaming=streaming)
         assert (recording.aborted > 0) == streaming
         assert sum(batch.surplus for batch in batches) > 0
-        rows = [group.sampled.row for batch in batches for group, _ in batch.judged]
+        assert all(bool(g.sampled.group) == (verdict == "kept") for batch in batches for g, verdict in batch.judged)
+        rows = [group.sampled.draw.row for batch in batches for group, _ in batch.judged]
         assert sorted(rows[:ROWS]) == sorted(rows[ROWS : 2 * ROWS]) == list(range(ROWS))
 
 

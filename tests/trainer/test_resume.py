@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 
 import pytest
@@ -13,8 +14,11 @@ from mm_rl import InputError
 from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_folder import checkpoints_in
 from mm_rl.checkpoint.run_format import read_manifest
+from mm_rl.data.skips import Skip, SkipLedger
+from mm_rl.errors import RowError
 from mm_rl.models.families import read_architecture
 from mm_rl.trainer.journal import Journal
+from mm_rl.trainer.statistics import GradingFailed
 
 RUN = {
     "train_iters": 5,
@@ -160,3 +164,42 @@ def test_a_full_disk_costs_no_checkpoint_and_no_iteration(train, tmp_path, monke
     assert_same_run(train(fill_the_disk_at_iteration_2, **run).folder, unbroken)
     assert listings == [[], ["iter_0000001"], ["iter_0000001"]]
     assert "Could not save iteration 2: [Errno 28]" in capfd.readouterr().err
+
+
+def test_a_branch_outlives_the_checkpoint_it_started_from(train, tmp_path, monkeypatch):
+    start, record = train(train_iters=1, save=tmp_path / "trunk").folder / "iter_0000001", Journal.record
+
+    def prune_and_record(journal, *arguments):
+        shutil.rmtree(start, ignore_errors=True)
+        record(journal, *arguments)
+
+    monkeypatch.setattr(Journal, "record", prune_and_record)
+    assert train(load=start, train_iters=2).iteration == 2
+    assert column(train(load=start, train_iters=3).folder, "train/optimizer_steps") == [2, 3]
+
+
+def test_a_grader_outage_saves_the_iterations_before_it(train, tmp_path, monkeypatch):
+    outcomes = iter([None, None, GradingFailed("outage")])
+
+    def check(*_):
+        if failure := next(outcomes):
+            raise failure
+
+    monkeypatch.setattr("mm_rl.trainer.dapo.check_grading", check)
+    with pytest.raises(GradingFailed):
+        train(train_iters=5)
+    assert list(checkpoints_in(tmp_path / "run")) == [2]
+
+
+def test_rows_mended_since_the_checkpoint_no_longer_count():
+    def load(index):
+        if index == 0:
+            raise RowError("still bad")
+
+    ledger = SkipLedger(100, recipe(load="unused", max_bad_row_share=0.03).data, print)
+    ledger.inherit({"bad": [0, 1, 2]}, load)
+    for index in (50, 51):
+        ledger.record(index, Skip("bad", "new"))
+    assert ledger.rows["bad"] == {0, 50, 51}
+    with pytest.raises(InputError, match="4 of 100 rows"):
+        ledger.record(52, Skip("bad", "new"))
