@@ -113,8 +113,9 @@ def engine(sources: Sources) -> Iterator[Check]:
     # reload_weights, encoder_cache and model_config come from the base class, which the CPU tests drive.
     inherits = [ast.unparse(base) for base in runner.bases] == ["GPUModelRunner"]
     yield (
-        "the runner has vLLM's reload_weights",
-        inherits and not sources.definition(file, runner.name, "reload_weights"),
+        "the runner has vLLM's reload_weights and _execute_mm_encoder",
+        inherits
+        and not any(sources.definition(file, runner.name, name) for name in ("reload_weights", "_execute_mm_encoder")),
     )
     for name in ("sampler", "kv_cache_config"):
         yield f"the runner's {name}", f"self.{name} = " in ast.unparse(runner)

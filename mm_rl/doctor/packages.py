@@ -73,7 +73,8 @@ def check_packages(platform: str, installed: Mapping[str, str]) -> Iterator[Find
 
 def _mindspeed_cure(installed: Mapping[str, str]) -> str:
     series = "0.16" if _in_series(installed.get("megatron-core", ""), "0.16") else "0.18"
-    return f"Install MindSpeed's branch core_r{series}.0 from its git repository, with `pip install --no-deps`."
+    more = " It needs MegatronAdaptor, TransformerEngineNPU and MindSpeed-Ops beside it." if series == "0.18" else ""
+    return f"Install MindSpeed's branch core_r{series}.0 from its git repository, with `pip install --no-deps`.{more}"
 
 
 def _clashes(platform: str, installed: Mapping[str, str]) -> Iterator[Finding]:

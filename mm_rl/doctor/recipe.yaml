@@ -7,8 +7,6 @@ megatron_training:
 
 actor_config:
   load: ${actor_config.save}/model
-  freeze_vision_tower: false
-  freeze_projector: false
   micro_batch_size: 8
   lr: 1e-3
 

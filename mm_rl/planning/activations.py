@@ -92,7 +92,7 @@ class Layer:
 
 def tower_sizes(model: Architecture) -> tuple[int, int]:
     """Per image token: the tower's patches, and the values of its input."""
-    patches = model.merge ** 2
+    patches = model.merge**2
     return patches, patches * 3 * model.patch**2 * getattr(model, "frames", 1)
 
 

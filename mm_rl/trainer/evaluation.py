@@ -1,5 +1,6 @@
 """Scoring any weights on held-out data, with the engine alone."""
 
+import shutil
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from mm_rl.trainer.validation import grade_held_out
 
 def evaluate(config: Config, samples: int | None, warn: Callable[[str], None]) -> dict[str, Any]:
     """Greedy accuracy and, given `samples`, avg@k and pass@k: over all rows, per set and per data source."""
-    inputs = check_inputs(config, warn)
+    inputs = check_inputs(config, warn, trains=False)
     rows = inputs.dataset.held_out
     if not len(rows):
         raise InputError("There is nothing to score. Give a file with --data.")
@@ -33,11 +34,12 @@ def evaluate(config: Config, samples: int | None, warn: Callable[[str], None]) -
     skips, failures = SkipLedger(len(rows), config.data, warn), Counter[str | None]()
     scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     modes = [None, samples] if samples else [None]
+    # Kept after a failure, whose message names it.
+    logs = Path(tempfile.mkdtemp(prefix="mm_rl_eval_"))
     with (
         GradingPool(config.reward) as grader,
         ray_cluster(),
-        tempfile.TemporaryDirectory() as logs,
-        WorkerGroup(config, inputs.environment, Path(logs)) as workers,
+        WorkerGroup(config, inputs.environment, logs) as workers,
         progress_bar("Scoring", len(rows) * len(modes)) as advance,
     ):
         team = Team(workers, grader, inputs)
@@ -56,6 +58,7 @@ def evaluate(config: Config, samples: int | None, warn: Callable[[str], None]) -
                 for part in ("all", f"set/{rows.set_name(group.sampled.draw.row)}", f"source/{group.data_source}"):
                     for name, value in found.items():
                         scores[part][name].append(value)
+    shutil.rmtree(logs)
 
     parts = {
         part: {"questions": len(values["accuracy"])}

@@ -32,7 +32,7 @@ class Inputs:
     environment: dict[str, str]
 
 
-def check_inputs(config: Config, warn: Callable[[str], None]) -> Inputs:
+def check_inputs(config: Config, warn: Callable[[str], None], trains: bool = True) -> Inputs:
     platform = current_platform()
     assets = find_assets(config.model, weights_may_be_absent=True)
     check_layout(config, assets.architecture)
@@ -42,7 +42,7 @@ def check_inputs(config: Config, warn: Callable[[str], None]) -> Inputs:
             f"vLLM on {platform.name} cannot run in {config.engine_dtype}. Remove {config.engine.key_of('dtype')}."
         )
     check_verifiers(config.reward)
-    for warning in memory_warnings(config, assets.architecture, platform):
+    for warning in memory_warnings(config, assets.architecture, platform) if trains else ():
         warn(warning)
     environment = worker_environment(config, platform, warn)
     encoder = load_prompt_encoder(config, assets)

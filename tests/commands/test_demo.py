@@ -10,7 +10,7 @@ import torch
 import transformers
 from PIL import Image
 from support.commands import RUN_DAPO, Command
-from support.runs import column
+from support.runs import assert_engine_agrees, column
 
 from mm_rl import load_config
 
@@ -48,7 +48,7 @@ def test_the_demo_learns_to_count(demo):
     accuracy = column(folder, "val/accuracy")
     assert accuracy[0] <= 0.4
     assert accuracy[-1] >= 0.9
-    assert max(column(folder, "rollout/logprob_gap_max")) < 1e-3
+    assert_engine_agrees(folder)
     assert all(line.startswith(("Drawing", "iteration", "warning: Only", "Done")) for line in output.splitlines())
     config = load_config(folder / "config.yaml")
     assert (config.layout.ranks, config.layout.tp, config.layout.replicas) == (2, 2, 2)

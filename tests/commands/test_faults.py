@@ -26,6 +26,8 @@ RUN = {
     "verifier_function": [COIN],
     "freeze_vision_tower": False,
     "global_batch_size": 2,
+    # With fewer, six rows would now and then give no mixed group in a whole pass.
+    "n_samples_per_prompt": 8,
     "lr": 1e-3,
     "save_interval": 1,
     "keep_last_checkpoints": 1,

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
+from support.material import REFERENCE
 
 from mm_rl.cli.main import main
 
-QWEN = Path(__file__).parents[3] / "shared/data/model-configs/Qwen2.5-VL-7B-Instruct"
+QWEN = REFERENCE / "data/model-configs/Qwen2.5-VL-7B-Instruct"
 
 
 @pytest.fixture

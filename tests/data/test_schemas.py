@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
+from support.material import REFERENCE
 
 from mm_rl.config.schema import DataSettings
 from mm_rl.data.readers import open_rows
 from mm_rl.errors import InputError, RowError
 
-SHARED = Path(__file__).parents[3] / "shared" / "data"
+SHARED = REFERENCE / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the sample data in ../shared is absent")
 GOOD = {"problem": "Why?", "answer": "1"}
 

@@ -3,14 +3,14 @@ import subprocess
 import sys
 from fractions import Fraction
 from itertools import product
-from pathlib import Path
 
 import pytest
+from support.material import REFERENCE
 
 from mm_rl.rewards.catalog import BUILT_IN
 from mm_rl.rewards.grade import Attempt
 
-DATA = Path(__file__).parents[2].parent / "shared" / "data"
+DATA = REFERENCE / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the GSM8K and Geometry3K files in ../shared are absent")
 
 

@@ -5,6 +5,8 @@ import json
 import torch
 from safetensors.torch import load_file
 
+from mm_rl import load_config
+
 
 def metrics_of(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
@@ -16,6 +18,14 @@ def column(folder, name):
 
 def exported(folder):
     return load_file(folder / "hf/model.safetensors")
+
+
+def assert_engine_agrees(folder):
+    """On every iteration that trained. Ascend's engine has no fp32, so there the mean gap gets a bf16 limit."""
+    exact = load_config(folder / "config.yaml").engine_dtype == "float32"
+    gaps = column(folder, "rollout/logprob_gap_max" if exact else "rollout/logprob_gap_mean")
+    assert len(gaps) == len(column(folder, "timing/update")) > 0
+    assert max(gaps) < (1e-3 if exact else 0.03)
 
 
 def assert_same_run(found, wanted):

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
-from support.runs import column, exported
+from safetensors.torch import load_file
+from support.material import recipe
+from support.runs import assert_engine_agrees, column, exported
+from support.updates import weights_of
 
 from mm_rl.errors import SelfCheckError
-from mm_rl.platform.turns import TurnError
+from mm_rl.platform.turns import MemoryTurns, TurnError
 
 TRAINED_TOWER = {"freeze_vision_tower": False, "freeze_projector": False}
 CASES = {
@@ -22,11 +25,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_agreement_while_the_tower_changes(train, qwen, case):
     run = train(**CASES[case], **TRAINED_TOWER, train_iters=3).folder
-    gaps = column(run, "rollout/logprob_gap_max")
-    assert len(gaps) == 3
-    assert max(gaps) < 1e-3
-    from safetensors.torch import load_file
-
+    assert_engine_agrees(run)
     before = {name.removeprefix("model."): value for name, value in load_file(qwen() / "model.safetensors").items()}
     name = "visual.blocks.0.attn.qkv.weight"
     assert (exported(run)[name] - next(value for key, value in before.items() if key.endswith(name))).abs().max() > 1e-3
@@ -34,7 +33,7 @@ def test_agreement_while_the_tower_changes(train, qwen, case):
 
 def test_engine_tp_above_the_key_value_heads_with_tied_embeddings(train, qwen):
     run = train(load=qwen(tied=True, num_key_value_heads=1), num_npus=2, infer_tensor_parallel_size=2).folder
-    assert max(column(run, "rollout/logprob_gap_max")) < 1e-3
+    assert_engine_agrees(run)
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.3])
@@ -121,9 +120,6 @@ def held_bytes(worker):
 
 
 def test_each_offload_switch_frees_its_part_alone(train, workers):
-    from support.material import recipe
-    from support.updates import weights_of
-
     switches = ("offload_train_param", "offload_train_grad", "offload_train_optimizer")
     folder = train(train_iters=1).folder
     for switch in switches:
@@ -141,8 +137,6 @@ def test_each_offload_switch_frees_its_part_alone(train, workers):
 
 
 def test_waking_the_engine_beside_the_optimizer_is_refused():
-    from mm_rl.platform.turns import MemoryTurns
-
     turns = MemoryTurns()
     turns.enter("optimizer")
     with pytest.raises(TurnError, match="offload the optimizer first"):

@@ -10,7 +10,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from support import oracle
 from support.material import recipe, roughen, write_mixed_rows
-from support.runs import column
+from support.runs import assert_engine_agrees
 from support.updates import assert_same_update, fixed_rollout, run_update
 
 from mm_rl.data.dataset import open_dataset
@@ -34,7 +34,8 @@ def narrow(published, tmp_path_factory):
     folder, config = tmp_path_factory.mktemp("idefics3"), transformers.AutoConfig.from_pretrained(published)
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
     config.text_config.update(sizes | {"num_key_value_heads": 2, "head_dim": 32})
-    config.vision_config.update(sizes | {"image_size": 128})
+    # Not a whole number of patches.
+    config.vision_config.update(sizes | {"image_size": 134})
     torch.manual_seed(0)
     model = transformers.Idefics3ForConditionalGeneration(config).float()
     roughen(model, seed=0)
@@ -42,7 +43,7 @@ def narrow(published, tmp_path_factory):
     processor = transformers.AutoProcessor.from_pretrained(published, image_seq_len=4)
     processor.image_processor.do_image_splitting = False
     processor.image_processor.size = transformers.image_utils.SizeDict(longest_edge=256)
-    processor.image_processor.max_image_size = {"longest_edge": 128}
+    processor.image_processor.max_image_size = {"longest_edge": 134}
     processor.save_pretrained(folder)
     return folder
 
@@ -87,5 +88,5 @@ def test_the_same_update_as_transformers_at_tp2(workers, narrow, mixed_rows, pp)
 
 def test_the_engine_agrees_while_the_tower_changes(train, narrow):
     run = train(load=narrow, freeze_vision_tower=False, freeze_projector=False).folder
-    assert max(column(run, "rollout/logprob_gap_max")) < 1e-3
+    assert_engine_agrees(run)
     assert isinstance(oracle.load_model(run / "hf"), transformers.Idefics3ForConditionalGeneration)

@@ -50,5 +50,5 @@ class Idefics3Images(ProcessorPixels):
         return {"do_image_splitting": False}
 
     def engine_processor_arguments(self, max_tokens: int) -> dict[str, Any]:
-        # With splitting on, vLLM counts an image as one tile or more; with it off, wrongly as none.
-        return {}
+        # With splitting off, as an export has it, vLLM wrongly counts an image as no tile at all.
+        return {"do_image_splitting": True}

@@ -31,7 +31,9 @@ class _Tower(nn.Module):
     def forward(self, images: Sequence[dict[str, Tensor]]) -> Tensor:
         side, merge, kernel = self._side, self._merge, self.patch_embedding["weight"]
         pixels = torch.cat([image["pixel_values"].to(kernel.dtype) for image in images])
-        patches = pixels.view(-1, 3, side, self._patch, side, self._patch).permute(0, 2, 4, 1, 3, 5).flatten(3)
+        # As in a convolution, pixels beyond the last whole patch are dropped.
+        pixels = pixels[..., : side * self._patch, : side * self._patch]
+        patches = pixels.reshape(-1, 3, side, self._patch, side, self._patch).permute(0, 2, 4, 1, 3, 5).flatten(3)
         hidden = nn.functional.linear(patches.flatten(1, 2), kernel.flatten(1), self.patch_embedding["bias"])
         hidden = (hidden + self.position_embedding["weight"]).flatten(0, 1)[:, None]
         lengths = np.full(len(images), side**2)
