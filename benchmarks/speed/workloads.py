@@ -59,7 +59,7 @@ def write_rows(path: Path, workload: Workload, count: int, model: Path, diagrams
     # Each digit is one token.
     digits = 48 if workload.images else workload.prompt_tokens - len(processor.tokenizer.encode(empty))
     for number in range(count):
-        row = {"problem": "".join(chance.choices("0123456789", k=digits)), "answer": "0", "images": []}
+        row = {"problem": "".join(chance.choices("0123456789", k=digits)), "answer": str(number), "images": []}
         if workload.images:
             image = Image.open(files[number]).convert("RGB") if number < len(files) else _drawing(chance)
             image.save(file := path.with_name(f"{number}.png"))

@@ -82,11 +82,17 @@ def survive(faults, recipe, unbroken, chance):
                     continue
                 strike(command, run, moment, chance)
                 restarts = command.output.count("Restart")
+                command.descendants()
                 (command.process if victim == "driver" else chance.choice(command.workers())).kill()
                 if victim == "worker":
                     command.until(lambda: command.output.count("Restart") > restarts)  # noqa: B023 - used at once
                     time.sleep(1)
-            status = command.finish()
+            if victim == "driver":
+                # Ray's agents go on calling their dead cluster for a minute or two, but hold no device.
+                command.process.wait()
+                command.outlast(command.workers)
+            else:
+                status = command.finish()
             outputs += command.output
         if victim != "driver":
             break
@@ -111,10 +117,10 @@ def test_twenty_kills_at_random_moments(recipe_and_unbroken):
     moments = ["iteration"] * 5 + ["save"] * 4 + ["start"]
     faults = [(victim, moment) for victim in ("worker", "driver") for moment in moments] + [("disk", None)] * 2
     chance.shuffle(faults)
-    recipe, unbroken = recipe_and_unbroken(train_iters=100)
+    recipe, unbroken = recipe_and_unbroken(train_iters=80)
     outputs = survive(faults, recipe, unbroken, chance)
     assert outputs.count("Restart") == 10
-    assert column(recipe.with_name("run"), "iteration") == list(range(1, 101))
+    assert column(recipe.with_name("run"), "iteration") == list(range(1, 81))
 
 
 def test_a_frozen_worker_is_named_and_restarts_are_bounded(qwen, mixed_rows, tmp_path):

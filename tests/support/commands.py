@@ -79,11 +79,14 @@ class Command:
     def finish(self):
         """The exit status, once no process of it is left."""
         self.until(lambda: self.process.poll() is not None)
+        self.outlast(self.descendants)
+        return self.process.returncode
+
+    def outlast(self, processes):
         deadline = time.monotonic() + 120
-        while left := self.descendants():
+        while left := processes():
             assert time.monotonic() < deadline, f"left behind: {[process.cmdline() for process in left]}"
             time.sleep(0.2)
-        return self.process.returncode
 
 
 def _is_running(process):
