@@ -7,7 +7,7 @@ megatron_training:
   # Many CPUs only emulate bf16.
   bf16: false
   global_batch_size: 8
-  train_iters: 16
+  train_iters: 12
   eval_interval: 4
   save_interval: 12
   keep_last_checkpoints: 1
