@@ -91,24 +91,13 @@ def _prepare(host: str, private: bool) -> None:
 
 
 @contextlib.contextmanager
-def _shielding_children() -> Iterator[None]:
-    """A scheduler sends SIGTERM to every process, and the workers must outlive it to save. They inherit this mask."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-@contextlib.contextmanager
 def _own_node(launch: Launch) -> Iterator[Any]:
     head, address = launch.node_rank == 0, f"{launch.host}:{launch.port}"
     place = {"gcs_server_port": launch.port} if head else {"gcs_address": address}
     ip = launch.host if head else ray._private.services.get_node_ip_address(address)
     parameters = RayParams(node_ip_address=ip, include_dashboard=False, no_monitor=True, **place)
     try:
-        with _shielding_children():
-            node = Node(parameters, head=head, shutdown_at_exit=True, spawn_reaper=True)
+        node = Node(parameters, head=head, shutdown_at_exit=True, spawn_reaper=True)
     except AuthenticationError:
         raise InputError(f"Node 0 refuses this node's secret. {_TOKEN_CURE}") from None
     try:
@@ -159,8 +148,7 @@ def ray_cluster() -> Iterator[None]:
             # Workers ask for no CPUs, and Ray would start an idle process for each.
             alone = {} if address else {"num_cpus": 0, "include_dashboard": False}
             try:
-                with _shielding_children():
-                    ray.init(address or "local", **alone, **_QUIET)
+                ray.init(address or "local", **alone, **_QUIET)
             except AuthenticationError:
                 raise InputError(f"The Ray cluster at {address} refuses this secret. {_TOKEN_CURE}") from None
             except ConnectionError:
