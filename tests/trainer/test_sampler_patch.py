@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from support.material import recipe
 
 from mm_rl.platform.patches.vllm_on_cpu import sample_by_position, uniform_at
 
@@ -14,7 +15,12 @@ def test_the_generator_is_splitmix64():
     assert uniform_at(np.zeros(3, np.uint64), np.arange(1, 4)).tolist() == ((published >> 11) / 2**53).tolist()
 
 
-def test_frequencies_follow_the_probabilities_across_seeds_and_positions():
+def test_frequencies_follow_the_probabilities_across_seeds_and_positions(workers, qwen):
+    # In a worker, since vLLM is never imported beside the driver.
+    workers.of(recipe(load=qwen())).run_on([0], check_frequencies)
+
+
+def check_frequencies(_):
     rows, probabilities = 8000, torch.tensor([0.5, 0.0, 0.3, 0.15, 0.05, 0.0])
     for seeds, positions in ((range(rows), np.full(rows, 7)), ([7] * rows, np.arange(rows))):
         runner = SimpleNamespace(
