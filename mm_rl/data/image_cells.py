@@ -37,6 +37,12 @@ def image_sources(cell: Any, folder: Path) -> list[ImageSource]:
     raise CellError(f"{repr(cell)[:60]} is not an image. Give a path, base64 text, bytes or {{bytes, path}}.")
 
 
+def is_embedded_image(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return cell.startswith("data:image/") or bool(_BASE64.fullmatch(cell))
+    return isinstance(cell, bytes)
+
+
 def looks_like_image(cell: Any) -> bool:
     cell = structured(cell)
     if isinstance(cell, list):

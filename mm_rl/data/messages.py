@@ -19,11 +19,16 @@ _ROLES = {
 }
 
 
-def read_messages(cell: Any, folder: Path, with_reply: bool = False) -> tuple[list[dict[str, str]], list[ImageSource]]:
-    """The messages, and the images that their content parts carry."""
+def chat_turns(cell: Any) -> list[dict[str, Any]]:
+    """The cell's messages as stored, or none if it is no chat."""
     turns = structured(cell)
     turns = [turns] if isinstance(turns, dict) else turns
-    if not (isinstance(turns, list) and turns and all(_is_message(turn) for turn in turns)):
+    return turns if isinstance(turns, list) and all(map(_is_message, turns)) else []
+
+
+def read_messages(cell: Any, folder: Path, with_reply: bool = False) -> tuple[list[dict[str, str]], list[ImageSource]]:
+    """The messages, and the images that their content parts carry."""
+    if not (turns := chat_turns(cell)):
         if isinstance(cell, list | dict):
             raise CellError("the prompt is neither text nor a list of {role, content} messages. Make it one of them.")
         return [{"role": "user", "content": as_text(cell)}], []

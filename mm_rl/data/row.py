@@ -25,6 +25,10 @@ class Row:
     """The finished prompt, where the file holds token ids; no chat template is applied to it."""
     response: str = ""
     """What SFT learns to write."""
+    columns: dict[str, Any] = field(default_factory=dict)
+    """Every column of the source row under its own name, as JSON values. An embedded image is `None`."""
+    is_chat: bool = False
+    """The source held chat messages, not a bare text."""
 
     @property
     def question(self) -> str:

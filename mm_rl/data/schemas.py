@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from mm_rl.config.settings.data import DataSettings
-from mm_rl.data.image_cells import image_sources, looks_like_image
-from mm_rl.data.messages import NO_VIDEO, place_markers, read_messages
+from mm_rl.data.image_cells import image_sources, is_embedded_image, looks_like_image
+from mm_rl.data.messages import NO_VIDEO, chat_turns, place_markers, read_messages
 from mm_rl.data.record import ABSENT, CellError, Record, as_text, is_empty, plain_name, structured
 from mm_rl.data.row import ImageSource, Row
 from mm_rl.data.template import PromptTemplate
@@ -102,6 +102,8 @@ class Schema:
             images=tuple(images),
             data_source=source,
             extra_info=_extra_info(record, {plain_name(name) for name in columns.values() if name}),
+            columns=_json_value(_without_pixels(record.cells)),
+            is_chat=bool(chat_turns(cells["prompt"])),
         )
 
     def _refuse_unread_images(self, sample: Sequence[Record]) -> None:
@@ -207,6 +209,14 @@ def _extra_info(record: Record, used: set[str]) -> dict[str, Any]:
     if isinstance(given, dict):
         return _json_value(given)
     return _json_value({name: value for name, value in record.cells.items() if plain_name(name) not in used})
+
+
+def _without_pixels(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_pixels(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_pixels(item) for item in value]
+    return None if is_embedded_image(value) else value
 
 
 def _json_value(value: Any) -> Any:

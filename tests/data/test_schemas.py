@@ -80,6 +80,12 @@ def test_extra_info_is_the_struct_or_else_the_other_columns(read):
     assert (row.extra_info, row.data_source) == ({"id": 3, "gap": None}, "mine")
 
 
+def test_rewards_get_every_column_but_no_pixels(read):
+    record = {"Question": "Q", "solution": r"So \boxed{2}", "image": "data:image/png;base64,AAAA", "level": [1.5]}
+    assert (read(record).columns, read(record).is_chat) == (record | {"image": None}, False)
+    assert read({"prompt": user("Q"), "answer": 1}).is_chat
+
+
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "BMP", "WEBP", "TIFF", "GIF"])
 def test_base64_is_told_from_a_path(read, kind):
     out = io.BytesIO()
