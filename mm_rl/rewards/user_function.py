@@ -42,12 +42,12 @@ def find_function(path: Path, name: str) -> Callable[..., Any]:
     return function
 
 
-def load_function(path: Path, name: str) -> Verifier:
+def load_function(path: Path, name: str, kwargs: Mapping[str, Any]) -> Verifier:
     function = find_function(path, name)
     wrong_score = _as_float(getattr(function, "wrong_score", 0.0))
     if wrong_score is None:
         raise InputError(f"{path}: {name}.wrong_score must be a finite number.")
-    call = _caller(function, f"{path}:{name}")
+    call = _caller(functools.partial(function, **kwargs), f"{path}:{name}")
     return Verifier(lambda attempt: _verdict(call(attempt)), wrong_score)
 
 

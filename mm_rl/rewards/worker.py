@@ -60,7 +60,7 @@ def connect(descriptor: int, parent: int) -> tuple[BinaryIO, Callable[[dict[str,
 
 def _load(name: str, settings: RewardSettings) -> Verifier:
     if target := split_name(name):
-        return load_function(*target)
+        return load_function(*target, settings.function_kwargs)
     verifier = built_in(settings)[name]
     if verifier.symbolic:
         try:

@@ -1,5 +1,7 @@
 """Settings of grading."""
 
+from typing import Any
+
 from pydantic import PositiveFloat, PositiveInt
 
 from mm_rl.config.settings.declaration import RL, Settings, key
@@ -16,6 +18,7 @@ class RewardSettings(Settings):
     routes: dict[str, str] = key(
         RL + "verifier_routes", {}, "For the verifier `by_data_source`: a map of `data_source` pattern to verifier"
     )
+    function_kwargs: dict[str, Any] = key(RL + "reward_kwargs", {}, "Keyword arguments for your own reward functions")
     timeout: PositiveFloat = key(RL + "verifier_timeout", 10.0, "Seconds that grading one response may take")
     max_failure_share: float = key(
         RL + "max_verifier_failure_share", 0.5, "Share of an iteration's gradings that may fail or time out", ge=0, le=1
