@@ -15,7 +15,7 @@ from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.config.settings.rollout import EngineSettings, SamplingSettings
 from mm_rl.config.settings.run import RunSettings
 from mm_rl.config.settings.servers import ServerSettings
-from mm_rl.platform.detect import platform_name
+from mm_rl.platform.detect import CHUNK_LOGITS, platform_name
 
 
 class Config(BaseModel):
@@ -81,6 +81,11 @@ class Config(BaseModel):
     @property
     def engine_dtype(self) -> str:
         return self.engine.dtype or ("bfloat16" if self.model.bf16 or platform_name() == "ascend" else "float32")
+
+    @property
+    def chunk_logits(self) -> int:
+        """The platform's logits chunk, for the trainer and the planner alike."""
+        return CHUNK_LOGITS[platform_name()]
 
     @property
     def filter_verifier(self) -> str:

@@ -11,8 +11,6 @@ from mm_rl.config.schema import Config
 from mm_rl.models.architecture import Architecture, Stack
 from mm_rl.planning.fullest import Fullest
 
-CHUNK_LOGITS = 2**24
-"""How many logits the trainer computes at once."""
 FP32 = 4
 
 
@@ -166,7 +164,7 @@ class StagePass:
         self._rows = -(-model.vocabulary // layout.tp)
         # The gradient of the embedding or the output head.
         self._table = 0 if self._adapted else self._rows * model.decoder.hidden * self._width
-        self._chunk = min(self._predicted, max(CHUNK_LOGITS // self._rows, 1)) * self._rows
+        self._chunk = min(self._predicted, max(config.chunk_logits // self._rows, 1)) * self._rows
         self._predictors = self._predicted * model.decoder.hidden * self._width
 
     def inference(self) -> Iterator[tuple[float, float]]:

@@ -11,8 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mm_rl.planning.activations import CHUNK_LOGITS
-
 # Finite, so that probability times logit is 0 and not NaN.
 _NEVER = -1e30
 
@@ -28,6 +26,7 @@ class Distribution:
     """This rank's banned and padding rows."""
     group: dist.ProcessGroup | None
     """None without tensor parallelism."""
+    chunk_logits: int
 
     def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
         logits = (hidden @ head.T).float()
@@ -41,8 +40,8 @@ class Distribution:
         return tensor
 
 
-def _chunks(hidden: Tensor, head: Tensor) -> list[slice]:
-    rows = max(CHUNK_LOGITS // len(head), 1)
+def _chunks(hidden: Tensor, head: Tensor, policy: Distribution) -> list[slice]:
+    rows = max(policy.chunk_logits // len(head), 1)
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
 
@@ -52,7 +51,7 @@ class _TokenLogProbs(torch.autograd.Function):
         local = targets[:, None] - policy.first_id
         owned, local = (local >= 0) & (local < len(head)), local.clamp(0, len(head) - 1)
         logprobs, entropy, normalizers = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
-        for chunk in _chunks(hidden, head):
+        for chunk in _chunks(hidden, head, policy):
             logits = policy.logits(hidden[chunk], head)
             peak = policy.reduce(logits.amax(1), dist.ReduceOp.MAX)
             logits -= peak[:, None]
@@ -71,7 +70,7 @@ class _TokenLogProbs(torch.autograd.Function):
         policy: Distribution = ctx.policy
         d_hidden = torch.empty_like(hidden)
         d_head = torch.zeros_like(head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for chunk in _chunks(hidden, head):
+        for chunk in _chunks(hidden, head, policy):
             log_p = policy.logits(hidden[chunk], head).sub_(normalizers[chunk, None])
             factor = -d_logprobs[chunk, None]
             if d_entropy is not None:

@@ -37,6 +37,7 @@ class Passes:
             first,
             torch.tensor([n - first for n in excluded if 0 <= n - first < rows], dtype=torch.long, device=device),
             parallel_state.get_tensor_model_parallel_group() if config.layout.tp > 1 else None,
+            config.chunk_logits,
         )
 
     @torch.no_grad()

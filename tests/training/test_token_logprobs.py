@@ -9,14 +9,13 @@ from mm_rl.platform.attention import Segments, _by_definition, check_kernel, por
 from mm_rl.training import logprobs
 
 
-def test_values_and_gradients_over_several_chunks(monkeypatch):
-    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 3 * 50)
+def test_values_and_gradients_over_several_chunks():
     torch.manual_seed(0)
     hidden, head = torch.randn(11, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
     targets, weights, banned = torch.randint(3, 50, (11,)), torch.randn(2, 11), torch.tensor([0, 2])
     whole = (hidden @ head.T / 0.7).index_fill(1, banned, -1e9).log_softmax(-1)
     wanted = whole[range(11), targets], -(whole.exp() * whole).sum(-1)
-    found = logprobs.token_logprobs(hidden, head, targets, logprobs.Distribution(0.7, 0, banned, None))
+    found = logprobs.token_logprobs(hidden, head, targets, logprobs.Distribution(0.7, 0, banned, None, 3 * 50))
     torch.testing.assert_close(found, wanted)
     gradients = [torch.autograd.grad((torch.stack(pair) * weights).sum(), (hidden, head)) for pair in (found, wanted)]
     torch.testing.assert_close(*gradients)
