@@ -22,8 +22,10 @@ ROOT = Path(__file__).parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests/platform")]
 
 from vendor_doubles.npu_operators import SCHEMAS  # noqa: E402
+from vendor_doubles.runtime import Runtime  # noqa: E402
 
-from mm_rl.platform.ascend import AscendPlatform  # noqa: E402
+from mm_rl.platform.ascend import CUSTOM_OPERATORS, AscendPlatform  # noqa: E402
+from mm_rl.platform.variables import VLLM_RELEASE  # noqa: E402
 
 Check = tuple[str, bool]
 
@@ -128,7 +130,14 @@ def engine(sources: Sources) -> Iterator[Check]:
     reads_mode = "self.logprobs_mode == 'processed_logprobs'" in ast.unparse(sampler("AscendTopKTopPSampler"))
     yield "the sampler reads logprobs_mode at each call", reads_mode
 
-    arguments = AscendPlatform().engine_arguments(memory_share=1, full_cache_bytes=1, ranks_on_node=1)
+    utilities = sources.text("vllm_ascend/utils.py")
+    names = ("ASCEND_CUSTOM_OPP_PATH", *CUSTOM_OPERATORS.split("/"))
+    yield "the folder of the custom operators", all(f'"{name}"' in utilities for name in names)
+    yield "the release that VLLM_VERSION names", f'vllm_version_is("{VLLM_RELEASE}")' in sources.text(file)
+    yield "kv_cache_memory_bytes", "kv_cache_memory_bytes" in ast.unparse(worker("determine_available_memory"))
+
+    platform = type("WithoutDevice", (AscendPlatform,), {"runtime": Runtime()})()
+    arguments = platform.engine_arguments(memory_share=1, full_cache_bytes=1, ranks_on_node=1)
     for key in arguments["additional_config"]:
         yield f"additional_config's {key}", f'"{key}"' in sources.text("vllm_ascend/ascend_config.py")
     yield "VLLM_ASCEND_ENABLE_NZ", '"VLLM_ASCEND_ENABLE_NZ"' in sources.text("vllm_ascend/envs.py")

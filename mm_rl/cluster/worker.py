@@ -63,6 +63,9 @@ class Worker:
     engine: "Engine"
     replica: Replica
 
+    def device_index(self) -> int:
+        return current_platform().device_index()
+
     def take_seat(self, seat: Seat) -> tuple[str, int]:
         """Returns the address at which this rank could host the rendezvous."""
         self._seat, self._thread = seat, threading.get_ident()
@@ -120,6 +123,7 @@ class Worker:
 
     def build_trainer(self, checkpoint: Path | None, load_optimizer: bool) -> int:
         """From a checkpoint of this run, or else the recipe's initial weights. Returns the DP rank."""
+        from mm_rl.cluster.communicators import warm_up_communicators
         from mm_rl.training.actor import Actor
 
         model = self._assets.architecture
@@ -129,6 +133,7 @@ class Worker:
         self.actor = Actor(config, model, self._encoder.image_format, self._platform, weights, reference, saved)
         if load_optimizer and isinstance(source := saved or weights, RunCheckpoint):
             self.actor.load_optimizer(source)
+        warm_up_communicators(config, model, self._platform.device)
         for part in _TRAINER_PARTS:
             self.turns.enter(part)
         return self.actor.dp_rank
@@ -286,7 +291,9 @@ class Worker:
         return open_weights(initial_weights_folder(self._config.model), self._assets.architecture)
 
     def _offload(self, *parts: Resident) -> None:
+        """Makes room for the engine, also where all parts stay."""
         for part in parts:
             if self.actor is not None and part in self._offloaded:
                 self.turns.leave(part)
                 self.actor.offload(part)
+        self.turns.release_cache(self._platform.release_memory)

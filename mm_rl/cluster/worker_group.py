@@ -74,12 +74,19 @@ class WorkerGroup:
 
     def __enter__(self) -> Self:
         try:
+            self._order_by_device()
             addresses = self.wait(self.send_each("take_seat", lambda rank: (self._seats[rank],)), starting=True)
             self.wait(self.send("join", *addresses[0], max(self._timeout, _LEAST_START_SECONDS) + 300), starting=True)
         except BaseException:
             self.__exit__()
             raise
         return self
+
+    def _order_by_device(self) -> None:
+        """Ray deals a node's devices in any order, but neighbouring ranks talk most and need neighbouring devices."""
+        indices = self.call("device_index", starting=True)
+        order = sorted(range(len(indices)), key=lambda rank: (self.node_of.index(self.node_of[rank]), indices[rank]))
+        self.handles = [self.handles[rank] for rank in order]
 
     def __exit__(self, *_: object) -> None:
         for handle in self.handles:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from mm_rl.doctor.findings import Finding
+from mm_rl.platform.variables import VLLM_RELEASE
 
 _SETUP = "Run `mm-rl setup`."
 _NEW_ENVIRONMENT = "Run `mm-rl setup` in a new virtual environment."
@@ -72,7 +73,7 @@ def check_packages(platform: str, installed: Mapping[str, str]) -> Iterator[Find
 
 
 def _mindspeed_cure(installed: Mapping[str, str]) -> str:
-    series = "0.16" if _in_series(installed.get("megatron-core", ""), "0.16") else "0.18"
+    series = "0.18" if _in_series(installed.get("megatron-core", ""), "0.18") else "0.16"
     more = " It needs MegatronAdaptor, TransformerEngineNPU and MindSpeed-Ops beside it." if series == "0.18" else ""
     return f"Install MindSpeed's branch core_r{series}.0 from its git repository, with `pip install --no-deps`.{more}"
 
@@ -88,6 +89,10 @@ def _clashes(platform: str, installed: Mapping[str, str]) -> Iterator[Finding]:
         yield Finding("FAIL", "torch", f"{installed['torch']} is built without CUDA", _NEW_ENVIRONMENT)
     if (5,) <= _numbers(installed.get("transformers", "")) < (5, 5, 4):
         yield Finding("FAIL", "transformers", f"is {installed['transformers']}, but 5.5.4 is the least", _SETUP)
+    vllm = installed.get("vllm", "").partition("+")[0]
+    if platform == "ascend" and _in_series(vllm, "0.23") and vllm != VLLM_RELEASE:
+        text = f"is {vllm}, for which vllm-ascend takes the code paths of a later release"
+        yield Finding("note", "vllm", text, f"If it is a patched {VLLM_RELEASE}, set VLLM_VERSION={VLLM_RELEASE}.")
     if platform != "ascend":
         for package in ("torch-npu", "vllm-ascend"):
             if package in installed:

@@ -9,6 +9,7 @@ import torch
 
 from mm_rl.errors import InputError, SelfCheckError
 from mm_rl.platform.base import Platform
+from mm_rl.platform.reported_memory import mask_entries
 
 # Allocators hand memory back in blocks of up to 20 MiB, so less than this proves nothing.
 _LEAST_MEASURABLE = 64 * 2**20
@@ -29,6 +30,17 @@ class Accelerator(Platform):
     def device_count(self) -> int:
         return int(self.runtime.device_count())
 
+    def device_index(self) -> int:
+        entries = mask_entries(os.environ.get(self.device_mask, ""))
+        return self._index_of(entries[0]) if entries else 0
+
+    def _index_of(self, entry: str) -> int:
+        return int(entry)
+
+    def device_memory(self) -> tuple[int, int]:
+        free, total = self.runtime.mem_get_info()
+        return int(free), int(total)
+
     def prepare_device(self) -> None:
         # With more, every rank of the node would take the same first one.
         if (count := self.device_count()) != 1:
@@ -38,6 +50,16 @@ class Accelerator(Platform):
             )
         self.device = torch.device(self.device_type, 0)
         self.runtime.set_device(self.device)
+
+    def _engine_memory(self, memory_share: float, full_cache_bytes: int, weight_bytes: int) -> dict[str, Any]:
+        """vLLM fills its share with cache, and visits every block at each reset: millions, for a small model."""
+        arguments = {"gpu_memory_utilization": memory_share, "enable_sleep_mode": True}
+        # Large enough that the check of the engine's sleep can measure it.
+        cache = max(full_cache_bytes, 4 * _LEAST_MEASURABLE)
+        # Given a size, vLLM no longer measures its activations. The other half of the share is left to them.
+        if weight_bytes + cache <= memory_share * self.device_memory()[1] / 2:
+            arguments["kv_cache_memory_bytes"] = cache
+        return arguments
 
     def release_memory(self) -> None:
         self.runtime.synchronize()

@@ -2,7 +2,10 @@
 
 import contextlib
 import importlib
+import importlib.util
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -15,6 +18,8 @@ from mm_rl.platform.accelerator import Accelerator
 from mm_rl.platform.attention import Segments
 from mm_rl.platform.patches import mindspeed, vllm_on_ascend
 
+CUSTOM_OPERATORS = "_cann_ops_custom/vendors/custom_transformer"
+"""The folder of vllm-ascend's own operators, inside its package."""
 _DETERMINISTIC = {
     "HCCL_DETERMINISTIC": "true",
     "LCCL_DETERMINISTIC": "1",
@@ -24,6 +29,17 @@ _DETERMINISTIC = {
 }
 # Graph capture refuses the second level of the task queue, and blocking launches.
 _CAPTURABLE = {"TASK_QUEUE_ENABLE": "1", "ASCEND_LAUNCH_BLOCKING": "0"}
+
+
+def _register_engine_operators() -> None:
+    """CANN reads this variable once, at the first operator. vllm-ascend sets it only when vLLM loads."""
+    # Without importing the package, whose patches must wait for the engine.
+    package = importlib.util.find_spec("vllm_ascend")
+    for place in (package and package.submodule_search_locations) or ():
+        folder = Path(place, CUSTOM_OPERATORS)
+        listed = [entry for entry in os.environ.get("ASCEND_CUSTOM_OPP_PATH", "").split(":") if entry]
+        if folder.is_dir() and str(folder) not in listed:
+            os.environ["ASCEND_CUSTOM_OPP_PATH"] = ":".join([str(folder), *listed])
 
 
 class AscendPlatform(Accelerator):
@@ -62,6 +78,7 @@ class AscendPlatform(Accelerator):
         }
 
     def prepare_device(self) -> None:
+        _register_engine_operators()
         super().prepare_device()
         mindspeed.mindspeed_activation()
 
@@ -70,10 +87,11 @@ class AscendPlatform(Accelerator):
         with mindspeed.real_compile(), vllm_on_ascend.keep_events():
             yield
 
-    def engine_arguments(self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int) -> dict[str, Any]:
+    def engine_arguments(
+        self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int, weight_bytes: int = 0
+    ) -> dict[str, Any]:
         return {
-            "gpu_memory_utilization": memory_share,
-            "enable_sleep_mode": True,
+            **self._engine_memory(memory_share, full_cache_bytes, weight_bytes),
             # The engine would bind the whole process, with its trainer and image loaders, to cores of its choice.
             "additional_config": {"weight_nz_mode": 0, "enable_cpu_binding": False},
         }

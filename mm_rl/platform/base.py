@@ -32,6 +32,14 @@ class Platform(ABC):
         """The devices that this process sees; None where ranks share the cores."""
         return None
 
+    def device_index(self) -> int:
+        """The place of a worker's device in its node. Works before `activate`."""
+        return 0
+
+    def device_memory(self) -> tuple[int, int] | None:
+        """The free and the total bytes of a worker's device, as the driver counts them; None on a CPU."""
+        return None
+
     def environment(self, *, eager: bool, deterministic: bool) -> dict[str, str]:
         """Variables that a worker needs before it starts, whatever the shell and the recipe say."""
         return {}
@@ -60,7 +68,9 @@ class Platform(ABC):
         return contextlib.nullcontext()
 
     @abstractmethod
-    def engine_arguments(self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int) -> dict[str, Any]:
+    def engine_arguments(
+        self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int, weight_bytes: int = 0
+    ) -> dict[str, Any]:
         """Prepare vLLM and give its device-specific arguments. `full_cache_bytes` is the most it could use."""
 
     def adapt_engine(self, model_runner: Any) -> None:  # noqa: B027 - most platforms need nothing

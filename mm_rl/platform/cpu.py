@@ -47,7 +47,9 @@ class CpuPlatform(Platform):
     def prepare_bf16(self) -> None:
         bf16_products.wide_bf16_products()
 
-    def engine_arguments(self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int) -> dict[str, Any]:
+    def engine_arguments(
+        self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int, weight_bytes: int = 0
+    ) -> dict[str, Any]:
         vllm_on_cpu.keep_linear_weights()
         vllm_on_cpu.no_eager_warm_up()
         vllm_cpu_experts.plain_cpu_experts()

@@ -1,6 +1,10 @@
 """CUDA: NCCL, the flash attention that is built into torch, and vLLM's sleep mode and CUDA graphs."""
 
+import contextlib
 import functools
+import importlib
+import os
+from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Any
 
@@ -10,6 +14,7 @@ from torch import Tensor
 
 from mm_rl.platform.accelerator import Accelerator
 from mm_rl.platform.attention import Segments, portable_attention
+from mm_rl.platform.reported_memory import gpu_index, mask_entries
 from mm_rl.platform.varlen import VarlenKernel
 
 
@@ -53,13 +58,37 @@ class CudaPlatform(Accelerator):
         return {
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "0",
             "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+            # vLLM takes an index of the device mask for nvidia-smi's, which is in this order.
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+            # The engine's Triton kernels would multiply fp32 in TF32.
+            "TRITON_F32_DEFAULT": "ieee",
             **({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if deterministic else {}),
         }
 
-    def engine_arguments(self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int) -> dict[str, Any]:
+    def _index_of(self, entry: str) -> int:
+        return gpu_index(entry)
+
+    def prepare_device(self) -> None:
+        # Ray passes a UUID on, and vLLM reads the mask as integers.
+        if entries := mask_entries(os.environ.get(self.device_mask, "")):
+            os.environ[self.device_mask] = ",".join(str(gpu_index(entry)) for entry in entries)
+        super().prepare_device()
+        # vLLM will not run on the default stream, and Megatron's gradient nodes keep the stream that they were made on.
+        self._stream = self.runtime.Stream()
+        self.runtime.set_stream(self._stream)
+
+    @contextlib.contextmanager
+    def building_engine(self) -> Iterator[None]:
+        # This module wraps `set_stream`, and makes a stream of its own unless it has seen one set.
+        importlib.import_module("vllm.utils.torch_utils")
+        self.runtime.set_stream(self._stream)
+        yield
+
+    def engine_arguments(
+        self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int, weight_bytes: int = 0
+    ) -> dict[str, Any]:
         return {
-            "gpu_memory_utilization": memory_share,
-            "enable_sleep_mode": True,
+            **self._engine_memory(memory_share, full_cache_bytes, weight_bytes),
             # Others repack the experts' weights, which the sync must verify, or choose routes out of sight.
             "moe_backend": "triton",
             # vLLM's own all-reduces (these two, and the symmetric one above) need to see their peers' devices.

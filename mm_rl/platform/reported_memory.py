@@ -1,22 +1,54 @@
-"""The memory of this node's devices, from the vendor's monitor: asking torch would take memory on a device."""
+"""This node's devices as the vendor's monitor reports them. Asking torch would take memory on a device."""
 
+import os
 import re
 import subprocess
 
-# The command, and each device's MiB in its output. A chip's row in npu-smi has its bus id, and ends in used / total.
-_MONITORS = {
-    "cuda": ("nvidia-smi --query-gpu=memory.total --format=csv,noheader,nounits", r"^\s*(\d+)\s*$"),
-    "ascend": ("npu-smi info", r"\| *\w{4}:\w\w:\w\w\.\w *\|.*/ *(\d+) *\|"),
-}
+from mm_rl.errors import InputError
+
+# A chip's row in npu-smi has its bus id, and ends in used / total MiB.
+_CHIP = r"\| *\w{4}:\w\w:\w\w\.\w *\|.*/ *(\d+) *\|"
+
+
+def _output(*command: str) -> str:
+    """Empty where the monitor is absent or fails."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def _gpus(fields: str) -> list[str]:
+    return _output("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits").splitlines()
+
+
+def mask_entries(mask: str) -> list[str]:
+    return [entry.strip() for entry in mask.split(",") if entry.strip()]
+
+
+def gpu_index(entry: str) -> int:
+    """nvidia-smi's index of an entry of CUDA_VISIBLE_DEVICES, which is an index, a UUID or the start of a UUID."""
+    if entry.isdecimal():
+        return int(entry)
+    if entry.startswith("MIG-"):
+        raise InputError(
+            f"CUDA_VISIBLE_DEVICES names the MIG instance {entry}, which vLLM cannot look up. List whole GPUs."
+        )
+    found = [row.partition(",")[0] for row in _gpus("index,uuid") if row.partition(",")[2].strip().startswith(entry)]
+    if len(found) != 1:
+        raise InputError(f"CUDA_VISIBLE_DEVICES has {entry}, which is not one GPU of `nvidia-smi -L`. Give its index.")
+    return int(found[0])
 
 
 def reported_memory(platform: str) -> list[int]:
-    """Bytes per device. Empty on a CPU, and where the monitor is absent or says something else."""
-    if platform not in _MONITORS:
+    """Bytes of each visible device. Empty on a CPU, and where the monitor is absent or says something else."""
+    if platform == "cuda":
+        sizes = [row.strip() for row in _gpus("memory.total")]
+        listed = [gpu_index(entry) for entry in mask_entries(os.environ.get("CUDA_VISIBLE_DEVICES", ""))]
+    elif platform == "ascend":
+        sizes = re.findall(_CHIP, _output("npu-smi", "info"))
+        listed = [int(n) for n in mask_entries(os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "")) if n.isdecimal()]
+    else:
         return []
-    command, pattern = _MONITORS[platform]
-    try:
-        output = subprocess.run(command.split(), capture_output=True, text=True, check=True, timeout=30).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return [int(mib) * 2**20 for mib in re.findall(pattern, output, re.MULTILINE) if int(mib)]
+    visible = [size for index, size in enumerate(sizes) if not listed or index in listed]
+    return [int(mib) * 2**20 for mib in visible if mib.isdecimal() and int(mib)]

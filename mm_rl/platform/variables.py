@@ -20,6 +20,11 @@ REQUIRED = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 _OBSOLETE = re.compile(r"VLLM_(VERSION|USE_V1|DP_SIZE|ENABLE_(GRAPH_MODE|MC2))|USE_OPTIMIZED_MODEL")
+# vllm-ascend chooses its code paths by this version, which a patched build of vLLM does not report by itself.
+VLLM_RELEASE = "0.23.0"
+# Cluster schedulers set these for their own ranks.
+_RANK_TABLE = ("RANK_TABLE_FILE", "ROOTINFO_SUBCOMM_ENABLE")
+# This also matches pin_memory_expandable_segments, as the check in vllm-ascend's sleep allocator does.
 _EXPANDABLE = re.compile(r"expandable_segments\s*:\s*true", re.IGNORECASE)
 
 
@@ -29,7 +34,13 @@ def harm(name: str, value: str, required: Mapping[str, str]) -> str | None:
         return f"it must be {required[name] or 'empty'}"
     if name.endswith("ALLOC_CONF") and _EXPANDABLE.search(value):
         return "expandable segments defeat the engine's sleep"
-    if _OBSOLETE.fullmatch(name):
+    return _reason_to_remove(name, value)
+
+
+def _reason_to_remove(name: str, value: str) -> str | None:
+    if name in _RANK_TABLE:
+        return "torch_npu would build the process groups from a rank table, whose ranks are not the run's"
+    if _OBSOLETE.fullmatch(name) and (name, value) != ("VLLM_VERSION", VLLM_RELEASE):
         return "it belongs to an older vLLM"
     return None
 
@@ -46,5 +57,5 @@ def without_expandable_segments(variables: Mapping[str, str]) -> dict[str, str]:
 def disarm_inherited() -> None:
     """For a worker: Ray can set variables but not remove them, and only the worker knows its own node's."""
     os.environ.update(without_expandable_segments(os.environ))
-    for name in list(filter(_OBSOLETE.fullmatch, os.environ)):
+    for name in [name for name, value in os.environ.items() if _reason_to_remove(name, value)]:
         del os.environ[name]

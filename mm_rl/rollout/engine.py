@@ -72,7 +72,10 @@ class Engine:
             mm_processor_cache_gb=0,
             disable_log_stats=True,
             **platform.engine_arguments(
-                memory_share=settings.memory_share, full_cache_bytes=full_cache, ranks_on_node=ranks_on_node
+                memory_share=settings.memory_share,
+                full_cache_bytes=full_cache,
+                ranks_on_node=ranks_on_node,
+                weight_bytes=self._model.parameters * self._dtype.itemsize // config.layout.engine_tp,
             ),
         )
         self._vllm = LLMEngine.from_engine_args(arguments)

@@ -1,16 +1,39 @@
 """Parking tensors on the host. Their storage is freed in place, so that every view of it comes back too."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from mm_rl.platform.base import Platform
+from mm_rl.platform.pinned_memory import pinned_pieces
 
 
 def _whole_storage(tensor: Tensor) -> Tensor:
     # In the tensor's own type: an NPU's storage remembers its type, and is resized by it.
     return tensor.data.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+
+
+def _host_copies(tensors: list[Tensor], pinned: bool) -> list[list[Tensor]]:
+    """The flat tensors of each type lie end to end in pieces whose sizes the pinned allocator does not round up."""
+    unused: dict[torch.dtype, list[Tensor]] = {}
+    for dtype in {tensor.dtype for tensor in tensors}:
+        sizes = pinned_pieces(sum(tensor.nbytes for tensor in tensors if tensor.dtype == dtype))
+        unused[dtype] = [torch.empty(size // dtype.itemsize, dtype=dtype, pin_memory=pinned) for size in sizes]
+
+    def take(count: int, pieces: list[Tensor]) -> Iterator[Tensor]:
+        while count:
+            piece = pieces.pop(0)
+            if len(piece) > count:
+                pieces.insert(0, piece[count:])
+            yield piece[:count]
+            count -= min(len(piece), count)
+
+    return [list(take(len(tensor), unused[tensor.dtype])) for tensor in tensors]
+
+
+def _beside(tensor: Tensor, copies: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(tensor.split_with_sizes([len(copy) for copy in copies]), copies, strict=True)
 
 
 class Parking:
@@ -19,23 +42,23 @@ class Parking:
         for tensor in except_for:
             owners.pop(tensor.untyped_storage().data_ptr(), None)
         self._platform, self._parked = platform, [_whole_storage(tensor) for tensor in owners.values()]
-        self._copies: list[Tensor] = []
+        self._copies: list[list[Tensor]] = []
+        """For each tensor, the consecutive parts of its copy."""
 
     def offload(self) -> None:
-        pinned = self._platform.pins_host_memory
-        self._copies = self._copies or [
-            torch.empty(len(tensor), dtype=tensor.dtype, pin_memory=pinned) for tensor in self._parked
-        ]
-        for tensor, copy in zip(self._parked, self._copies, strict=True):
-            # Blocking, because the source is freed next.
-            copy.copy_(tensor)
+        self._copies = self._copies or _host_copies(self._parked, self._platform.pins_host_memory)
+        for tensor, copies in zip(self._parked, self._copies, strict=True):
+            for part, copy in _beside(tensor, copies):
+                # Blocking, because the source is freed next.
+                copy.copy_(part)
             tensor.untyped_storage().resize_(0)
         self._platform.release_memory()
 
     def restore(self) -> None:
-        for tensor, copy in zip(self._parked, self._copies, strict=True):
-            tensor.untyped_storage().resize_(copy.nbytes)
-            tensor.copy_(copy)
+        for tensor, copies in zip(self._parked, self._copies, strict=True):
+            tensor.untyped_storage().resize_(tensor.nbytes)
+            for part, copy in _beside(tensor, copies):
+                part.copy_(copy)
         # Pinning is slow, so those buffers are kept for the next turn.
         if not self._platform.pins_host_memory:
             self._copies = []

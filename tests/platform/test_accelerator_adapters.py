@@ -1,6 +1,7 @@
 """Devices, memory and variables on Ascend and CUDA, with a double of the device's runtime."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -14,6 +15,8 @@ from mm_rl.errors import InputError, SelfCheckError
 from mm_rl.platform import detect
 from mm_rl.platform.ascend import AscendPlatform
 from mm_rl.platform.cuda import CudaPlatform
+from mm_rl.platform.reported_memory import reported_memory
+from mm_rl.platform.variables import disarm_inherited, harm
 from mm_rl.trainer.preflight import check_inputs
 from mm_rl.training.offload import Parking
 
@@ -92,7 +95,11 @@ def test_vllm_takes_both_platforms_arguments(workers, qwen):
         from vllm import EngineArgs
 
         needs = {"memory_share": 0.6, "full_cache_bytes": 1, "ranks_on_node": 8}
-        cuda, ascend = (EngineArgs(**kind().engine_arguments(**needs)) for kind in (CudaPlatform, AscendPlatform))
+        kinds = (
+            type("Idle", (kind,), {"device_memory": lambda _: (2**36, 2**36)})
+            for kind in (CudaPlatform, AscendPlatform)
+        )
+        cuda, ascend = (EngineArgs(**kind().engine_arguments(**needs)) for kind in kinds)
         shared = [(one.enable_sleep_mode, one.gpu_memory_utilization) for one in (cuda, ascend)]
         return shared, cuda.compilation_config.pass_config.fuse_allreduce_rms
 
@@ -171,3 +178,145 @@ def test_the_launch_script_loads_cann_before_python(tmp_path, shell, seen):
     variables = {"PATH": f"{tmp_path}:{os.defpath}", "MM_RL_CANN_ROOT": str(tmp_path), **shell}
     command = ["bash", ROOT / "examples/rl/run_dapo.sh", "a.b=c"]
     assert subprocess.check_output(command, env=variables, text=True).strip() == seen
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "kept"),
+    [
+        ("VLLM_VERSION", "0.23.0", True),
+        ("VLLM_VERSION", "0.9.1", False),
+        ("RANK_TABLE_FILE", "hccl.json", False),
+        ("ROOTINFO_SUBCOMM_ENABLE", "1", False),
+        ("PYTORCH_NPU_ALLOC_CONF", "pin_memory_expandable_segments:True", False),
+    ],
+)
+def test_what_a_worker_keeps_of_its_nodes_variables(monkeypatch, name, value, kept):
+    monkeypatch.setenv(name, value)
+    disarm_inherited()
+    assert (os.environ.get(name) == value) == (harm(name, value, {}) is None) == kept
+
+
+def test_the_engines_operators_are_listed_before_torch_npu_loads(monkeypatch):
+    site = ROOT / "tests/platform/vendor_doubles/site"
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("ASCEND_CUSTOM_OPP_PATH", "/theirs")
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    for _ in range(2):
+        with pytest.raises(InputError, match="torch_npu does not load"):
+            AscendPlatform().activate()
+    folder = site / "vllm_ascend/_cann_ops_custom/vendors/custom_transformer"
+    assert os.environ["ASCEND_CUSTOM_OPP_PATH"] == f"{folder}:/theirs"
+
+
+def test_cuda_workers_multiply_in_real_fp32_and_count_devices_as_nvidia_smi_does(tmp_path):
+    variables, dropped = environment(CudaPlatform(), tmp_path, {"TRITON_F32_DEFAULT": "tf32"})
+    assert (variables["TRITON_F32_DEFAULT"], variables["CUDA_DEVICE_ORDER"]) == ("ieee", "PCI_BUS_ID")
+    assert dropped == {"TRITON_F32_DEFAULT"}
+
+
+@pytest.fixture
+def three_gpus(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text(
+        "#!/bin/sh\ncase $1 in\n"
+        "*uuid) printf '0, GPU-aa11-0\\n1, GPU-bb22-1\\n2, GPU-bb33-2\\n';;\n"
+        "*) printf '4096\\n81920\\n40960\\n';;\nesac\n"
+    )
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
+
+
+@pytest.mark.parametrize(("mask", "index"), [("GPU-bb33-2", 2), ("GPU-bb2", 1), ("1", 1)])
+def test_a_uuid_becomes_its_index_before_cuda_starts(runtime, three_gpus, monkeypatch, mask, index):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
+    seen = []
+    runtime.device_count = lambda: seen.append(os.environ["CUDA_VISIBLE_DEVICES"]) or 1
+    assert CudaPlatform().device_index() == index
+    CudaPlatform().activate()
+    assert seen == [str(index)]
+
+
+@pytest.mark.parametrize(("mask", "cause"), [("MIG-aa11", "MIG instance"), ("GPU-bb", "not one GPU")])
+def test_a_mig_instance_or_an_unknown_gpu_is_refused(runtime, three_gpus, monkeypatch, mask, cause):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
+    with pytest.raises(InputError, match=cause):
+        CudaPlatform().activate()
+
+
+def test_hidden_devices_do_not_size_the_plan(three_gpus, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,GPU-bb33")
+    assert reported_memory("cuda") == [80 * 2**30, 40 * 2**30]
+
+
+def test_vllm_takes_the_trainers_stream(workers, qwen):
+    def streams(_):
+        from unittest import mock
+
+        from vllm.utils import torch_utils
+
+        current = []
+        device = {"device_count": lambda: 1, "set_device": lambda _: None, "Stream": object}
+        with (
+            mock.patch.multiple(torch.cuda, **device),
+            mock.patch.multiple(torch_utils, prev_set_stream=current.append, _current_stream_tls=mock.Mock(value=None)),
+            mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="0"),
+        ):
+            # As before vLLM's import, which wraps this function.
+            with mock.patch.object(torch.cuda, "set_stream", current.append):
+                (platform := CudaPlatform()).activate()
+            trainers = current[-1]
+            with platform.building_engine():
+                return torch_utils.current_stream() is current[-1] is trainers
+
+    assert workers.of(recipe(load=qwen(), num_npus=2)).run_on([0], streams) == [True]
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("weights", "full_cache", "given"),
+    [(1, 1, 2**28), (2**30, 2**32, 2**32), (2**30, 2**35, None), (50 * 2**30, 2**30, None)],
+)
+def test_a_small_model_gets_no_more_cache_than_it_can_use(runtime, kind, weights, full_cache, given):
+    arguments = kind().engine_arguments(
+        memory_share=0.8, full_cache_bytes=full_cache, ranks_on_node=1, weight_bytes=weights
+    )
+    assert arguments.get("kv_cache_memory_bytes") == given
+
+
+def test_offload_pins_powers_of_two_and_no_more_than_it_holds(runtime, monkeypatch):
+    asked, empty = [], torch.empty
+
+    def pinned(length, dtype, pin_memory):
+        assert pin_memory
+        asked.append(length * dtype.itemsize)
+        return empty(length, dtype=dtype)
+
+    sizes = [
+        (1025, torch.float32),
+        (3, torch.bfloat16),
+        (0, torch.float32),
+        (4099, torch.float32),
+        (77, torch.bfloat16),
+    ]
+    tensors = [torch.randn(length).to(dtype) for length, dtype in sizes]
+    parking = Parking(CudaPlatform(), tensors)
+    monkeypatch.setattr(torch, "empty", pinned)
+    for _ in range(2):
+        expected = [tensor.add_(1).clone() for tensor in tensors]
+        parking.offload()
+        parking.restore()
+        assert all(map(torch.equal, tensors, expected))
+    assert all(size.bit_count() == 1 for size in asked)
+    assert sum(asked) == 4 * (1025 + 4099) + 2 * (3 + 77)
+
+
+def test_the_ascend_image_takes_fixed_revisions_and_by_default_the_tested_megatron():
+    default = re.search(r"ARG MEGATRON=(.*)", (ROOT / "docker/Dockerfile.ascend").read_text())[1]
+    revisions = {
+        path.stem: dict(line.split()[:2] for line in path.read_text().splitlines() if not line.startswith("#"))
+        for path in (ROOT / "docker").glob("ascend-*.txt")
+    }
+    for listed in revisions.values():
+        assert len(listed["MindSpeed"]) == 40
+        assert all(re.fullmatch(r"[0-9a-f]{40}|(core_)?v[\d.]+", revision) for revision in listed.values())
+    tested = revisions[f"ascend-{default}"]["Megatron-LM"].removeprefix("core_v")
+    assert f"megatron-core=={tested} " in (ROOT / "mm_rl/platform/requirements/cpu.txt").read_text()

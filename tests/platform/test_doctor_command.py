@@ -105,3 +105,13 @@ def test_the_whole_command_with_a_layout_of_the_users():
     command = [sys.executable, "-m", "mm_rl", "doctor", "rl_config.actor_resource.num_npus=2", *layout]
     report = subprocess.check_output(command, text=True)
     assert "ok    train and sync" in report and "engine of TP 2" in report
+
+
+def test_a_patched_vllm_on_ascend_is_told_of_its_variable():
+    (note,) = (f for f in check_packages("ascend", ASCEND | {"vllm": "0.23.1.dev0+empty"}) if f.verdict != "ok")
+    assert "VLLM_VERSION=0.23.0" in note.cure
+
+
+def test_a_rank_table_is_noted_and_mig_fails():
+    shell = {"RANK_TABLE_FILE": "hccl.json", "CUDA_VISIBLE_DEVICES": "MIG-aa11", "VLLM_VERSION": "0.23.0"}
+    assert faults(check_variables("cuda", shell)) == [("FAIL", "CUDA_VISIBLE_DEVICES"), ("note", "RANK_TABLE_FILE")]

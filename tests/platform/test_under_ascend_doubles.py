@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 
 import pytest
@@ -190,3 +191,10 @@ def test_the_doctor_reports_each_broken_part_and_skips_what_needs_it(ascend, doc
     assert [finding.verdict for finding in findings] == ["FAIL"] * 4 + ["skip"] * 3
     causes = ["causal attention", "fused rotary", "Offloading freed 0 MiB", "all-reduce of", "needs collectives"]
     assert all(cause in finding.text for cause, finding in zip(causes, findings, strict=False))
+
+
+def test_a_nodes_ranks_are_in_the_order_of_their_devices(ascend):
+    def place(_):
+        return os.environ["RANK"], os.environ["ASCEND_RT_VISIBLE_DEVICES"]
+
+    assert ascend.last.run_on(BOTH, place) == [("0", "9"), ("1", "10")]

@@ -2,10 +2,12 @@
 
 import importlib.util
 import os
+from pathlib import Path
 
 import torch
 
 from mm_rl.platform.patches import vllm_on_cpu
+from vendor_doubles.npu_operators import operator_folders
 
 
 class EventStub:
@@ -17,7 +19,11 @@ def build_like_vllm_ascend(build, arguments):
 
     assert arguments.enable_sleep_mode and os.environ["LOCAL_RANK"] == "0"
     assert "expandable_segments:True" not in os.environ.get("PYTORCH_NPU_ALLOC_CONF", "")
-    assert "VLLM_VERSION" not in os.environ
+    assert not {"VLLM_VERSION", "RANK_TABLE_FILE", "ROOTINFO_SUBCOMM_ENABLE"} & os.environ.keys()
+    # vllm-ascend names its operators' folder only now, and every RMSNorm layer calls one of them.
+    own_operators = str(Path(__file__).parent / "site/vllm_ascend/_cann_ops_custom/vendors/custom_transformer")
+    os.environ["ASCEND_CUSTOM_OPP_PATH"] = own_operators
+    assert own_operators in operator_folders(), "AddRmsNormBias is not in CANN's table"
     assert torch.compile.__module__ == "torch", "graph mode needs the real torch.compile"
     # What the rotary embedding of vLLM's vision towers does on any device but a CPU.
     if importlib.util.find_spec("flash_attn"):

@@ -16,6 +16,8 @@ from vendor_doubles.ascend_engine import build_like_vllm_ascend
 _HERE = Path(__file__).parent
 # What MindSpeed-MM's launch script leaves in a node's shell.
 _INHERITED = {"PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True", "VLLM_VERSION": "0.9.1"}
+# What a cluster's scheduler adds.
+_INHERITED |= {"RANK_TABLE_FILE": "hccl.json", "ROOTINFO_SUBCOMM_ENABLE": "1"}
 
 
 class AscendOnCpu(ascend.AscendPlatform):
@@ -41,7 +43,8 @@ def _double_the_engine():
     LLMEngine.from_engine_args = functools.partial(build_like_vllm_ascend, LLMEngine.from_engine_args)
 
 
-def _install(_):
+def _install(_, device):
+    os.environ[AscendOnCpu.device_mask] = str(device)
     sys.path.append(str(_HERE / "site"))
     sys.argv.append("--help")
     os.environ.update(_INHERITED, **{detect.VARIABLE: "ascend"})
@@ -58,7 +61,9 @@ class AscendWorkers:
         environment = worker_environment(config, detect.current_platform(), print)
         environment |= worker_environment(config, ascend.AscendPlatform(), print) | {"PYTHONPATH": path}
         self.last, self.ranks = WorkerGroup(config, environment, log_folder), range(config.layout.ranks)
-        self.last.run_on(self.ranks, _install)
+        for rank in self.ranks:
+            # Ray deals devices in any order.
+            self.last.run_on([rank], _install, 10 - rank)
         self.last.__enter__()
 
     def of(self, config):

@@ -1,6 +1,7 @@
 """Four of torch_npu's operators. tools/check_ascend_interfaces.py compares the schemas with the real ones."""
 
 import functools
+import os
 from collections import Counter
 
 import torch
@@ -82,7 +83,14 @@ def register():
     return library
 
 
+@functools.cache
+def operator_folders():
+    """CANN builds its table of operators once, at the first of them."""
+    return os.environ.get("ASCEND_CUSTOM_OPP_PATH", "").split(":")
+
+
 def _call(name, *values):
+    operator_folders()
     CALLS[name] += 1
     arguments = getattr(torch.ops.npu, name).default._schema.arguments
     named = {argument.name: argument.default_value for argument in arguments}

@@ -9,6 +9,7 @@ class Runtime:
     def __init__(self, devices=1):
         self.devices, self.current = devices, None
         self.free, self.cached, self.peak = TOTAL // 2, 0, 0
+        self.stream = None
         self.busy = False
         """Kernels may still be running."""
 
@@ -22,6 +23,12 @@ class Runtime:
     def set_device(self, device):
         assert torch.device(device).index < self.devices
         self.current = device
+
+    class Stream:
+        pass
+
+    def set_stream(self, stream):
+        self.stream = stream
 
     def synchronize(self):
         self.busy = False

@@ -1,0 +1,94 @@
+"""What must have happened before the engine takes its memory."""
+
+import pytest
+import torch.distributed as dist
+from support.families import write_family
+from support.material import COIN, recipe
+
+from mm_rl.platform.turns import MemoryTurns, TurnError
+
+BOTH = [0, 1]
+COLLECTIVES = ("allreduce", "broadcast", "_allgather_base", "_reduce_scatter_base", "alltoall_base", "send", "recv")
+COLLECTIVES += ("allreduce_coalesced", "allgather_into_tensor_coalesced", "reduce_scatter_tensor_coalesced")
+
+
+def test_the_engine_cannot_wake_beside_the_allocators_cache():
+    turns = MemoryTurns(never_offloaded=["parameters"])
+    turns.enter("parameters")
+    for part in ("engine weights", "kv cache"):
+        turns.require("parameters")
+        with pytest.raises(TurnError, match="release the allocator's cache"):
+            turns.enter(part)
+        turns.release_cache(lambda: None)
+        turns.enter(part)
+
+
+def test_cached_memory_is_released_before_each_wake_although_nothing_is_offloaded(train, workers):
+    def watch(worker):
+        worker.steps, platform = [], worker._platform
+        platform.release_memory = lambda: worker.steps.append("release")
+        worker.engine.wake = worker.steps.append
+
+    def stop(worker):
+        del worker._platform.release_memory
+        return worker.steps
+
+    train(watch, train_iters=1, offload_train_param=False, offload_train_grad=False, offload_train_optimizer=False)
+    assert workers.last.run_on([0], stop) == [["release", "weights", "release", "kv_cache"]]
+
+
+def watch_groups(worker):
+    worker.used = set()
+    worker.collectives = {name: getattr(dist.ProcessGroup, name) for name in COLLECTIVES}
+
+    def noting(collective):
+        def call(group, *arguments, **options):
+            if group.size() > 1:
+                worker.used.add(group.group_desc)
+            return collective(group, *arguments, **options)
+
+        return call
+
+    for name, collective in worker.collectives.items():
+        setattr(dist.ProcessGroup, name, noting(collective))
+
+
+def take_used(worker):
+    used, worker.used = worker.used, set()
+    return used
+
+
+def stop_watching(worker):
+    for name, collective in worker.collectives.items():
+        setattr(dist.ProcessGroup, name, collective)
+
+
+def rehearse_an_iteration(worker):
+    worker.try_worst_case()
+    worker.actor.optimizer.step()
+    list(worker.actor.hf_tensors())
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        (None, {"tensor_model_parallel_size": 2, "use_distributed_optimizer": False}),
+        (None, {"pipeline_model_parallel_size": 2}),
+        (None, {"context_parallel_size": 2}),
+        ("qwen3_moe", {"expert_model_parallel_size": 2, "routing_replay": "engine"}),
+        ("qwen3_moe", {"tensor_model_parallel_size": 2, "sequence_parallel": True, "routing_replay": "trainer"}),
+    ],
+)
+def test_no_group_is_first_used_after_the_trainer_is_built(workers, qwen, tmp_path, family, layout):
+    model = write_family(family, tmp_path) if family else qwen(tied=True)
+    group = workers.of(recipe(load=model, num_npus=2, max_prompt_length=80, verifier_function=[COIN], **layout))
+    group.run_on(BOTH, watch_groups)
+    try:
+        group.call("build_trainer", None, False)
+        early = group.run_on(BOTH, take_used)
+        group.run_on(BOTH, rehearse_an_iteration)
+        late = group.run_on(BOTH, take_used)
+    finally:
+        group.run_on(BOTH, stop_watching)
+    assert all(late)
+    assert [after - before for before, after in zip(early, late, strict=True)] == [set(), set()]
