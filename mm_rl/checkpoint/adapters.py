@@ -11,13 +11,15 @@ from torch import Tensor
 
 from mm_rl.checkpoint.disk import write_json
 from mm_rl.checkpoint.run_format import AdapterRecord, RunCheckpoint
-from mm_rl.checkpoint.source import WeightSource
-from mm_rl.checkpoint.tensor_files import write_tensors
+from mm_rl.checkpoint.source import WeightSource, wrong_shape
+from mm_rl.checkpoint.tensor_files import open_tensors, write_tensors
+from mm_rl.config.adapter_folder import SETTINGS_FILE, TENSOR_FILE, TENSOR_PREFIX
+from mm_rl.config.files import user_path
 from mm_rl.config.schema import Config
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import find_folder
-from mm_rl.models.lora import adapted_modules, adapters_of, factors, loaded_name
+from mm_rl.models.lora import adapted_modules, adapters, adapters_of, factors, loaded_name
 from mm_rl.models.weight_map import Weight
 
 
@@ -83,15 +85,39 @@ class MergedWeights(WeightSource):
         return tensors
 
 
+class PeftAdapter(WeightSource):
+    """The factors that a run starts from, in the folder that `lora_adapter_path` names."""
+
+    def __init__(self, config: Config, model: Architecture) -> None:
+        folder = user_path(str(config.lora.adapter))
+        self._path = folder / TENSOR_FILE
+        shapes = {name: shape for weight in adapters(model, config) for name, shape in weight.hf.items()}
+        published = {TENSOR_PREFIX + form: name for name in shapes for form in (name, loaded_name(name, model))}
+        with open_tensors(self._path) as file:
+            self._stored = {published.get(name, name): name for name in sorted(file.keys())}
+            if unmatched := self._stored.keys() ^ shapes.keys():
+                raise InputError(
+                    f"The adapter in {folder} and the recipe adapt different modules, such as {min(unmatched)}. "
+                    f"Remove {config.lora.key_of('targets')}, or load the model that the adapter was trained on."
+                )
+            for name, shape in shapes.items():
+                if (found := file.get_slice(self._stored[name]).get_shape()) != list(shape):
+                    raise wrong_shape(folder, name, found, shape)
+
+    def read(self, weight: Weight) -> list[Tensor]:
+        with open_tensors(self._path) as file:
+            return [file.get_tensor(self._stored[name]) for name in weight.hf]
+
+
 def write_peft_adapter(checkpoint: RunCheckpoint, model: Architecture, folder: Path) -> None:
     record = checkpoint.manifest.adapters
     assert record is not None
     tensors = {
-        f"base_model.model.{loaded_name(name, model)}": tensor.contiguous()
+        TENSOR_PREFIX + loaded_name(name, model): tensor.contiguous()
         for weight in factors(adapters_of(model, record.modules, record.rank))
         for name, tensor in zip(weight.hf, checkpoint.read(weight), strict=True)
     }
-    write_tensors(tensors, folder / "adapter_model.safetensors")
+    write_tensors(tensors, folder / TENSOR_FILE)
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -102,4 +128,4 @@ def write_peft_adapter(checkpoint: RunCheckpoint, model: Architecture, folder: P
         "bias": "none",
         "target_modules": [loaded_name(module, model) for module in record.modules],
     }
-    write_json(folder / "adapter_config.json", settings)
+    write_json(folder / SETTINGS_FILE, settings)

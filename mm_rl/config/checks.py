@@ -83,6 +83,10 @@ def _learning(config: Config) -> Iterator[str]:
         yield f"rl_config.clip_ratio_low ({loss.clip_low}) must not exceed clip_ratio_high ({loss.clip_high})."
     if optimizer.warmup_share and optimizer.warmup_iterations:
         yield "actor_config.lr_warmup_fraction and lr_warmup_iters say the same. Give only one."
+    if optimizer.decay_iterations and optimizer.warmup_iterations >= optimizer.decay_iterations:
+        yield "actor_config.lr_decay_iters includes the warm-up, so it must be above lr_warmup_iters."
+    if config.lora.adapter and config.run.stage == "eval":
+        yield f"{config.lora.key_of('adapter')} only starts training. To score it, merge it with PEFT and load that."
     if config.agent.tools and config.sampling.ignore_eos:
         yield "With sampling_config.ignore_eos no turn ends, so no tool of agent_config.tools would be called."
     if config.agent.tools and not config.data.chat_template:

@@ -28,6 +28,7 @@ def evaluation_config(
     # There is no trainer, so its layout must not stand in the way.
     reset(LayoutSettings, "tp", "pp", "cp", "ep", "stage_layers")
     reset(ModelSettings, "file", *(["tokenizer"] if (weights / "tokenizer_config.json").exists() else []))
+    reset(LoraSettings, "adapter")
     changes[RunSettings.key_of("stage")] = "eval"
     if files:
         reset(DataSettings, "files", "split")

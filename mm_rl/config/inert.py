@@ -67,6 +67,7 @@ def keys_without_effect(config: Config) -> dict[str, str]:
     filter_keys += " filter_groups_max_batches filter_groups_streaming"
     overlong_keys = "rollout_max_tokens overlong_buffer overlong_buffer_penalty_factor"
     offload_keys = "offload_train_optimizer offload_train_grad offload_train_param"
+    flat_schedule = config.optimizer.decay == "constant" and not config.optimizer.warmup_share
     supervised = config.run.stage == "sft"
     for off, section, names, switch in (
         (not config.batch.token_budgets, RL, budgets, "use_dynamic_bsz is false"),
@@ -93,6 +94,7 @@ def keys_without_effect(config: Config) -> dict[str, str]:
         (not config.reward.overlong_enabled, RL, overlong_keys, "overlong_buffer_enable is false"),
         (config.data.multimodal, MEGATRON, "seq_length", "it cuts prompts only when is_multimodal is false"),
         (config.optimizer.decay == "constant", ACTOR, "min_lr", "lr_decay_style is constant"),
+        (flat_schedule, ACTOR, "lr_decay_iters", "lr_decay_style is constant"),
         (config.layout.tp == 1, MEGATRON, "sequence_parallel", "tensor_model_parallel_size is 1"),
         (config.model.recompute != "full", ACTOR, "recompute_method recompute_num_layers", "recompute is not full"),
     ):

@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 
+from mm_rl.config.adapter_folder import adapter_defaults
 from mm_rl.config.checks import check_config
 from mm_rl.config.files import LITERAL_HINT, read_mapping
 from mm_rl.config.inert import ALWAYS_INERT, ONLY_VALUE
@@ -74,6 +75,7 @@ def _build(given: dict[str, Any], origin: str, checked: bool = True) -> Config:
     _refuse_unsupported(given)
 
     values = {name: value for name, value in given.items() if value is not None}
+    values = adapter_defaults(values) | values
     if "model" in values:
         values = _with_model_file(values, given)
     values = preset_defaults(values) | values

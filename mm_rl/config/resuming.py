@@ -9,7 +9,7 @@ from mm_rl.config.settings.data import DataSettings
 from mm_rl.config.settings.declaration import Settings
 from mm_rl.config.settings.layout import LayoutSettings, PlacementSettings
 from mm_rl.config.settings.learning import BatchSettings, FilterSettings, LossSettings, OptimizerSettings
-from mm_rl.config.settings.model import ModelSettings
+from mm_rl.config.settings.model import LoraSettings, ModelSettings
 from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.config.settings.rollout import EngineSettings
 from mm_rl.config.settings.run import RunSettings
@@ -25,6 +25,8 @@ def _keys(group: type[Settings], *fields: str, but: tuple[str, ...] = ()) -> lis
 CHANGEABLE = frozenset(
     [
         *_keys(OptimizerSettings, "lr", "min_lr", "decay", "warmup_share", "warmup_iterations", "distributed"),
+        *_keys(OptimizerSettings, "decay_iterations"),
+        *_keys(LoraSettings, "adapter"),
         *_keys(RunSettings, but=("seed", "stage")),
         *_keys(PlacementSettings),
         *_keys(ServerSettings),

@@ -55,6 +55,8 @@ def sort_overrides(overrides: Iterable[str], stages: Any, origin: str) -> tuple[
 
 def chain(whole: Config, names: Sequence[str], build: Callable[[str, Mapping[str, Any]], Config]) -> dict[str, Config]:
     """Each stage has a folder of its own, and starts from what the last training stage exported."""
+    if names and whole.lora.adapter:
+        raise InputError(f"{whole.lora.key_of('adapter')} would be added in every stage. Set it in one stage alone.")
     stages, start = {}, dict[str, Any]()
     for name in names:
         folder = Path(whole.run.folder) / name

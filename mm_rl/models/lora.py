@@ -50,13 +50,17 @@ def loaded_name(module: str, model: Architecture) -> str:
 
 def adapted_modules(model: Architecture, config: Config) -> list[str]:
     """The published names of the modules that the recipe adapts."""
+    if config.lora.adapter and not config.lora.rank:
+        raise InputError(f"{config.lora.key_of('adapter')}: {config.lora.adapter} is not a folder. Correct the path.")
     if not config.lora.rank:
         return []
     frozen = (_TOWER,) * config.model.freeze_tower + (_PROJECTOR,) * config.model.freeze_projector
     linear = {name: weight for name, weight in _linear_modules(model).items() if not weight.name.startswith(frozen)}
     key, chosen = config.lora.key_of("targets"), set[str]()
+    loaded = {name: f".{loaded_name(name, model)}" for name in linear}
     for target in config.lora.targets:
-        matches = {name for name in linear if f".{loaded_name(name, model)}".endswith(f".{target}")}
+        # An adapter saved under an older transformers has the published names.
+        matches = {name for name in linear if name == target or loaded[name].endswith(f".{target}")}
         if not matches and target != ALL_LINEAR:
             ends = sorted({name.rpartition(".")[2] for name in linear})
             raise InputError(f"{key} names {target}, which is no linear layer that may train. Choose from {ends}.")
@@ -94,7 +98,7 @@ def adapters(model: Architecture, config: Config) -> tuple[Weight, ...]:
 
 def with_unadapted_parts_frozen(config: Config, model: Architecture) -> Config:
     """So that the features of a tower without adapters are computed once."""
-    if not config.lora.rank:
+    if not (config.lora.rank or config.lora.adapter):
         return config
     names = [weight.name for weight in adapters(model, config)]
     frozen = {

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from mm_rl.checkpoint.adapters import MergedWeights, describe_adapters
+from mm_rl.checkpoint.adapters import MergedWeights, PeftAdapter, describe_adapters
 from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_folder import ASSETS, RUN_RECORD, checkpoints_in
 from mm_rl.checkpoint.run_format import AdapterRecord, Progress, RunCheckpoint
@@ -50,6 +50,8 @@ def find_starting_point(inputs: Inputs, own_checkpoint: Path | None) -> Starting
     if own_checkpoint is None or config.builds_reference or config.lora.rank:
         initial = open_weights(initial_weights_folder(settings), model)
     adapters = describe_adapters(config, model, initial) if config.lora.rank and initial else None
+    if config.lora.adapter and own_checkpoint is None:
+        PeftAdapter(config, model)  # opening checks it, before any worker starts
 
     progress, load_optimizer = Progress(), False
     if own_checkpoint is not None:

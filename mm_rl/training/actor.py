@@ -9,6 +9,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
+from mm_rl.checkpoint.adapters import PeftAdapter
 from mm_rl.checkpoint.run_format import RunCheckpoint, Slice
 from mm_rl.checkpoint.source import WeightSource
 from mm_rl.config.schema import Config
@@ -78,6 +79,8 @@ class Actor:
             self._lora = Lora(self.model, adapters, config)
             if saved_adapters is not None:
                 state.load_adapters(self.model, saved_adapters)
+            elif config.lora.adapter:
+                state.load_adapters(self.model, PeftAdapter(config, architecture))
         self.optimizer = Optimizer(self.model, config)
         self.weight_version = 0
         self._features = ImageFeatures(image_format, config.model, platform.device)

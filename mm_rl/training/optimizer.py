@@ -53,7 +53,7 @@ class Optimizer:
         self._parts = self._megatron.chained_optimizers
         # The first part's. The other's is of the same class, and follows the same schedule.
         self._adam = self._parts[0].optimizer
-        total_steps = config.run.iterations * config.steps_per_iteration
+        total_steps = (settings.decay_iterations or config.run.iterations) * config.steps_per_iteration
         warmup_steps = settings.warmup_iterations * config.steps_per_iteration or int(
             settings.warmup_share * total_steps
         )

@@ -36,10 +36,10 @@ def load_weights(model: VisionLanguageModel, source: WeightSource) -> None:
 
 
 @torch.no_grad()
-def load_adapters(model: VisionLanguageModel, checkpoint: RunCheckpoint) -> None:
+def load_adapters(model: VisionLanguageModel, source: WeightSource) -> None:
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            parameter.copy_(checkpoint.read_shard(model.weight_of[name], *_tp_place()))
+            parameter.copy_(source.read_shard(model.weight_of[name], *_tp_place()))
 
 
 def load_optimizer(model: VisionLanguageModel, optimizer: Optimizer, checkpoint: RunCheckpoint) -> None:

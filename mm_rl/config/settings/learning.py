@@ -116,7 +116,10 @@ class OptimizerSettings(Settings):
     decay: Literal["constant", "linear", "cosine", "inverse-square-root"] = key(
         ACTOR + "lr_decay_style", "constant", "The schedule, advanced at each optimizer step"
     )
-    warmup_share: float = key(ACTOR + "lr_warmup_fraction", 0.0, "Share of the run's steps that warm up", ge=0, lt=1)
+    decay_iterations: PositiveInt | None = key(
+        ACTOR + "lr_decay_iters", None, "Iterations that the schedule spans, warm-up included; default: the run's"
+    )
+    warmup_share: float = key(ACTOR + "lr_warmup_fraction", 0.0, "Share of the schedule that warms up", ge=0, lt=1)
     warmup_iterations: NonNegativeInt = key(ACTOR + "lr_warmup_iters", 0, "Or so many iterations")
     weight_decay: float = key(ACTOR + "weight_decay", 0.01, "Decay of matrices; norms and biases have none", ge=0)
     max_grad_norm: float = key(ACTOR + "clip_grad", 1.0, "Limit of the gradient's global norm; 0 is none", ge=0)

@@ -57,6 +57,9 @@ class LoraSettings(Settings):
         ACTOR + "lora_target_modules", ("all-linear",), "`all-linear`, or ends of HF module names, as `q_proj`",
         min_length=1,
     )  # fmt: skip
+    adapter: str | None = key(
+        ACTOR + "lora_adapter_path", None, "A PEFT adapter's folder to start from; it gives rank, alpha and targets"
+    )
 
     @field_validator("targets", mode="before")
     @classmethod
