@@ -1,69 +1,113 @@
-"""Removing what surrounds a short answer's value: markup, currency, degrees and units."""
+"""Rewriting a short answer in one notation, without its markup. Nothing that carries meaning is removed."""
 
 import re
+import unicodedata
+from collections.abc import Callable
+from functools import lru_cache
 
-from mm_rl.rewards.numerals import SCALES, WORDS
+from mm_rl.rewards.extraction import closing_brace
+from mm_rl.rewards.units import LETTER_UNITS
 
 MAX_ANSWER_LENGTH = 1000
 """Longer text is no short answer; the bound keeps every pattern below quick."""
 
+_GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi omicron pi rho varsigma sigma tau"
+GREEK = f"{_GREEK} upsilon phi chi psi omega".split()
+_FRACTIONS = "¼½¾⅐⅑⅒⅓⅔⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"
 _SIGNS = str.maketrans(
     {
-        **dict.fromkeys("\u2212\u2013", "-"),
-        **dict.fromkeys("€£¥`", ""),
+        **dict.fromkeys("\u2212\u2013\u2010\u2011", "-"),
+        **dict.fromkeys("`✅✓✔☑🎉👍😊∎\ufe0f\u200b", ""),
         **{chr(0xFF01 + offset): chr(0x21 + offset) for offset in range(94)},  # full-width ASCII
-        "\u00d7": r"\times ", "·": r"\cdot ", "÷": "/", "π": r"\pi ", "∞": r"\infty ", "≤": r"\le ", "≥": r"\ge ",
-        "²": "^2", "³": "^3", "½": r"\frac{1}{2}", "¼": r"\frac{1}{4}", "¾": r"\frac{3}{4}", "。": ".", "~": " ",
+        **{chr(0x3B1 + offset): f"\\{name} " for offset, name in enumerate(GREEK)},
+        **{sign: r"\frac{" + unicodedata.normalize("NFKC", sign).replace("\u2044", "}{") + "}"
+           for sign in _FRACTIONS},
+        "\u00d7": r"\times ", "·": r"\cdot ", "⋅": r"\cdot ", "÷": "/", "\u2044": "/", "∞": r"\infty ",
+        "±": r"\pm ", "∈": r"\in ", "\u222a": r"\cup ", "∅": r"\emptyset ", "\u211d": r"\mathbb{R}",
+        "∠": r"\angle ", "△": r"\triangle ", "Δ": r"\Delta ", "Ω": r"\Omega ", "µ": r"\mu ", "\u2236": ":",
+        "⟨": r"\langle ", "⟩": r"\rangle ", "º": "°", "℃": "°C", "℉": "°F", "。": ".", "￥": "¥", "\u2019": "'",
+        "“": '"', "”": '"', "⩽": "≤", "⩾": "≥",
     }
 )  # fmt: skip
-_REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        (r"(?<=[\w)])\*\*(?=[-(\d])", "^"),
-        (r"\\?\$|\*\*|(?<!\\)\\[()\[\]!]|\\displaystyle|\\(?:left|right)(?![a-zA-Z])", ""),
-        (r"(?<!\\)\\(?:[,;: ]|q?quad)", " "),
-        (r"\{,\}", ","),
-        (r"\\[dtc]frac", r"\\frac"),
-        (r"√ ?(\d+(?:\.\d+)?|[a-z]|\([^()]*\)|\{[^{}]*\})", r"\\sqrt{\1}"),
-        (r"(?:\^ ?\{ ?\\circ ?\}|\^ ?\\circ|\\degree|°)(?: ?(?:[CF]|\\(?:text|mathrm)\{ ?[CF]\})$)?", ""),
-        # A unit set as text is one whatever its letters, unlike the `m` of `2m`.
-        (r"(?<=[\d}]) *\\(?:text|mathrm|mbox) ?\{ *[mgshLNJWVK] *\}(?:\^\{?\d\}?)?\.? *$", ""),
-        (r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox) ?\{([^{}]*)\}", r" \1 "),
-        (r"(?<=\d) *(?:percent|per cent)\b", "%"),
-        (r"(?<![\\a-zA-Z])pi\b", r"\\pi"),
-        (r"\s+", " "),
-        (r"(?i)^ ?(?:final )?answer ?:", ""),
-    )
-]
-_LEAD_IN = re.compile(r"(?:[A-Za-z']+ )+?(?:is|are|equals):? (?=.)")
-_ROUGHLY = re.compile(r"^(?:(?i:about|approximately) |(?:\\approx|≈|=) ?)")
-_BRACKETED_UNIT = re.compile(r"(?<=\d) \(([A-Za-z]{3,}[A-Za-z ]*)\)$")
-_SHORT_UNITS = "mm|cm|dm|km|ft|in|yd|mi|mg|kg|lb|oz|ml|mL|hr|sq|cu|ms"
-_UNIT = re.compile(
-    rf"(?:(?<=[\d}}%)])|(?<=\\pi))(?P<scale> (?:{'|'.join(SCALES)}))?"
-    rf"(?P<unit>(?: ?(?:{_SHORT_UNITS})| [A-Za-z]{{3,}}+| m(?= ?/|$))(?:[ ./'-]+[A-Za-z]++)*+(?: ?\^ ?\{{?[23]\}}?)?"
-    r"| ?(?![\u4e00-\u9fff]*[十百千万亿半或])[\u4e00-\u9fff]{1,4})$"
+_STYLE = re.compile(
+    r"\\(?:(?P<upright>text(?:rm|normal)?|mathrm|mbox)|text(?:bf|it|tt|sf)|math(?:bf|it|tt|sf)|boldsymbol|bm|pmb|emph"
+    r"|underline|boxed|fbox|ce|(?:textcolor|colorbox|color) ?\{\w*\}) *\{"
+    r"|\{ *\\(?:bf|it|rm|tt|color ?\{\w*\})(?![a-zA-Z])"
 )
-# Words that change the value before them, or hedge it.
-_NOT_UNITS = {*WORDS, *SCALES, "or", "not", "plus", "minus", "squared", "cubed", "factorial", "root", "sqrt", "half"}
-_NOT_UNITS |= {"dozen", "thirds", "fourths", "fifths", "tenths", "sin", "cos", "tan", "log", "ln", "exp", "than"}
-_NOT_UNITS |= {"alpha", "beta", "gamma", "delta", "theta", "lambda", "omega", "phi", "abc", "xyz"}
+_RELATIONS = {"le": "≤", "ge": "≥", "ne": "≠", "lt": "<", "gt": ">", "approx": "≈"}
+_FUNCTIONS = "pi|sqrt|(?:arc)?(?:sin|cos|tan)|cot|ln|log|exp"
+_LEAD_IN = re.compile(r"(?:[A-Za-z']+,? )+?(?:is|are|was|were|equals|will be)(?: equal to)?:? (?=.)|答案[是为]?:? ?")
+_DENIAL = re.compile(r"(?i)\b(?:not|no|never|neither|wrong|incorrect|if|unless|either|or|maybe|half|twice)\b|n't")
+_ROUGHLY = re.compile(r"^(?:(?i:about|approximately|approx\.?|exactly) |[≈=] ?)")
+_ALREADY_CLEAN = re.compile(r"-?[0-9]+(?:[./][0-9]+)?|[A-Z]")
 
 
+def _script(mark: str) -> Callable[[re.Match[str]], str]:
+    return lambda found: mark + "{" + unicodedata.normalize("NFKC", found.group()).replace("\u2212", "-") + "}"
+
+
+_RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+    (r"(?<=[\w)])\*\*(?=[-(\d])", "^"),
+    (r"(?<=\d)(?:\{,\}|,\\! ?)(?=\d{3}(?!\d))", ""),
+    # A dollar sign is a currency if it is escaped, or if no second one makes it a math delimiter.
+    (r"\\\$|^([^$]*)(?<!\\)\$(?= ?-?[\d.][^$]*$)", "\\1\uff04"),
+    (r"\$|\*\*|(?<!\\)\\[()\[\]!]|\\(?:(?:display|text)style|left|right|[bB]igg?[lr]?)(?![a-zA-Z])", ""),
+    (r"\\(?:bf|it|rm|tt|[lL]arge|LARGE|[hH]uge|small|checkmark|blacksquare)(?![a-zA-Z])|\\color ?\{\w*\}", ""),
+    (r"</?(?:b|i|u|strong|em)>|^ *__?(?=[^_]+__?\.? *$)|(?<=[^_])__?(?=\.? *$)", ""),
+    (r"(?<!\\)\\(?:[,;: ]|q?quad)|~", " "),
+    (r"\s+", " "),
+    ("\uff04", "$"),
+    (r"\{,\}", ","),
+    (r"\\%|(?<=[\d}]) ?(?:percent|per cent)\b", "%"),
+    (r"[⁺⁻]?[⁰¹²³⁴-⁹ⁿ]+", _script("^")),
+    (r"[₀-₉]+", _script("_")),
+    (r"\\[dtc](frac|binom)", r"\\\1"),
+    (r"\\frac ?(\d|\{[^{}]*\}) ?(\d)", r"\\frac\1{\2}"),
+    (r"\\frac ?(\d)", r"\\frac{\1}"),
+    (r"√ ?(\d+(?:\.\d+)?|[a-z]|\([^()]*\)|\{[^{}]*\})", r"\\sqrt{\1}"),
+    (r"∛ ?(\d+|[a-z])", r"\\sqrt[3]{\1}"),
+    (r" ?(?:(?:\{\})?\^ ?\{ ?(?:\\circ|°) ?\}|\^ ?\\circ|\\(?:text)?degree)", "°"),
+    (r"\\(le|ge|ne|lt|gt|approx)(?:q|qslant)?(?![a-zA-Z])", lambda found: _RELATIONS[found[1]]),
+    ("<=", "≤"),
+    (">=", "≥"),
+    (r"(?<=\d) ?\^ ?\{ ?(st|nd|rd|th) ?\}", r"\1"),
+    (r"^ ?\{([^{},]+)\} ?$", r"\1"),
+    (r"\\varnothing", r"\\emptyset"),
+    (rf"(?:\\operatorname ?\{{({_FUNCTIONS})\}}|(?<![\\a-zA-Z])({_FUNCTIONS})(?![a-zA-Z]))", r"\\\1\2"),
+    (r"(?i)(?<![\\a-z])inf(?:inity)?\b", r"\\infty"),
+    (r"(?i)^ ?(?:final )?answer ?:", ""),
+]
+_REWRITES = [(re.compile(pattern), replacement) for pattern, replacement in _RULES]
+
+
+@lru_cache(maxsize=4096)
 def clean(text: str) -> str:
-    """The answer without markup, currency signs, degree signs and a closing full stop."""
-    text = text.translate(_SIGNS)
+    """The answer without type faces, math delimiters, quotes, check marks and a closing full stop."""
+    if _ALREADY_CLEAN.fullmatch(text := text.strip()):
+        return text
+    text = _unstyled(text.translate(_SIGNS))
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
-    return text.lstrip(" *\"'").rstrip(' *".,;')
+    text = text.lstrip(' *"').rstrip(' *",;')
+    if not text.endswith(".."):  # `0.333...` is not 0.333
+        text = text.rstrip(' *".')
+    return text[1:-1] if len(text) > 2 and text[0] == text[-1] == "'" else text
 
 
-def bare_value(text: str) -> str:
-    """A cleaned answer without the words around its value: `18` for `The cost is 18 dollars a day`."""
-    if lead_in := _LEAD_IN.match(text):
+def without_lead_in(text: str) -> str:
+    """A cleaned answer without the words that introduce it: `18` for `The cost is about 18`."""
+    lead_in = _LEAD_IN.match(text)
+    if lead_in and not _DENIAL.search(lead_in.group()):
         text = text[lead_in.end() :]
-    text = _BRACKETED_UNIT.sub(r" \1", _ROUGHLY.sub("", text))
-    unit = _UNIT.search(text)
-    if unit and _NOT_UNITS.isdisjoint(re.findall("[a-z]+", unit["unit"].lower())):
-        return text[: unit.start("unit")]
+    return _ROUGHLY.sub("", text)
+
+
+def _unstyled(text: str) -> str:
+    while (style := _STYLE.search(text)) and (end := closing_brace(text, style.end())) is not None:
+        before, content = text[: style.start()], text[style.end() : end]
+        # An upright letter after a value is a unit, unlike the `m` of `2m`.
+        if style["upright"] and content.strip(" ~") in LETTER_UNITS and re.search(r"(?:[\d}]|\\pi)[ ~\\,;]*$", before):
+            is_element = content.isupper() and re.search(r"_\{?\d+\}?$", before)
+            content = content if is_element else " " + LETTER_UNITS[content.strip(" ~")]
+        text = f"{before} {content} {text[end + 1 :]}"
     return text

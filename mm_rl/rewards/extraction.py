@@ -4,11 +4,24 @@ import re
 from collections import deque
 from typing import NamedTuple
 
+from mm_rl.rewards.grade import Attempt
+
 _BOX = re.compile(r"\\boxed\s*\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_SPACE = r"[\s$]|\\[()\[\] ,;]|\\q?quad|\\text\{"
+_BETWEEN_BOXES = re.compile(rf"(?:{_SPACE})*+(,? ?(?:or|and)|,)(?:{_SPACE}|\}}|[a-z] ?=)*+")
 _ANSWER_MARK = re.compile(r"answer[*_]{0,3}\s*[:\uff1a]", re.IGNORECASE)
+# What may precede `answer:` in its clause if it is a label, as in `So the final answer:`, and not prose.
+_LABEL = re.compile(
+    r"(?:\A|[^\w\s*#'-]|\n|\d)(?:[\s*_#-]|(?:the|my|our|final|correct(?:ed)?|right|so|thus|hence|therefore|is)\b)*+\Z",
+    re.IGNORECASE,
+)
 # Skips the end of a bold mark, and the opening of display math that has a line of its own.
 _ANSWER_TEXT = re.compile(r"(?:[\s*]|\$\$|\\\[)*+([^\n]+)")
+_THINK_TAG = re.compile(r"(</?think>)")
+_SPECIAL_TOKEN = re.compile(r"<[|\uff5c][^<>]*[|\uff5c]>|</s>")
+_LOOK_BACK = 16
+"""How many of the last boxes, or of the last answer marks, are read."""
 
 
 class Found(NamedTuple):
@@ -16,39 +29,83 @@ class Found(NamedTuple):
     position: int
 
 
+def closing_brace(text: str, start: int) -> int | None:
+    """Where the brace that is open at `start` closes."""
+    depth = 1
+    for brace in _BRACE.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace.group(), 0)
+        if depth == 0:
+            return brace.start()
+    return None
+
+
 def last_box(text: str) -> Found | None:
     r"""The content of the last `\boxed{}` and where it closes; None if it never does."""
     for opening in deque(_BOX.finditer(text), maxlen=1):
-        depth = 1
-        for brace in _BRACE.finditer(text, opening.end()):
-            depth += {"{": 1, "}": -1}.get(brace.group(), 0)
-            if depth == 0:
-                return Found(text[opening.end() : brace.start()], brace.start())
+        if (end := closing_brace(text, opening.end())) is not None:
+            return Found(text[opening.end() : end], end)
     return None
 
 
-def last_answer_line(text: str) -> Found | None:
-    """The line after the last `Answer:` that is followed by anything, and where that mark is."""
-    for mark in reversed(deque(_ANSWER_MARK.finditer(text), maxlen=2)):
-        if line := _ANSWER_TEXT.match(text, mark.end()):
-            return Found(line[1].partition("</answer>")[0].strip(), mark.start())
-    return None
+def boxed_answer(text: str) -> Found | None:
+    r"""The last box, with the boxes that a comma, `and` or `or` joins to it: `3 or 4` for `\boxed{3} or \boxed{4}`."""
+    openings = deque(_BOX.finditer(text), maxlen=_LOOK_BACK)
+    if not openings or (position := closing_brace(text, openings[-1].end())) is None:
+        return None
+    later = openings.pop()
+    answer = text[later.end() : position]
+    for opening in reversed(openings):
+        end = closing_brace(text[opening.end() : later.start()], 0)
+        joint = None if end is None else _BETWEEN_BOXES.fullmatch(text, opening.end() + end + 1, later.start())
+        if joint is None:
+            break
+        answer, later = f"{text[opening.end() : joint.start() - 1]} {joint[1]} {answer}", opening
+    return Found(answer, position)
 
 
 def final_answer(text: str) -> str | None:
-    """The last `Answer:` line or the last box, whichever comes later."""
-    candidates = [found for found in (last_answer_line(text), last_box(text)) if found]
-    return max(candidates, key=lambda found: found.position).text if candidates else None
+    """The last `Answer:` line or the last box, whichever comes later.
+
+    Prose such as `Checking the answer:` counts only where there is neither.
+    """
+    box, in_prose = boxed_answer(text), None
+    for mark in reversed(deque(_ANSWER_MARK.finditer(text), maxlen=_LOOK_BACK)):
+        if box and mark.start() < box.position:
+            break
+        if line := _ANSWER_TEXT.match(text, mark.end()):
+            answer = line[1].partition("</answer>")[0].strip()
+            before = text[max(0, mark.start() - 40) : mark.start()]
+            if _LABEL.search(before):
+                return answer
+            in_prose = in_prose or answer
+    return box.text if box else in_prose
 
 
 def after_thinking(text: str) -> str:
-    """What follows the reasoning; nothing where the reasoning was cut off."""
-    return text.rpartition("</think>")[2].partition("<think>")[0]
+    """The last stretch of text outside the reasoning, which may be cut off, or opened by the chat template."""
+    if "think>" not in text:
+        return text
+    pieces = ["</think>", *_THINK_TAG.split(text), "<think>"]
+    for index in range(len(pieces) - 2, 0, -2):
+        if pieces[index - 1] == "</think>" and pieces[index + 1] == "<think>" and pieces[index].strip():
+            return pieces[index]
+    return ""
+
+
+def answer_text(attempt: Attempt) -> str:
+    """The part of a response in which an answer counts."""
+    if "think>" in attempt.raw_response and "think>" not in attempt.response:  # the tags are special tokens
+        return after_thinking(_SPECIAL_TOKEN.sub("", attempt.raw_response))
+    return after_thinking(attempt.response)
+
+
+def only_thinks(attempt: Attempt) -> bool:
+    """Whether the response is all reasoning. That differs from an empty reply, which can be right."""
+    return "think>" in attempt.response + attempt.raw_response and not answer_text(attempt)
 
 
 def reply(text: str) -> str:
-    """The content of the last `<answer>` tag, or else all that follows the reasoning."""
-    text = after_thinking(text)
+    """The content of the last `<answer>` tag, or else the whole text."""
     if "<answer>" in text:
         text = text.rpartition("<answer>")[2].partition("</answer>")[0]
     return text.strip()

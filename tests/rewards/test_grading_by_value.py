@@ -1,8 +1,10 @@
 import json
+import random
 import subprocess
 import sys
 from fractions import Fraction
 from itertools import product
+from pathlib import Path
 
 import pytest
 from support.material import REFERENCE
@@ -82,6 +84,93 @@ def test_other_values_and_hedges(given, answer):
     assert not accepts(f"\\boxed{{{given}}}", answer)
 
 
+def labelled_pairs():
+    """(kind, reference, answer, whether it is right) for each answer in answer_pairs.txt."""
+    for line in Path(__file__).with_name("answer_pairs.txt").read_text(encoding="utf-8").splitlines():
+        mark, _, text = line.partition(" ")
+        if mark == "##":
+            kind = text
+        elif mark == "@":
+            reference = text
+        elif mark in ("+", "-"):
+            yield from ((kind, reference, given, mark == "+") for given in text.split(" ;; "))
+
+
+@pytest.mark.parametrize("kind", sorted({pair[0] for pair in labelled_pairs()}))
+def test_answers_of_each_kind(kind):
+    misjudged = [
+        (reference, form % given, right)
+        for pair_kind, reference, given, right in labelled_pairs()
+        for form in ("Answer: %s", r"So it is $\boxed{%s}$.")
+        if pair_kind == kind and accepts(form % given, reference) != right
+    ]
+    assert misjudged == []
+
+
+@needs_data
+def test_the_collected_faults():
+    cases = [row for path in (REFERENCE / "cases/answers").glob("*.jsonl") for row in rows(path)]
+    if not cases:
+        pytest.skip("needs cases/answers of the reference material")
+    assert [row for row in cases if accepts(row["response"], row["answer"]) != row["expected_correct"]] == []
+
+
+# A, B and C are different numbers, P and Q different letters, and W is a word with an opposite.
+# No form is symmetric in A and B, so that each change below changes its meaning.
+FORMS = {
+    "number": ["A.B", "A/B", r"\frac{A}{B}", r"A \times 10^{B}", "A%", r"0.A\overline{B}", "A.0000B1"],
+    "quantity": ["A W", "A.B W", "A% W", r"A\text{ W}"],
+    "expression": ["AP - BQ", r"\frac{P}{Q} + A", r"A\sqrt{B} + P", r"\pi(P^{A} - Q^{B})", "P^A Q^B", "A + Bi"],
+    "relation": ["P = AQ + B", "AP + BQ = C", "P > A", r"-A < P \le B"],
+    "tuple": ["(A, B)", "(A, B, C)", "[A, B)", "(P, AQ)", r"\begin{pmatrix} A \\ B \end{pmatrix}", "P = A, Q = B"],
+    "set": [r"\{A, -B, 100\}", "A, -B"],
+    "ratio": ["A:B", "A:B:C", "A:1B", "A:1B:0C"],
+    "date or range": ["202C-0A-0B", "A/B/202C", "A0-B0", "A W 202B"],
+    "label": ["1A_{1B}", "C_AH_B", r"\angle XYZ", "W A"],
+    "choice or text": ["(D) A", "the W side", "W"],
+}
+OPPOSITES = [("east", "west"), ("cm", "km"), ("increase", "decrease"), ("March", "April"), ("hours", "minutes")]
+STYLES = ["%s", r"\mathbf{%s}", "$%s$", r"\color{blue}{%s}", "%s."]
+
+
+def fill(form, values):
+    # In `C_AH_B` the C is carbon.
+    return "".join(str(values.get(sign, sign)) if form[at : at + 2] != "C_" else sign for at, sign in enumerate(form))
+
+
+@pytest.mark.parametrize("kind", FORMS)
+def test_a_change_of_meaning_is_never_paid(kind):
+    generator = random.Random(kind)
+    for form in FORMS[kind] * 6:
+        a, b, c, other = generator.sample(range(2, 10), 4)
+        p, q = generator.sample("kmnrtuvxy", 2)
+        word, opposite = generator.sample(generator.choice(OPPOSITES), 2)
+        values = {"A": a, "B": b, "C": c, "P": p, "Q": q, "W": word}
+        reference = fill(form, values)
+        changed = {
+            "swap": fill(form, values | {"A": b, "B": a}),
+            "swap of letters": fill(form, values | {"P": q, "Q": p}).replace("XYZ", "YXZ"),
+            "sign": fill(form, values | {"A": -a}),
+            "case": fill(form, values | {"P": p.upper()}).replace("XYZ", "xyz"),
+            "digit": fill(form, values | {generator.choice("AB"): other}),
+            "word": fill(form, values | {"W": opposite}),
+            "added word": f"{reference} {generator.choice(['million', 'thirds', 'or more', 'squared', 'south'])}",
+        }
+        style = generator.choice(STYLES)
+        assert accepts(f"\\boxed{{{style % reference}}}", reference), (style, reference)
+        for change, given in changed.items():
+            assert given == reference or not accepts(f"\\boxed{{{style % given}}}", reference), (
+                change,
+                given,
+                reference,
+            )
+
+
+def test_boxes_that_are_joined_are_one_answer():
+    assert accepts(r"$x = \boxed{5}$ or $x = \boxed{-2}$", "-2, 5")
+    assert accepts(r"\(\boxed{1}\), \(\boxed{2}\), and \(\boxed{3}\)", r"\{1, 2, 3\}")
+
+
 def test_fractions_agree_with_exact_arithmetic():
     for top, bottom, answer in product(range(-4, 5), range(1, 5), ["-0.5", "0", "0.75", "2"]):
         for given in (f"{top}/{bottom}", f"\\frac{{{top}}}{{{bottom}}}", f"\\frac{{{top} + 0}}{{{bottom}}}"):
@@ -118,6 +207,15 @@ def test_no_single_choice(given):
         ("Answer: 42\n\\boxed{7", "42"),
         ("\\boxed{42}\nAnswer:", "42"),
         ("It is 42", None),
+        ("\\boxed{42}\nTo check the answer: 7 fails.", "42"),
+        ("Answer: 42\nI like this answer: 7 was too small.", "42"),
+        ("Here is the answer: 42", "42"),
+        ("\\boxed{7} Wait, the correct answer: 42", "42"),
+        ("\\boxed{7}\n### Final Answer:\n42", "42"),
+        ("$\\boxed{7}$ or $\\boxed{42}$", None),
+        ("\\boxed{42} \\text{ and } \\boxed{42}", "42"),
+        ("<think>\\boxed{7}</think>Answer: 42<think>Answer: 7", "42"),
+        ("Answer: 42\n<think>Answer: 7</think>", "42"),
     ],
 )
 def test_the_later_of_line_and_box_counts(response, graded):

@@ -31,7 +31,7 @@ RULES = [
     ("geo3k", 0.9, [
         r" <think>a</think>\boxed{42}", r"\boxed{42}", r"\boxed{42.0}", r"\boxed{x=42}", (r"\boxed{0.5}", HALF),
         (r"\boxed{2\sqrt{3}}", ROOT), (r"\boxed{\sqrt{12}}", ROOT), (r"\boxed{30^\circ}", "30"), (r"\boxed{5 cm}", "5"),
-        r"<think>\boxed{42}</think>", (r"\boxed{\frac{32}{2}}", "32 / 2"),
+        (r"\boxed{\frac{32}{2}}", "32 / 2"),
     ]),
     ("geo3k", 0.1, [r"<think>a</think>\boxed{41}"]),
     ("geo3k", 0.0, ["Answer: 42", r"\boxed{42} \boxed{7}", (r"\boxed{3.46}", ROOT), (r"\boxed{\frac{2}{4}}", HALF)]),
@@ -65,6 +65,7 @@ RULES = [
         ("Final Answer: 1,234%", "1234"), ("Final Answer: YES", "yes"),
     ]),
     ("accuracy", 0, ["Final Answer: 7\nFinal Answer: 42", "Therefore 6 * 7 = 42", "Final Answer: 42.001", ""]),
+    ("accuracy", 0, [("Final Answer: 5 west", "5 east"), ("Final Answer: 1:3", "1:2")]),
     ("length_penalty", 1, ["42".rjust(1024)]),
     ("length_penalty", 0.8, ["42".rjust(3072)]),
     ("length_penalty", 0, ["41".rjust(3072)]),
@@ -85,6 +86,7 @@ RULES = [
     ]),
     ("chart_relaxed_accuracy", 0, [
         ("105.01", "100"), ("94.99", "100"), ("0.001", "0"), ("2011", "2010"), ("No", "Yes"), ("1", "-1"),
+        ("5 km", "5 cm"), ("20% decrease", "20% increase"), ("22 March", "21 March"), ("40 west", "40"),
         ("[1000]", "[1000, peru]"), ("40 or 80", "40"), ("", "0"),
     ]),
     ("ocr_edit_distance", 1, [("<think>x</think> cafe\u0301\n  bar", "café bar"), ("b", ["a", "b"]), ("", "")]),
@@ -111,6 +113,42 @@ def test_correctness_ignores_format_and_shaping():
 def test_a_failure_scores_like_an_empty_response(name):
     answer = [0, 0, 1, 1] if name.startswith("box") else "42"
     assert judge(name, "", answer, image_sizes=((9, 9),)).score == BUILT_IN[name].wrong_score
+
+
+ANSWERS = {"box_iou": "[0, 0, 9, 9]", "box_iou_1000": "[0, 0, 1000, 1000]", "ocr_edit_distance": "42"}
+READ_NO_ANSWER = {"format", "strict_format", "step", "llm_judge"}
+NEED_TAGS = {"base_acc", "math_verify_reward"}
+
+
+@pytest.mark.parametrize("name", sorted(BUILT_IN.keys() - READ_NO_ANSWER))
+def test_an_answer_inside_the_reasoning_does_not_count(name):
+    text = ANSWERS.get(name, "#### 42\nFinal Answer: \\boxed{42}")
+    answer = [0, 0, 9, 9] if name.startswith("box") else "42"
+
+    def correct(response, **more):
+        return judge(name, response, answer, image_sizes=((9, 9),), **more).correct
+
+    assert correct(f"<think>7</think><answer>{text}</answer>" if name in NEED_TAGS else f"<think>7</think>{text}")
+    for thinking in (f"<think>{text}", f"<think>{text}</think>", f"{text}</think>", f"<think>a</think><think>{text}"):
+        assert correct(thinking.replace("</think>", "\n</think>")) == ("_strict" in name), thinking
+    assert not correct(f"<think>{text}</think><answer>\\boxed{{}}</answer>") or "_strict" in name
+    # With a tokenizer whose tags are special tokens, only the raw response shows them.
+    assert correct(text, raw_response=f"<think>{text}<|im_end|>") == ("_strict" in name)
+
+
+@pytest.mark.parametrize(("name", "nothing"), [("box_iou", []), ("ocr_edit_distance", "")])
+def test_reasoning_that_is_cut_off_does_not_say_that_nothing_is_there(name, nothing):
+    assert judge(name, "", nothing).score == 1
+    assert judge(name, "<think>Let me look", nothing).score == 0
+
+
+@pytest.mark.parametrize("name", ["gsm8k", "gsm8k_flexible", "accuracy", "first_number", "chart_relaxed_accuracy"])
+def test_part_of_a_value_is_not_the_value(name):
+    start = "" if name.startswith("chart") else "#### "
+    assert judge(name, start + "3 apples", "3").correct
+    for given in ("3/4", "4/3", "3:30", "3^2", "2^3", "3 million", "3e5", r"3\sqrt{2}", "3 1/2", "3-5"):
+        assert not judge(name, start + given, "3").correct, given
+    assert not judge(name, start + "3/5", "3/4").correct
 
 
 def test_edit_distance_matches_its_definition():

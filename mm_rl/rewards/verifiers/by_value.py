@@ -3,7 +3,7 @@
 from typing import Any
 
 from mm_rl.rewards.equality import same_value
-from mm_rl.rewards.extraction import final_answer, last_box
+from mm_rl.rewards.extraction import answer_text, boxed_answer, final_answer
 from mm_rl.rewards.grade import Attempt
 from mm_rl.rewards.references import references
 from mm_rl.rewards.verifier import Verdict
@@ -11,11 +11,11 @@ from mm_rl.rewards.verifiers.formats import thinks_then_answers_in_box, thinks_t
 
 
 def acc_for_dapo(attempt: Attempt) -> Verdict:
-    return Verdict.of(_accepted(final_answer(attempt.response), attempt.answer), wrong_score=-1.0)
+    return Verdict.of(_accepted(final_answer(answer_text(attempt)), attempt.answer), wrong_score=-1.0)
 
 
 def boxed_correct(attempt: Attempt) -> Verdict:
-    return Verdict.of(_accepted(_boxed(attempt.response), attempt.answer, lowest_terms=True))
+    return Verdict.of(_accepted(_boxed(attempt), attempt.answer, lowest_terms=True))
 
 
 def geo3k(attempt: Attempt) -> Verdict:
@@ -28,16 +28,15 @@ def base_acc(attempt: Attempt) -> Verdict:
 
 
 def math_verify_reward(attempt: Attempt) -> Verdict:
-    response = attempt.response
-    return Verdict.of(thinks_then_answers_in_box(response) and _accepted(_boxed(response), attempt.answer))
+    return Verdict.of(thinks_then_answers_in_box(attempt.response) and _accepted(_boxed(attempt), attempt.answer))
 
 
 def math_agent(attempt: Attempt) -> Verdict:
-    return Verdict.of(_accepted(_boxed(attempt.response.rpartition("</think>")[2]), attempt.answer))
+    return Verdict.of(_accepted(_boxed(attempt), attempt.answer))
 
 
-def _boxed(text: str) -> str | None:
-    box = last_box(text)
+def _boxed(attempt: Attempt) -> str | None:
+    box = boxed_answer(answer_text(attempt))
     return box.text if box else None
 
 

@@ -2,11 +2,12 @@
 
 import re
 
-from mm_rl.rewards.cleaning import MAX_ANSWER_LENGTH, bare_value, clean
-from mm_rl.rewards.extraction import final_answer, reply
+from mm_rl.rewards.cleaning import MAX_ANSWER_LENGTH, clean, without_lead_in
+from mm_rl.rewards.extraction import answer_text, final_answer, reply
 from mm_rl.rewards.grade import Attempt
 from mm_rl.rewards.numerals import parse_number
 from mm_rl.rewards.references import references
+from mm_rl.rewards.units import split_quantity
 from mm_rl.rewards.verifier import Verdict
 
 _YEAR = re.compile(r"(?:19|20)\d\d")
@@ -16,7 +17,7 @@ _SEPARATOR = re.compile(r"(?<!\d),|,(?!\d{3}(?!\d))")
 
 def relaxed_accuracy(attempt: Attempt) -> Verdict:
     wanted = references(attempt.answer)
-    text = reply(attempt.response)
+    text = reply(answer_text(attempt))
     given = final_answer(text) or text
     return Verdict.of(len(given) <= MAX_ANSWER_LENGTH and any(_matches(given, answer) for answer in wanted))
 
@@ -31,10 +32,13 @@ def _matches(given: str, wanted: str) -> bool:
 
 def _close(given: str, wanted: str) -> bool:
     given, wanted = (text.strip(" \"'") for text in (given, wanted))
-    a, b = parse_number(bare_value(given)), parse_number(bare_value(wanted))
+    found, quantity = split_quantity(without_lead_in(given)), split_quantity(wanted)
+    a, b = parse_number(found.value), parse_number(quantity.value)
     if a is None or b is None:
-        return wanted.casefold() in (given.casefold(), bare_value(given).casefold())
-    if _YEAR.fullmatch(wanted):  # 5% of a year is a century
+        return wanted.casefold() in (given.casefold(), without_lead_in(given).casefold())
+    if not found.agrees_with(quantity):
+        return False
+    if _YEAR.fullmatch(wanted) or not quantity.optional:  # 5% of a year is a century, and `21 March` is one day
         return a.value == b.value
     pairs = [(a.value, b.value), (a.value / (100 if a.percent else 1), b.value / (100 if b.percent else 1))]
     return any(20 * abs(value - target) <= abs(target) for value, target in pairs)

@@ -3,6 +3,7 @@
 import reprlib
 
 from mm_rl.rewards import numerals
+from mm_rl.rewards.extraction import answer_text
 from mm_rl.rewards.grade import Attempt
 from mm_rl.rewards.references import references
 from mm_rl.rewards.verifier import Verdict
@@ -12,4 +13,4 @@ def first_number(attempt: Attempt) -> Verdict:
     wanted = [numerals.first_number(text) for text in references(attempt.answer)]
     if None in wanted:
         raise ValueError(f"the row's answer {reprlib.repr(attempt.answer)} holds no number")
-    return Verdict.of(numerals.first_number(attempt.response) in wanted)
+    return Verdict.of(numerals.first_number(answer_text(attempt)) in wanted)

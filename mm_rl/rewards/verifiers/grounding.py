@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any
 
 from mm_rl.rewards.boxes import Box, find_boxes
-from mm_rl.rewards.extraction import reply
+from mm_rl.rewards.extraction import after_thinking, only_thinks, reply
 from mm_rl.rewards.grade import Attempt
 from mm_rl.rewards.verifier import Verdict
 
@@ -41,12 +41,12 @@ def _size(attempt: Attempt, sizes: tuple[tuple[int, int], ...]) -> tuple[int, in
 
 def _judge(attempt: Attempt, x_scale: float, y_scale: float) -> Verdict:
     wanted = _reference_boxes(attempt.answer)
-    written = find_boxes(reply(attempt.raw_response or attempt.response))
+    written = find_boxes(reply(after_thinking(attempt.raw_response or attempt.response)))
     given = [(x1 * x_scale, y1 * y_scale, x2 * x_scale, y2 * y_scale) for x1, y1, x2, y2 in written]
     # Dividing by the greater count makes a spare box cost as much as a missing one.
     count = max(len(given), len(wanted))
     if count == 0:
-        return Verdict.of(True)
+        return Verdict.of(not only_thinks(attempt))
     overlaps = _pair_off(given, wanted)
     return Verdict(sum(overlaps) / count, sum(overlap >= _HIT for overlap in overlaps) == count)
 

@@ -2,7 +2,9 @@
 
 import re
 
+from mm_rl.rewards.extraction import answer_text
 from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.numerals import stands_alone
 from mm_rl.rewards.references import references
 from mm_rl.rewards.verifier import Verdict
 
@@ -12,10 +14,13 @@ def strict(attempt: Attempt) -> Verdict:
 
 
 def flexible(attempt: Attempt) -> Verdict:
-    return _last_match(r"-?[0-9.,]*[0-9][0-9.,]*", attempt)
+    return _last_match(r"(-?[0-9.,]*[0-9][0-9.,]*)", attempt)
 
 
 def _last_match(pattern: str, attempt: Attempt) -> Verdict:
     wanted = [text.rpartition("####")[2].strip().replace(",", "") for text in references(attempt.answer)]
-    found = re.findall(pattern, attempt.response[-300:])
-    return Verdict.of(bool(found) and found[-1].replace(",", "") in wanted)
+    text = answer_text(attempt)[-300:]
+    found = list(re.finditer(pattern, text))
+    return Verdict.of(
+        bool(found) and found[-1][1].replace(",", "") in wanted and stands_alone(text, *found[-1].span(1))
+    )

@@ -1,10 +1,15 @@
 """The rewards of HelloAgents' GSM8K pipeline."""
 
 import re
+from collections import deque
 
 from mm_rl.config.settings.reward import RewardSettings
+from mm_rl.rewards.cleaning import MAX_ANSWER_LENGTH, clean
+from mm_rl.rewards.extraction import answer_text
 from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.numerals import stands_alone
 from mm_rl.rewards.references import references
+from mm_rl.rewards.units import split_quantity
 from mm_rl.rewards.verifier import Verdict
 
 _MARKS = ("Final Answer:", "####", "答案是?[:\uff1a]?", "Therefore")
@@ -13,7 +18,7 @@ _FREE_CHARACTERS = 1024
 
 
 def accuracy(attempt: Attempt) -> Verdict:
-    given = _extract(attempt.response)
+    given = _extract(answer_text(attempt))
     return Verdict.of(any(_same(given, text.rpartition("####")[2]) for text in references(attempt.answer)))
 
 
@@ -39,11 +44,16 @@ def _extract(text: str) -> str:
     for mark in _MARKS:
         if found := re.search(rf"{mark}\s*+([^\n]+)", text, re.IGNORECASE):
             return found[1]
-    return (_NUMBER.findall(text.replace(",", "")) or [""])[-1]
+    text = text.replace(",", "")
+    for last in deque(_NUMBER.finditer(text), maxlen=1):
+        return last.group() if stands_alone(text, *last.span()) else ""
+    return ""
 
 
 def _same(given: str, wanted: str) -> bool:
-    a, b = (_NUMBER.search(re.sub("[,$%]", "", text)) for text in (given, wanted))
-    if a and b:
-        return abs(float(a.group()) - float(b.group())) < 1e-4
-    return given.strip().lower() == wanted.strip().lower()
+    given, wanted = (re.sub("[,$%]", "", text).strip() for text in (given, wanted))
+    quantity = split_quantity(clean(wanted[:MAX_ANSWER_LENGTH]))
+    # The first number of an answer such as `3/4` or `5 east` is not the answer.
+    if quantity.optional and _NUMBER.fullmatch(quantity.value) and (found := _NUMBER.search(given)):
+        return abs(float(found.group()) - float(quantity.value)) < 1e-4 and stands_alone(given, *found.span())
+    return given.lower().rstrip(".") == wanted.lower().rstrip(".")
