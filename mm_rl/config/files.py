@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from yaml.reader import ReaderError
 
+from mm_rl.config.limits import MOST_BYTES, Budget
 from mm_rl.errors import InputError
 
 LITERAL_HINT = r"A reference reads ${section.key}; write \${ for the plain text ${."
@@ -30,7 +31,11 @@ def user_path(path: str | Path) -> Path:
 def read_mapping(path: str | Path, what: str) -> dict[str, Any]:
     """The file's top-level mapping, with `${...}` references left as they are."""
     try:
-        content = user_path(path).read_bytes()
+        with user_path(path).open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise InputError(f"The {what} {path} is over the limit of {MOST_BYTES >> 20} MiB. Check the path.")
+        Budget(f"The {what} {path}").spend_yaml(content)
         # Given bytes, the YAML reader finds the encoding itself.
         loaded = OmegaConf.load(io.BytesIO(content))
     except OSError as error:
@@ -39,7 +44,7 @@ def read_mapping(path: str | Path, what: str) -> dict[str, Any]:
         raise InputError(f"The {what} {path} is not plain text at byte {error.position}. Save it as UTF-8.") from None
     except GrammarParseError as error:
         raise InputError(f"{error.full_key} in the {what} {path} has a broken reference. {LITERAL_HINT}") from None
-    except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError) as error:
         cause = " ".join(str(error).split()).replace('in "<file>",', "at")
         cures = "".join(f" {cure}" for pattern, cure in _UNSEEN.items() if re.search(pattern, content, re.MULTILINE))
         raise InputError(f"The {what} {path} is not valid YAML: {cause}.{cures}") from None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from mm_rl.config.mindspeed import ALIASES, TEMPLATES
 from mm_rl.config.schema import GROUPS, Config
 from mm_rl.config.settings.declaration import ACTOR, GENERATE, MEGATRON, RL, SAMPLING, Settings
 from mm_rl.config.stages import KEPT_IN_SFT, RL_BATCH_FIELDS, RL_GROUPS
@@ -12,6 +13,7 @@ def _all(section: str, names: str, reason: str) -> dict[str, str]:
     return {section + name: reason for name in names.split()}
 
 
+_LOGS = "label: metrics and profiles go to the run folder, and trackers read their own variables"
 ALWAYS_INERT = {
     **_all(MEGATRON, "model tokenizer_type", "label: it only names something"),
     **_all(
@@ -35,6 +37,81 @@ ALWAYS_INERT = {
     RL + "blocking": "transport: `max_staleness` says what waits for what",
     **_all(RL, "gamma lam", "feature off: only `gae` uses it"),
     **_all(SAMPLING, "logprobs detokenize", "transport: the engine always returns ids and their log-probs"),
+    # The further keys of MindSpeed-RL.
+    TEMPLATES: "architecture: the HF config decides it",
+    **_all(
+        MEGATRON,
+        "use_rotary_position_embeddings make_vocab_size_divisible_by num_layers noop_layers",
+        "architecture: the HF config decides it, and stages need no empty layers",
+    ),
+    **_all(
+        MEGATRON,
+        "shape_order variable_seq_lengths no_pad_to_seq_lengths pad_to_multiple_of reset_attention_mask "
+        "reset_position_ids tokenizer_padding_side",
+        "kernel: sequences are always packed, and attend only to themselves",
+    ),
+    RL + "use_remove_padding": "kernel: sequences are always packed, and attend only to themselves",
+    **_all(
+        MEGATRON,
+        "no_bias_dropout_fusion gemm_gradient_accumulation_fusion lora_fusion moe_grouped_gemm transformer_impl "
+        "moe_permutation_async_comm moe_token_dispatcher_type moe_alltoall_overlap_comm moe_tp_extend_ep "
+        "use_fused_moe_token_permute_and_unpermute context_parallel_algo use_cp_send_recv_overlap "
+        "use_fused_ring_attention_update use_ascend_coc coc_mode coc_parallel_num coc_fused_kernel "
+        "recompute_activation_function accumulate_allreduce_grads_in_fp32",
+        "kernel: the platform chooses its kernels",
+    ),
+    **_all(
+        GENERATE,
+        "torchair_graph ascend_scheduler_config_enabled num_scheduler_steps enable_prefix_caching expert_map_path "
+        "eplb_token_collects eplb_token_save_path limit_mm_image_per_prompt limit_mm_video_per_prompt",
+        "kernel: mm_rl sets up the engine itself",
+    ),
+    **_all(
+        MEGATRON,
+        "swap_optimizer swap_attention reuse_fp32_param overlap_grad_reduce overlap_param_gather ddp_bucket_size "
+        "num_layers_per_virtual_pipeline_stage",
+        "transport: it only moves tensors, which `mm-rl plan` counts as mm_rl holds them",
+    ),
+    **_all(
+        MEGATRON,
+        "no_save_optim no_save_rng lora_ckpt_filter",
+        "transport: a checkpoint always holds what is trained, with its optimizer and random state",
+    ),
+    **_all(
+        RL,
+        "actor_forward_micro_batch_size ref_forward_micro_batch_size vit_forward_micro_batch_size "
+        "dynamic_max_batch_size ref_dynamic_max_batch_size actor_dynamic_max_batch_size update_dynamic_max_batch_size",
+        "transport: the token budget bounds every kind of pass",
+    ),
+    **_all(
+        RL,
+        "ref_dispatch_size dynamic_sampling_dispatch_size kl_dispatch_size actor_image_embeds_dispatch_size "
+        "use_dp_batch_balance zmq_communication hccl_buffersize data_strategy transfer_queue_data_shard_num "
+        "transfer_queue_data_shard_port_base async_engine num_cpus_for_placement_group reuse_image_embeds",
+        "transport: whole groups travel by reference",
+    ),
+    RL + "verifier_parallel": "transport: `num_cpus_for_local_task` counts the grading processes",
+    RL + "share_backbone": "transport: with LoRA, the reference is always the actor without its adapters",
+    **_all(MEGATRON, "log_interval log_throughput", _LOGS),
+    **_all("", "profiler_config msprobe_config", _LOGS),
+    **_all(
+        RL,
+        "log_max_throughput wandb_project wandb_exp_name wandb_save_dir swanlab_mode swanlab_project "
+        "swanlab_exp_name swanlab_save_dir",
+        _LOGS,
+    ),
+    MEGATRON + "initial_loss_scale": "feature off: only fp16 uses it",
+    **_all(
+        RL, "cliprange_value critic_update_dispatch_size critic_value_dispatch_size", "feature off: only `gae` uses it"
+    ),
+    **_all(RL, "kl_horizon kl_target", "feature off: kl_ctrl_type is fixed"),
+    RL + "require_max_age_all_finished": "feature off: partial_rollout_max_split is 1",
+    **_all(
+        RL,
+        "tool_config_path max_tool_calls max_parallel_calls max_total_response_length max_tool_response_length "
+        "tool_response_truncate_side tool_parser_format",
+        "feature off: multi_turn_enable is false",
+    ),
 }
 
 # Keys with one supported value, and what to tell those who ask for another.
@@ -45,6 +122,18 @@ ONLY_VALUE: dict[str, tuple[Any, str]] = {
     RL + "kl_ctrl_type": ("fixed", "the KL weight is constant"),
     RL + "rule_reward": (True, "there is no reward model"),
     GENERATE + "infer_pipeline_parallel_size": (1, "the engine has no pipeline stages"),
+    MEGATRON + "optimizer": ("adam", "the optimizer is AdamW"),
+    MEGATRON + "attention_mask_type": ("causal", "the decoder is causal"),
+    MEGATRON + "moe_aux_loss_coeff": (0, "the router has no loss of its own"),
+    MEGATRON + "full_shuffle_instruction_dataset": (False, "rows are shuffled within each pass, not across passes"),
+    MEGATRON + "is_pairwise_dataset": (False, "rows hold a prompt and an answer"),
+    MEGATRON + "prompt_type": (None, "prompts get the tokenizer's own chat template"),
+    RL + "use_kl_in_reward": (False, "`reward_kl_coef` puts the KL into the reward"),
+    RL + "multi_turn_enable": (False, "MindSpeed's tool classes do not run here; see `agent_config.tools`"),
+    RL + "partial_rollout_max_split": (1, "responses are not cut into rounds; see `partial_rollout`"),
+    RL + "colocate_actor_and_vit": (False, "the tower is always a part of the actor"),
+    **dict.fromkeys((RL + "critic_resource", RL + "reward_resource"), (None, "there is no critic or reward model")),
+    **dict.fromkeys((RL + "reference_resource", RL + "vit_resource"), (None, "it runs on the actor's devices")),
 }
 
 
@@ -100,4 +189,9 @@ def keys_without_effect(config: Config) -> dict[str, str]:
     ):
         if off:
             reasons |= _all(section, names, f"feature off: {switch}")
+    for alias, native in ALIASES.items():
+        if native[0] in reasons:
+            reasons[alias] = reasons[native[0]]
+        elif "expert" not in alias and all(config.given.get(name) is not None for name in native):
+            reasons[alias] = f"feature off: {native[0].rpartition('.')[2]} is set"
     return {name: reasons[name] for name in config.given if name in reasons}

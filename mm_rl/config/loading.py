@@ -1,9 +1,10 @@
 """From a recipe file and `a.b=c` overrides to a checked `Config`, and back to YAML."""
 
 import difflib
+import itertools
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import yaml
@@ -15,18 +16,23 @@ from mm_rl.config.adapter_folder import adapter_defaults
 from mm_rl.config.checks import check_config
 from mm_rl.config.files import LITERAL_HINT, read_mapping
 from mm_rl.config.inert import ALWAYS_INERT, ONLY_VALUE
+from mm_rl.config.limits import Budget, check_overrides
+from mm_rl.config.mindspeed import ALIASES, with_native_keys
 from mm_rl.config.model_file import read_model_file
 from mm_rl.config.presets import asks_for_lora, preset_defaults
+from mm_rl.config.references import counted_references
 from mm_rl.config.schema import GROUPS, SETTING_KEYS, Config
 from mm_rl.config.settings.declaration import ACTOR, MEGATRON
 from mm_rl.config.stages import STAGES, as_supervised, chain, sort_overrides
 from mm_rl.errors import InputError
 
-KEYS = (*SETTING_KEYS, *ALWAYS_INERT, *ONLY_VALUE)
+KEYS = (*SETTING_KEYS, *ALWAYS_INERT, *ONLY_VALUE, *ALIASES)
 _SECTIONS = {name.rpartition(".")[0] for name in KEYS} - {""}
 _FIELDS = {str(field.alias): field for group in GROUPS.values() for field in group.model_fields.values()}
 _MAP_KEYS = {name for name, field in _FIELDS.items() if isinstance(field.default, dict)}
 _TEXT_KEYS = {name for name, field in _FIELDS.items() if field.annotation in (str, str | None)}
+_GUESSES = 10
+"""Unknown keys for which the nearest known one is sought, which takes 50 ms each."""
 
 
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
@@ -41,10 +47,18 @@ def build_config(
     changes: Mapping[str, Any] | None = None,
 ) -> Config:
     """`changes`, by dotted key, apply after the recipe and before the overrides."""
-    stages = recipe.get(STAGES) or {}
-    shared = _flatten({name: value for name, value in recipe.items() if name != STAGES}, origin)
-    shared |= as_literal(dict(changes or {}))
+    check_overrides(overrides := list(overrides))
+    Budget(origin).spend_tree(dict(recipe))
+    stages, sections = recipe.get(STAGES) or {}, {name: value for name, value in recipe.items() if name != STAGES}
     common, own = sort_overrides(overrides, stages, origin)
+    _refuse_unknown(
+        [
+            *_unknown(sections, origin),
+            *(key for name, stage in stages.items() for key in _unknown(stage or {}, f"{STAGES}.{name} of {origin}")),
+            *_unknown(dict.fromkeys(_overridden_keys(common, *own.values())), "the overrides"),
+        ]
+    )
+    shared = _flatten(sections, origin) | as_literal(dict(changes or {}))
     config = _build(_overridden(shared, common), origin, checked=not stages)
 
     def build_stage(name: str, placed: Mapping[str, Any]) -> Config:
@@ -75,6 +89,7 @@ def _build(given: dict[str, Any], origin: str, checked: bool = True) -> Config:
     _refuse_unsupported(given)
 
     values = {name: value for name, value in given.items() if value is not None}
+    values = with_native_keys(values)
     values = adapter_defaults(values) | values
     if "model" in values:
         values = _with_model_file(values, given)
@@ -143,12 +158,37 @@ def _flatten(tree: Mapping[str, Any], origin: str, prefix: str = "") -> dict[str
         if dotted in KEYS:
             flat[dotted] = value
         elif dotted not in _SECTIONS:
-            raise InputError(f"Unknown key {dotted} in {origin}. Did you mean {_nearest(dotted)}?")
+            _refuse_unknown(list(_unknown(tree, origin, prefix)))
         elif isinstance(value, Mapping):
             flat |= _flatten(value, origin, dotted + ".")
         elif value is not None:
             raise InputError(f"{dotted} in {origin} is a section: give it `key: value` lines, not {value!r}.")
     return flat
+
+
+def _overridden_keys(*lists: Iterable[str]) -> Iterator[str]:
+    for override in itertools.chain(*lists):
+        name, equals, _ = override.lstrip("+").partition("=")
+        if equals and _canonical(".".join(name.strip().split(".")[:2])) not in _MAP_KEYS:
+            yield name.strip()
+
+
+def _unknown(tree: Mapping[str, Any], origin: str, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each unknown key, with where it stands."""
+    for name, value in tree.items():
+        if (dotted := _canonical(f"{prefix}{name}")) not in _SECTIONS and dotted not in KEYS:
+            yield dotted, origin
+        elif dotted in _SECTIONS and isinstance(value, Mapping):
+            yield from _unknown(value, origin, dotted + ".")
+
+
+def _refuse_unknown(keys: list[tuple[str, str]]) -> None:
+    lines = [
+        f"Unknown key {name[:200]} in {origin}." + (f" Did you mean {_nearest(name[:80])}?" if place < _GUESSES else "")
+        for place, (name, origin) in enumerate(keys)
+    ]
+    if lines:
+        raise InputError("\n".join(lines))
 
 
 def _nearest(name: str) -> str:
@@ -185,9 +225,10 @@ def _parse_value(override: str, text: str, is_text: bool) -> Any:
     # YAML would cut "Count # of dots" at the #, and read the folder 2025_01 as a number.
     if is_text and text not in ("", "null") and not text.startswith(("'", '"')):
         return text
+    Budget("An override").spend_yaml(text)
     try:
         return OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index,call-overload]
-    except (yaml.YAMLError, OmegaConfBaseException):
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError):
         raise InputError(f"The value of the override {override!r} is not valid YAML. Put it in quotes.") from None
 
 
@@ -203,11 +244,10 @@ def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _resolve_references(given: dict[str, Any], origin: str) -> dict[str, Any]:
-    tree = _nest(given)
-    merged = tree.get(MEGATRON[:-1], {}) | tree.get(ACTOR[:-1], {})
-    tree[MEGATRON[:-1]] = tree[ACTOR[:-1]] = merged
     try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
+        with counted_references(_nest(given), origin) as tree:
+            tree[MEGATRON[:-1]] = tree[ACTOR[:-1]] = tree.get(MEGATRON[:-1], {}) | tree.get(ACTOR[:-1], {})
+            resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise InputError(f"{_canonical(str(error.full_key))} in {origin} is ???. Give it a value.") from None
     except OmegaConfBaseException as error:
@@ -223,9 +263,14 @@ def _refuse_unsupported(given: Mapping[str, Any]) -> None:
         raise InputError(
             f"{MEGATRON}stage: ray_ppo is not supported: there is no critic. Set it to ray_dapo or ray_grpo."
         )
-    for name, (supported, reason) in ONLY_VALUE.items():
-        if given.get(name) not in (None, supported):
-            raise InputError(f"{name}: {given[name]} is not supported: {reason}. Set it to {str(supported).lower()}.")
+    problems = [
+        f"{name}: {given[name]} is not supported: {reason}. "
+        + ("Remove it." if supported is None else f"Set it to {str(supported).lower()}.")
+        for name, (supported, reason) in ONLY_VALUE.items()
+        if given.get(name) not in (None, supported)
+    ]
+    if problems:
+        raise InputError("\n".join(problems))
 
 
 def _with_model_file(values: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -77,15 +77,32 @@ def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _unsupported(leaf: str, value: Any) -> str | None:
+    """Why a descriptive key asks for another model or training than it would get."""
+    if leaf.endswith("_dropout") and value:
+        return "dropout would make the trainer's policy differ from the engine's"
+    if leaf == "fp16" and value:
+        return "training is in bf16 or fp32"
+    if leaf == "rope_scaling" and isinstance(value, dict) and value.get("factor", 1) != 1:
+        return "only the HF config can scale the rotary embedding"
+    return None
+
+
 def read_model_file(path: str) -> ModelFile:
     flat = _flatten(read_mapping(path, "model file (the key `model`)"))
     acting = [*SIZES, *_DEFAULTS]
     inert = [name for name in flat if name not in acting]
+    problems: list[str] = []
     for name in inert:
         section, dot, leaf = name.rpartition(".")
         if leaf not in _DESCRIPTIVE or section + dot not in ("", DECODER, TOWER, PROJECTOR):
-            nearest = difflib.get_close_matches(name, acting, n=1, cutoff=0)[0]
-            raise InputError(f"Unknown key {name} in the model file {path}. Did you mean {nearest}?")
+            nearest = difflib.get_close_matches(name[:80], acting, n=1, cutoff=0) if len(problems) < 10 else []
+            guess = "".join(f" Did you mean {known}?" for known in nearest)
+            problems.append(f"Unknown key {name} in the model file {path}.{guess}")
+        elif why := _unsupported(leaf, flat[name]):
+            problems.append(f"{name}: {flat[name]} in the model file {path} is not supported: {why}. Remove it.")
+    if problems:
+        raise InputError("\n".join(problems))
     tower_stages = flat.get(TOWER + "pipeline_num_layers")
     if isinstance(tower_stages, list) and any(tower_stages[1:]):
         raise InputError(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mm_rl.config.limits import MOST_STAGES
 from mm_rl.config.schema import GROUPS, Config
 from mm_rl.errors import InputError
 
@@ -36,6 +37,8 @@ def sort_overrides(overrides: Iterable[str], stages: Any, origin: str) -> tuple[
     """Those for all stages, and each stage's own."""
     if not isinstance(stages, Mapping) or not all(isinstance(own, Mapping | None) for own in stages.values()):
         raise InputError(f"{STAGES} in {origin} must give each stage a name, and below it the sections that differ.")
+    if len(stages) > MOST_STAGES:
+        raise InputError(f"{origin} has more than the limit of {MOST_STAGES} stages. Split it.")
     for name in stages:
         if not (isinstance(name, str) and re.fullmatch(r"\w[\w-]*", name)):
             raise InputError(f"The stage {name!r} in {origin} names a folder. Use letters, digits, _ and - for it.")

@@ -12,6 +12,7 @@ from fastapi.responses import HTMLResponse, Response
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
+from mm_rl.config.limits import check_overrides
 from mm_rl.errors import InputError, RunError
 from mm_rl.service.agent_host import AgentHost
 from mm_rl.service.guard import PAGE, SCHEMA, Guard
@@ -99,6 +100,7 @@ def _routes(runs: Runs, agent: AgentHost) -> APIRouter:
     @router.post("/agent/invoke")
     async def invoke_agent(body: Question) -> Answer:
         """Play one episode, with the recipe's tools. The first call starts an engine, which stays for the next."""
+        check_overrides(body.overrides)  # now, and not after the calls that came first
         return Answer(**await asyncio.wrap_future(agent.invoke(body.model_dump())))
 
     @router.delete("/agent", status_code=204)
@@ -129,4 +131,4 @@ def _problem(_: Request, error: Exception) -> Response:
 
 
 def _fault(fault: dict[str, Any]) -> str:
-    return f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}."
+    return f"{'.'.join(map(str, fault['loc']))[:200]}: {fault['msg'].removeprefix('Value error, ')}."

@@ -4,8 +4,9 @@ import re
 import secrets
 
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mm_rl.config.addresses import is_loopback
 from mm_rl.errors import InputError
@@ -14,7 +15,9 @@ from mm_rl.service.refusal import Refusal
 TOKEN_VARIABLE = "MM_RL_TOKEN"
 PAGE, SCHEMA = "/docs", "/openapi.json"
 _SHORTEST_TOKEN = 16
-_LARGEST_BODY_MIB = 64
+_BODY_MIB, _BODY_WITH_IMAGES_MIB, _ALL_BODIES_MIB = 1, 64, 256
+_ROUTE_WITH_IMAGES = "/v1/agent/invoke"
+_MOST_SEPARATORS = 100_000
 _MAKE_ONE = f"export {TOKEN_VARIABLE}=$(python -c 'import secrets; print(secrets.token_urlsafe())')"
 
 
@@ -28,13 +31,14 @@ def check_exposure(host: str, token: str | None) -> None:
 
 
 class Guard:
-    """Refuses a request by its headers, before its body is read."""
+    """Refuses a request by its headers before its body is read, and by its size before the body is parsed."""
 
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self._app, self._token = app, token
+        self._bytes_in_progress = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
+        app, length = self._app, 0
         if scope["type"] == "http":
             headers = Headers(scope=scope)
             try:
@@ -42,11 +46,37 @@ class Guard:
                     _keep_browsers_out(headers)
                 elif scope["path"] not in (PAGE, SCHEMA):  # a browser cannot send a token, and these hold no secret
                     _check_token(headers, self._token)
-                _check_body(headers)
+                length = self._admit(_check_body(headers, scope["path"]))
             except Refusal as refusal:
                 challenge = {"WWW-Authenticate": "Bearer"} if refusal.status == 401 else None
                 app = JSONResponse({"error": str(refusal)}, refusal.status, challenge)
-        await app(scope, receive, send)
+        try:
+            await app(scope, _counting_separators(receive), send)
+        finally:
+            self._bytes_in_progress -= length
+
+    def _admit(self, length: int) -> int:
+        """Calls to the agent take turns, and each holds its body while it waits."""
+        if self._bytes_in_progress + length > _ALL_BODIES_MIB << 20:
+            raise Refusal(429, f"The requests in progress would hold over {_ALL_BODIES_MIB} MiB. Try again later.")
+        self._bytes_in_progress += length
+        return length
+
+
+def _counting_separators(receive: Receive) -> Receive:
+    """Parsing costs by the number of values, which is at most that of the commas and opening brackets."""
+    count = 0
+
+    async def counted() -> Message:
+        nonlocal count
+        message = await receive()
+        count += sum(map(message.get("body", b"").count, (b",", b"[", b"{")))
+        if count > _MOST_SEPARATORS:
+            # FastAPI would answer 400 for any other exception.
+            raise HTTPException(413, f"The body is over the limit of {_MOST_SEPARATORS:,} commas and brackets")
+        return message
+
+    return counted
 
 
 def _check_token(headers: Headers, token: str) -> None:
@@ -65,12 +95,18 @@ def _keep_browsers_out(headers: Headers) -> None:
         raise Refusal(403, "Web pages may not call this service. Use a client such as curl.")
 
 
-def _check_body(headers: Headers) -> None:
+def _check_body(headers: Headers, path: str) -> int:
+    """Returns the body's length."""
     if "transfer-encoding" in headers:
         raise Refusal(411, "Send the body whole, with a Content-Length.")
     length = int(headers.get("content-length", 0))  # the server has checked its form
-    if length > _LARGEST_BODY_MIB << 20:
-        raise Refusal(413, f"The body is over {_LARGEST_BODY_MIB} MiB. Send fewer or smaller images.")
+    if path == _ROUTE_WITH_IMAGES and length > _BODY_WITH_IMAGES_MIB << 20:
+        raise Refusal(413, f"The body is over {_BODY_WITH_IMAGES_MIB} MiB. Send fewer or smaller images.")
+    if path != _ROUTE_WITH_IMAGES and length > _BODY_MIB << 20:
+        raise Refusal(
+            413, f"The body is over this route's limit of {_BODY_MIB} MiB. Send a shorter recipe or overrides."
+        )
     kind = headers.get("content-type", "" if length else "application/json")
     if kind.partition(";")[0].strip().lower() != "application/json":
         raise Refusal(415, "Send JSON, with the header `Content-Type: application/json`.")
+    return length

@@ -25,6 +25,7 @@ def serve(host: str, port: int, runs: Runs, agent: AgentHost) -> None:
             build_app(runs, agent, token),
             log_level="warning",
             ws="none",
+            http="h11",  # it bounds the address and the headers at 64 KiB, and httptools does not
             proxy_headers=False,
             timeout_graceful_shutdown=_CLOSING_SECONDS,
         )

@@ -7,6 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from mm_rl.config.limits import Budget
+from mm_rl.errors import InputError
+
 State = Literal["running", "pausing", "paused", "cancelling", "cancelled", "finished", "failed"]
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
@@ -31,8 +34,16 @@ class _Request(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _plain_text(cls, values: Any) -> Any:
-        """JSON can hold characters that no path, argument or UTF-8 file can."""
-        if any(map(_NOT_TEXT.search, _texts(values))):
+        """Also bounds the size. JSON can hold characters that no path, argument or UTF-8 file can."""
+        # Only images may be large, so they count as values and not by their length.
+        counted = values
+        if isinstance(values, dict) and isinstance(images := values.get("images"), list):
+            counted = values | {"images": [None if isinstance(image, str) else image for image in images]}
+        try:
+            Budget("it").spend_tree(counted)
+        except InputError as error:
+            raise ValueError(str(error).rstrip(".")) from None
+        if any(map(_NOT_TEXT.search, _texts(counted))):
             raise ValueError("remove the NUL character or half of a surrogate pair from its text")
         return values
 
@@ -69,7 +80,9 @@ class Message(_Request):
 
 
 class Question(_Request):
-    model: str = Field(min_length=1, description="A run folder, a checkpoint, a Megatron or HF folder, or a hub name")
+    model: str = Field(
+        min_length=1, max_length=4096, description="A run folder, a checkpoint, a Megatron or HF folder, or a hub name"
+    )
     messages: list[Message] = Field(min_length=1, description="Together they hold one `<image>` for each image")
     images: list[Annotated[bytes, BeforeValidator(_from_base64)]] = Field([], description="Image files, in base64")
     seed: int | None = Field(None, ge=0, lt=2**32, description="Samples by the recipe's settings; without it, greedy")

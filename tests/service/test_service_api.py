@@ -1,5 +1,6 @@
 """The real server and its run keepers, over HTTP, with light stand-ins for the trainer and the engine."""
 
+import asyncio
 import base64
 import json
 import re
@@ -14,7 +15,7 @@ from support.served import Service, until
 from typer.testing import CliRunner
 
 from mm_rl import InputError
-from mm_rl.service.guard import check_exposure
+from mm_rl.service.guard import Guard, check_exposure
 from mm_rl.service.runs import Runs
 
 TOKEN = "a-token-of-some-length"
@@ -268,3 +269,44 @@ def test_the_agent_stays_loaded_and_is_replaced_after_a_fault(service, tmp_path)
     last = psutil.Process(json.loads(ask("hello", tmp_path).json()["response"])[3])
     assert service.delete("/v1/agent").status_code == 204
     assert (tmp_path / "released").exists() and not last.is_running()
+
+
+QUESTION = {"model": "m", "messages": [{"role": "user", "content": "?"}]}
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "words"),
+    [
+        ("/v1/runs", {"recipe": "x" * 2**20}, 413, "limit of 1 MiB"),
+        ("/v1/runs/a/pause", "x" * 2**20, 413, "limit of 1 MiB"),
+        ("/v1/runs", {"recipe": RECIPE, "overrides": [0] * 20_000}, 422, "10,000 values"),
+        ("/v1/runs", {"recipe": RECIPE, "overrides": ["a=" + "x" * 200_000]}, 422, "100,000 bytes"),
+        ("/v1/agent/invoke", QUESTION | {"images": [0] * 200_000}, 413, "100,000 commas"),
+        ("/v1/agent/invoke", QUESTION | {"images": [""] * 20_000}, 422, "10,000 values"),
+        ("/v1/agent/invoke", QUESTION | {"recipe": "x" * 2**21}, 422, "1,000,000 characters"),
+        ("/v1/agent/invoke", QUESTION | {"overrides": ["a=1"] * 2000}, 422, "1,000 settings"),
+    ],
+)
+def test_a_request_past_a_limit(service, route, body, status, words):
+    refused(service.post(route, json=body), status, words)
+
+
+def test_waiting_bodies_are_bounded_together():
+    async def statuses():
+        answered, answer = [], asyncio.Event()
+
+        async def record(message):
+            answered.append(message.get("status"))
+
+        guard = Guard(lambda *_: answer.wait(), None)
+        headers = [(b"host", b"localhost"), (b"content-type", b"application/json"), (b"content-length", b"60000000")]
+        scope = {"type": "http", "path": "/v1/agent/invoke", "headers": headers}
+        for _ in range(2):  # the second round finds the first one's room free again
+            answer.clear()
+            calls = [asyncio.create_task(guard(scope, None, record)) for _ in range(5)]
+            await calls[-1]
+            answer.set()
+            await asyncio.gather(*calls)
+        return list(filter(None, answered))
+
+    assert asyncio.run(asyncio.wait_for(statuses(), 30)) == [429, 429]
