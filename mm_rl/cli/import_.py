@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def command(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A verl script, an AgentSDK config or a .env.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A launch script, a config or a .env.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="CONFIG", help="The recipe to write.")],
     arguments: Annotated[
         list[str] | None,
@@ -29,7 +29,7 @@ def command(
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace CONFIG if it exists.")] = False,
 ) -> None:
-    """Translate a verl script, an AgentSDK config or a HelloAgents .env into a recipe. Nothing in FILE is run."""
+    """Translate a launch of verl, EasyR1, AgentSDK or HelloAgents into a recipe. Nothing in FILE is run."""
     from mm_rl.config.importers.formats import import_recipe
 
     imported = import_recipe(file, arguments or (), ignore or (), count_devices=_count_devices)

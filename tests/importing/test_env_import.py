@@ -26,10 +26,11 @@ def test_the_tutorials_file(tmp_path):
         assert values_of(config.stages[name], wanted) == wanted
         assert config.stages[name].longest_sample == 512
     assert set(result.without_effect) == {
-        "LLM_MODEL_ID", "LLM_API_KEY", "LLM_BASE_URL", "LLM_TIMEOUT", "GRPO_LORA_DROPOUT", "REWARD_LENGTH_PENALTY",
+        "LLM_MODEL_ID", "LLM_API_KEY", "LLM_BASE_URL", "LLM_TIMEOUT", "REWARD_LENGTH_PENALTY",
         "REWARD_STEP_PENALTY", "DISTRIBUTED_STRATEGY", "NUM_GPUS", "TENSORBOARD_LOG_DIR", "LOG_LEVEL", "LOGGING_STEPS",
         "HF_TOKEN",
     }  # fmt: skip
+    assert any("GRPO_LORA_DROPOUT is not applied" in note for note in result.notes)
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,14 @@ SCRIPTS = {
         exit
         launch never
     """,
+    "slices": r"""
+        set -- a "b c" d e; A=(p q "r s" t); w=Qwen2.5; n=2
+        launch "${@:2}" ${@:2:1} "${*:3}" "${@: -1}" "${@:5}" "${@:$#}" "${@:1:$#-1}" "${@:n}" "${!#}" "${!n}"
+        launch "${A[@]:1:2}" "${A[@]:n}" "${A[-1]}" "${A[n]}" "${A[$n-1]}" "${A[@]/q/x}" "${A[@]: -9}"
+        launch ${w:0:4} ${w:4} ${w: -3} ${w:1:-1} ${w::1} "${w:9}"
+        A[1]=new; A[4]=last; A[0]+=p; shift $((n + 1)); shift 5; set -eu
+        launch "${A[@]}" "$@"
+    """,
     "documents": "cat > /dev/null <<'END'\nlaunch no (\nEND\nunset HOME\nX=1 launch a$HOME; eval \"launch 'b c'\"",
 }
 

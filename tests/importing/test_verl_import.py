@@ -99,6 +99,17 @@ TRANSLATIONS = {
         "custom_reward_function.path=r.py trainer.logger=['console','tensorboard']",
         {"verifier_function": ["r.py:compute_score"], "use_tensorboard": True},
     ),
+    "a shorter schedule": (f"{A}optim.lr_decay_steps=40 {A}optim.lr_decay_style=cosine", {"lr_decay_iters": 40}),
+    "a starting adapter, with or without a rank": (
+        f"{M}lora_adapter_path=/absent/a {M}lora_rank=8", {"lora_adapter_path": "/absent/a"}
+    ),
+    "the reward's arguments keep their types": (
+        "custom_reward_function.path=r.py +custom_reward_function.reward_kwargs.w=0.5 "
+        "\"+custom_reward_function.reward_kwargs={n:3,id:'3',on:true,inner:{tags:[a,1]},code:007}\" "
+        "data.seed=9 '+custom_reward_function.reward_kwargs.seed=${data.seed}'",
+        {"reward_kwargs": {"w": 0.5, "n": 3, "id": "3", "on": True, "inner": {"tags": ["a", 1]}, "code": "007",
+                           "seed": 9}},
+    ),
     "sampling": (f"{R}val_kwargs.temperature=0.6 {R}top_k=20", {"temperature": 1, "top_k": 20}),
     "one step off": (
         "actor_rollout_ref.hybrid_engine=False rollout.nnodes=2 rollout.n_gpus_per_node=2",
@@ -149,6 +160,15 @@ def test_the_script_takes_its_arguments_and_environment_and_is_not_run(tmp_path)
         (f"{M}lora_rank=8 {M}exclude_modules=.*mlp.*", "can leave out only the vision tower"),
         ("algorithm.rollout_correction.rollout_is=sequence", "Use token or null"),
         ("trainer.resume_mode=resume_path", "Use auto or disable"),
+        (f"{R}agent.agent_loop_config_path=loops.yaml", "agent_loop_config_path cannot be honoured"),
+        (f"{R}multi_turn.tool_config_path=tools.yaml", "tool_config_path cannot be honoured"),
+        (f"{R}multi_turn.max_assistant_turns=6", "there is one turn"),
+        (f"{M}lora.adapter_path=a", "Megatron's adapter files are not read"),
+        (f"{A}megatron.use_dist_checkpointing=True {A}megatron.dist_checkpointing_path=sft", "come from model.path"),
+        (f"{R}name=sglang +{R}engine_kwargs.sglang.quantization=fp8", "quantization is not a key"),
+        (f"+{A}fsdp_config.mixed_precision.param_dtype=fp16", "training is in bf16 or fp32"),
+        ("algorithm.filter_groups.enable=True algorithm.filter_groups.metric=style", "only the verifier's score"),
+        ("data.video_key=clips", "videos are not supported"),
         ("trainer.logger=[mlflow]", "names mlflow"),
         (f"+{R}engine_kwargs.vllm.kv_cache_dtype=fp8", "kv_cache_dtype is not a key that can be imported"),
         ("data.train_batchsize=8", "Did you mean data.train_batch_size"),

@@ -11,8 +11,9 @@ from mm_rl.config.importers import hydra
 from mm_rl.config.importers.draft import Draft
 from mm_rl.config.importers.foreign import Foreign
 from mm_rl.config.importers.redaction import Secrets
-from mm_rl.config.importers.verl import note_stale_samples, translate_run
+from mm_rl.config.importers.verl import note_stale_samples, translate_verl_run
 from mm_rl.config.importers.verl_actor import translate_actor
+from mm_rl.config.importers.verl_script import BUILT_IN_CONFIG
 from mm_rl.config.importers.verl_tables import ROLLOUT, account_for_the_rest
 from mm_rl.errors import InputError
 
@@ -32,7 +33,7 @@ def read_agent_config(
     translate_actor(verl, draft)
     _agent(source, draft)
     _placement(source, draft)
-    translate_run(verl, draft)
+    translate_verl_run(verl, draft)
     _repeated(verl, rollout, draft)
     _without_effect(source, verl, rollout, draft)
     account_for_the_rest(verl)
@@ -44,8 +45,11 @@ def _settings(tree: Mapping[str, Any], arguments: Sequence[str]) -> dict[str, An
     for name in ("train_instances", "agent_instances", "infer_instances"):
         if not isinstance(tree.get(name), list) or len(tree[name]) != 1:
             raise InputError(f"{name} must list exactly one service, as a recipe has one of each kind.")
-    # Hydra's list of templates mixes names and maps, and only the defaults of verl's own are known.
+    # Of Hydra's templates, only the defaults of verl's own are known.
     templates = tree.get("defaults") or []
+    for template in templates if isinstance(templates, list) else [templates]:
+        if template != "_self_" and not BUILT_IN_CONFIG.fullmatch(str(template).partition("@")[0]):
+            raise InputError(f"defaults names {template}, whose settings are not known. Write them into the config.")
     values = hydra.overridden(hydra.flatten({**tree, "defaults": list(map(str, templates))}), arguments)
     if values.pop(_TRAIN + "train_config", "${verl_conf}") != "${verl_conf}" or "verl_conf" not in tree:
         raise InputError("only the verl trainer can be imported. Put its settings in verl_conf, as train_config does.")
@@ -152,6 +156,7 @@ def _repeated(verl: Foreign, rollout: Foreign, draft: Draft) -> None:
     verl.only(
         "async_training.trigger_parameter_sync_step extras.update_weights_interval", (1,), "each update is synced"
     )
+    verl.only("async_training.require_batches", (1,), "each batch is a round of its own")
     rollout.only("hybrid_batch_num", (1,), "each batch is a round of its own")
     draft.carry("trust_remote_code", rollout, "trust_remote_code", bool)
     if (tokenizer := rollout.get("tokenizer_name_or_path llm_tokenizer_path", str)) != draft.value("load"):
@@ -182,6 +187,9 @@ def _without_effect(source: Foreign, verl: Foreign, rollout: Foreign, draft: Dra
     verl.skip("extras.init_num_group_batches extras.max_queue_size extras.data_loader.num_workers", transport)
     lag = "max_staleness bounds the lag, and the rollout always waits for the weights that are due"
     rollout.skip("enable_version_control wait_available_weight_timeout use_on_policy", lag)
+    verl.only(
+        "async_training.compute_prox_log_prob", (False,), "the old log-probs come from one version of the weights"
+    )
     verl.skip("async_training.* extras.delta extras.weight_save_dir", lag)
     rollout.skip("weight_save_dir *_parallel_size", "a copy of another key, for AgentSDK's own weight transfer")
     engine_keys = "*_parallel_size gpu_memory_utilization temperature top_p top_k enforce_eager max_*"

@@ -8,8 +8,11 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from mm_rl.config.importers.hydra import typed
 from mm_rl.config.importers.redaction import Secrets
 from mm_rl.config.importers.shell import gaps
+from mm_rl.config.limits import MOST_OVERRIDES
+from mm_rl.errors import InputError
 
 _KINDS = {
     bool: "true or false",
@@ -25,6 +28,8 @@ class Foreign:
     """Wherever a method takes `names`, they are separated by spaces; `skip`, `refuse` and `only` also take patterns."""
 
     def __init__(self, values: Mapping[str, Any], secrets: Secrets, ignored: Iterable[str] = ()) -> None:
+        if len(values) > MOST_OVERRIDES:
+            raise InputError(f"it has more than the limit of {MOST_OVERRIDES:,} settings. Shorten it.")
         self._values, self._secrets, self._prefix = dict(values), secrets, ""
         self._handled: set[str] = set()
         self._asked: set[str] = set()
@@ -44,6 +49,10 @@ class Foreign:
     def given(self, names: str) -> str | None:
         """The first of these that has a value."""
         return next((name for name in names.split() if self._values.get(self._prefix + name) is not None), None)
+
+    def is_null(self, name: str) -> bool:
+        """Whether it is set to null, which may mean something else than leaving it out."""
+        return self._prefix + name in self._values and self.raw(name) is None
 
     def unread(self) -> list[str]:
         return [name for name in self._values if name not in self._handled]
@@ -76,6 +85,25 @@ class Foreign:
                 self.fault(name, f"is {text[:80]!r}. Give {_KINDS[kind]}")
         return default
 
+    def mapping(self, sections: str) -> dict[str, Any]:
+        """All that stands under these sections, nested and typed, for passing on as it is."""
+        tree: dict[str, Any] = {}
+        for section in sections.split():
+            self.only(section, (), "it must be a map, as in {name: value}")
+            for key in self.unread():
+                if key.startswith(start := f"{self._prefix}{section}."):
+                    *path, leaf = key.removeprefix(start).split(".")
+                    if any(map(str.isdecimal, (*path, leaf))):  # flattening has made the two look alike
+                        self.refuse(
+                            key.removeprefix(self._prefix), "write numbered keys and lists of maps in the recipe"
+                        )
+                        continue
+                    node = tree
+                    for part in path:
+                        node = node.setdefault(part, {})
+                    node[leaf] = self.get(key.removeprefix(self._prefix), Any)
+        return tree
+
     def choice(self, names: str, options: Mapping[str, Any], default: str) -> Any:
         """What the setting's value stands for."""
         chosen = self.get(names, str, default)
@@ -107,11 +135,11 @@ class Foreign:
         self.problems.append(f"{self._prefix}{name} {problem}.")
 
     def nearest(self, name: str, cutoff: float) -> str | None:
-        return next(iter(difflib.get_close_matches(name, sorted(self._asked), n=1, cutoff=cutoff)), None)
+        return next(iter(difflib.get_close_matches(name[:200], sorted(self._asked), n=1, cutoff=cutoff)), None)
 
     def refuse_the_rest(self) -> None:
-        for name in self.unread():
-            nearest = self.nearest(name, cutoff=0.85)
+        for place, name in enumerate(self.unread()):
+            nearest = self.nearest(name, cutoff=0.85) if place < 20 else None
             guess = f" Did you mean {nearest}?" if nearest else ""
             self.problems.append(f"{name} is not a key that can be imported.{guess} To go without it: --ignore {name}")
 
@@ -124,6 +152,8 @@ class Foreign:
 
 
 def _as_kind(value: Any, kind: Any) -> Any:
+    if kind is Any:
+        return typed(value)
     # pydantic would take true for 1.
     if kind is not bool and isinstance(value, bool):
         value = str(value)

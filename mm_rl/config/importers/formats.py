@@ -13,14 +13,16 @@ from omegaconf import OmegaConf
 from mm_rl.config.files import user_path
 from mm_rl.config.importers.agent_sdk import read_agent_config
 from mm_rl.config.importers.draft import Draft
+from mm_rl.config.importers.easyr1 import read_launch
 from mm_rl.config.importers.hello_agents import TRAINING_VARIABLE, read_env
 from mm_rl.config.importers.redaction import Secrets
-from mm_rl.config.importers.verl_script import ENTRY, read_script
+from mm_rl.config.importers.verl_script import EASYR1_MODULE, ENTRY, read_script
+from mm_rl.config.limits import MOST_BYTES, check_overrides
 from mm_rl.config.loading import build_config
 from mm_rl.errors import InputError
 
 _AGENT_SDK, _VERL, _HELLO_AGENTS = "an AgentSDK config", "a verl script", "a HelloAgents .env"
-_MOST_BYTES = 1 << 20
+_EASYR1_SCRIPT, _EASYR1_CONFIG = "an EasyR1 script", "an EasyR1 config"
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,13 @@ def import_recipe(
     secrets, text = Secrets(), _read(path)
     secrets.learn(environment.items())
     try:
+        check_overrides(arguments)
         if (kind := _kind(text)) == _AGENT_SDK:
             source, draft = read_agent_config(path, arguments, secrets, ignored)
-        elif kind == _VERL:
-            source, draft = read_script(text, arguments, environment, secrets, ignored)
+        elif kind == _EASYR1_CONFIG:
+            source, draft = read_launch(arguments, path, False, secrets, ignored)
+        elif kind in (_VERL, _EASYR1_SCRIPT):
+            source, draft = read_script(path, text, arguments, environment, secrets, ignored)
         else:
             source, draft = read_env(text, arguments, environment, secrets, ignored, count_devices)
         if source.problems:
@@ -67,31 +72,35 @@ def import_recipe(
 def _read(path: Path) -> str:
     try:
         with user_path(path).open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
+            content = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     # Comments may be in any encoding; a setting that does not decode is refused where it is read.
     text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), errors="replace").read()
-    if len(content) > _MOST_BYTES or re.search("[\0-\5]", text):
-        raise InputError(f"{path} is not a short text file. Give a verl script, a .env or an AgentSDK config.")
+    if len(content) > MOST_BYTES or re.search("[\0-\5]", text):
+        raise InputError(f"{path} is not a short text file (at most 1 MiB). Give a launch script or a config.")
     return text
 
 
 def _kind(text: str) -> str:
     """By the content, since these files are often renamed."""
     code = re.sub(r"(?m)^[ \t]*#.*", "", text)
-    modules = re.findall(r"(?:-m|python\S*)[\s\\'\"]+([\w$}{./]+)", code)
-    if re.search(r"(?m)^\W*(verl_conf|train_instances)\W?\s*:", code):
+    modules = re.findall(r"(?:-m|python\S{,16})[\s\\'\"]+([\w$}{./]+)", code)
+    if re.search(r"(?m)^[^\w\n]*(verl_conf|train_instances)\W?\s*:", code):
         return _AGENT_SDK
+    if EASYR1_MODULE.search(code):
+        return _EASYR1_SCRIPT
+    if re.search(r"""(?m)^(worker|[ \t{]*"worker")[ \t]*:""", code):
+        return _EASYR1_CONFIG
     if "actor_rollout_ref." in code or any(map(ENTRY.fullmatch, modules)):
         return _VERL
-    if re.search(rf"(?mi)^\s*(export\s+)?{TRAINING_VARIABLE}\s*=", code):
+    if re.search(rf"(?mi)^[ \t]*(export\s+)?{TRAINING_VARIABLE}\s*=", code):
         return _HELLO_AGENTS
-    if re.search(r"(?m)^\s*(megatron_training|actor_config|rl_config)\s*:", code):
+    if re.search(r"(?m)^[ \t]*(megatron_training|actor_config|rl_config)\s*:", code):
         raise InputError("it is a native recipe already. Give it to `mm-rl plan` or `mm-rl train`.")
     raise InputError(
-        "it is not a script that starts verl, a .env with RL_*, SFT_* or GRPO_* variables, or an AgentSDK config "
-        "with verl_conf. Give one of those."
+        "it is not a script that starts verl or EasyR1, a .env with RL_*, SFT_* or GRPO_* variables, an EasyR1 config "
+        "with worker, or an AgentSDK config with verl_conf. Give one of those."
     )
 
 

@@ -10,6 +10,7 @@ from mm_rl.config.importers.draft import Draft
 from mm_rl.config.importers.foreign import Foreign
 from mm_rl.config.importers.redaction import Secrets, names_a_secret
 from mm_rl.config.importers.shell import gaps
+from mm_rl.config.limits import Budget
 from mm_rl.errors import InputError
 
 TRAINING_VARIABLE = r"(?:RL|SFT|GRPO|REWARD)_\w+"
@@ -50,7 +51,7 @@ def _variables(text: str, arguments: Sequence[str], environment: Mapping[str, st
         def get(self, name: str, default: str | None = None) -> str | None:  # type: ignore[override]
             return super().get(name) or environment.get(name) or default or gaps.unset(name)
 
-    values = Known()
+    values, budget = Known(), Budget("it")
     for content in (text, *arguments):
         for binding in parse_stream(io.StringIO(content)):
             if binding.key is None and not binding.error:
@@ -64,7 +65,11 @@ def _variables(text: str, arguments: Sequence[str], environment: Mapping[str, st
                 skipped = binding.original.string.removesuffix(binding.original.string.lstrip()).count("\n")
                 place = f"line {binding.original.line + skipped}" if content is text else "an argument"
                 raise InputError(f"{place} is not NAME=value. Correct it, or put a # before it.")
-            value = "".join(atom.resolve(values) for atom in parse_variables(binding.value))
+            value = ""
+            budget.spend(2, 0, references=binding.value.count("${"))
+            for atom in parse_variables(binding.value):
+                budget.spend(0, len(part := atom.resolve(values)))
+                value += part
             values[str(binding.key).upper()] = value or None
     return dict(values)
 
@@ -185,7 +190,8 @@ def _grpo(source: Foreign, draft: Draft, ranks: int) -> None:
     # Shared, so that the evaluations have GRPO's lengths.
     _lengths(source, draft, "GRPO")
     _lora(source, stage, "GRPO")
-    source.skip("GRPO_LORA_DROPOUT", "dropout is off in RL: the trainer's policy would differ from the engine's")
+    if source.get("GRPO_LORA_DROPOUT", float):
+        draft.notes.append("GRPO_LORA_DROPOUT is not applied: the trainer's policy would differ from the engine's.")
     _rewards(source, stage)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from mm_rl.config.importers.draft import NEVER, Draft
@@ -19,6 +20,19 @@ _OVERLONG = (
 )
 
 
+@dataclass(frozen=True)
+class RunKeys:
+    """The names and defaults of the run's settings, in which verl's forks differ from it."""
+
+    steps: str = "trainer.total_training_steps"
+    epochs: int = 30
+    validation_interval: str = "trainer.test_freq rollout.test_freq"
+    kept: str = "trainer.max_actor_ckpt_to_keep"
+    folder: str = "trainer.default_local_dir"
+    names: tuple[str, str] = ("verl_examples", "gsm8k")
+    """Of the project and the experiment."""
+
+
 def translate_verl(source: Foreign, draft: Draft, entry: str) -> None:
     """`entry` names the trainer's module and its config, which bring defaults of their own."""
     _data(source, draft)
@@ -28,7 +42,7 @@ def translate_verl(source: Foreign, draft: Draft, entry: str) -> None:
     _sampling(source, draft)
     _engine(source, draft)
     _placement(source, draft, entry)
-    translate_run(source, draft)
+    translate_verl_run(source, draft)
     account_for_the_rest(source)
 
 
@@ -54,23 +68,14 @@ def _data(source: Foreign, draft: Draft) -> None:
     if not source.get("data.shuffle", bool, True):
         draft.set("no_shuffle", True, "data.shuffle")
     draft.carry("seed", source, "data.seed", int)
-    template = "data.apply_chat_template_kwargs."
-    options = {
-        name.removeprefix(template): source.get(name, bool if _is_switch(source.raw(name)) else str)
-        for name in source.unread()
-        if name.startswith(template)
-    }
-    draft.set("chat_template_kwargs", options or None, template[:-1])
+    template = "data.apply_chat_template_kwargs"
+    draft.set("chat_template_kwargs", source.mapping(template) or None, template)
     draft.carry("max_prompt_length", source, f"data.max_prompt_length {ROLLOUT}prompt_length", int, 512)
     if source.get("data.filter_overlong_prompts", bool, False):
         draft.set("truncation", "drop", "data.filter_overlong_prompts")
         source.skip("data.truncation", "feature off: rows that are too long are dropped first")
     else:
         draft.carry("truncation", source, "data.truncation", str, "error")
-
-
-def _is_switch(value: object) -> bool:
-    return str(value).lower() in ("true", "false")
 
 
 def _named(paths: list[str]) -> dict[str, str]:
@@ -98,21 +103,37 @@ def _batch(source: Foreign, draft: Draft, streams: bool) -> None:
         groups = draft.carry("filter_groups_train_batch_size", source, "data.train_batch_size", int, 1024)
         draft.carry("global_batch_size", source, "data.gen_batch_size", int, groups)
         draft.carry("filter_groups_max_batches", source, "algorithm.filter_groups.max_num_gen_batches", int)
-        source.skip("algorithm.filter_groups.metric", "the filter sees the verifier's score, before any length penalty")
+        _filter_metric(source, draft)
     else:
         prompts = draft.carry("global_batch_size", source, "data.train_batch_size", int, 1024)
         source.only("data.gen_batch_size", (prompts,), "without the group filter, all that is generated is trained on")
     source.skip("algorithm.filter_groups.*", "feature off: the group filter is off, or refills by itself")
-    if draft.carry("n_samples_per_prompt", source, f"{ROLLOUT}n rollout.n", int, 1) < 2:
-        source.fault(ROLLOUT + "n", "must be 2 or more (verl's default is 1): a response is compared with its group")
+    carry_group_size(source, draft, f"{ROLLOUT}n rollout.n")
+
+
+def _filter_metric(source: Foreign, draft: Draft) -> None:
+    key, scores = "algorithm.filter_groups.metric", ("acc", "score", "seq_reward", "seq_final_reward")
+    source.only(key, scores, "the filter sees only the verifier's score")
+    if source.raw(key) in scores and source.raw(key) != "score":
+        draft.notes.append(f"The filter sees the verifier's score before any penalty, in place of {source.raw(key)}.")
+
+
+def carry_group_size(source: Foreign, draft: Draft, names: str) -> None:
+    if draft.carry("n_samples_per_prompt", source, names, int, 1) < 2:
+        source.fault(names.split()[0], "must be 2 or more (the default is 1): a response is compared with its group")
 
 
 def _rewards(source: Foreign, draft: Draft, usual_manager: str) -> None:
     if path := source.get(_spellings(_CUSTOM, "path"), str):
         function = source.get(_spellings(_CUSTOM, "name"), str, "compute_score")
         draft.set("verifier_function", [f"{path}:{function}"], "custom_reward_function")
+        arguments = source.mapping(_spellings(_CUSTOM, "reward_kwargs"))
+        draft.set("reward_kwargs", arguments or None, "custom_reward_function.reward_kwargs")
     else:
-        source.skip(_spellings(_CUSTOM, "name"), "feature off: custom_reward_function has no path")
+        source.skip(
+            f"{_spellings(_CUSTOM, 'name')} {_spellings(_CUSTOM, 'reward_kwargs.*')}",
+            "feature off: custom_reward_function has no path",
+        )
         draft.set("verifier_function", ["by_data_source"], "as verl, but math_dapo and aime* are graded by value")
         files = draft.value("data_path")
         if all("gsm8k" in PurePosixPath(file).parts for file in (files if isinstance(files, list) else [files])):
@@ -181,22 +202,29 @@ def note_stale_samples(draft: Draft) -> None:
         )
 
 
-def translate_run(source: Foreign, draft: Draft) -> None:
+def translate_verl_run(source: Foreign, draft: Draft) -> None:
+    translate_run(source, draft, RunKeys())
+    if not source.choice("trainer.resume_mode", {"auto": True, "disable": False}, "auto"):
+        draft.notes.append(
+            "resume_mode is disable, but a run found in actor_config.save is always resumed, not replaced."
+        )
+    source.skip("trainer.resume_from_path", "feature off: resume_mode is not resume_path")
+
+
+def translate_run(source: Foreign, draft: Draft, keys: RunKeys) -> None:
     if source.get("trainer.val_only", bool, False):
         draft.set("stage", "eval", "trainer.val_only")
-    draft.carry("train_iters", source, "trainer.total_training_steps", int)
+    draft.carry("train_iters", source, keys.steps, int)
     if draft.value("train_iters"):
         source.skip("trainer.total_epochs rollout.total_epochs", "the number of steps gives the length of the run")
     else:
-        draft.carry("train_epochs", source, "trainer.total_epochs", int, 30)
-    _folder(source, draft)
-    for name, keys in (
-        ("save_interval", "trainer.save_freq"),
-        ("eval_interval", "trainer.test_freq rollout.test_freq"),
-    ):
-        if draft.carry(name, source, keys, int, -1) <= 0:
-            draft.set(name, NEVER, f"{keys.split()[0]} is off: only at the end")
-    draft.carry("keep_last_checkpoints", source, "trainer.max_actor_ckpt_to_keep", int, 0)
+        draft.carry("train_epochs", source, "trainer.total_epochs", int, keys.epochs)
+    _folder(source, draft, keys)
+    for name, spellings in (("save_interval", "trainer.save_freq"), ("eval_interval", keys.validation_interval)):
+        if draft.carry(name, source, spellings, int, -1) <= 0:
+            draft.set(name, NEVER, f"{spellings.split()[0]} is off: only at the end")
+    if draft.carry("keep_last_checkpoints", source, keys.kept, int, 0) < 0:
+        draft.set("keep_last_checkpoints", 0, f"{keys.kept} is off: all are kept")
     draft.carry("val_before_train", source, "trainer.val_before_train", bool)
     for logger in source.get("trainer.logger", list[str], []):
         if logger in ("tensorboard", "wandb", "swanlab"):
@@ -204,20 +232,12 @@ def translate_run(source: Foreign, draft: Draft) -> None:
         elif logger not in ("console", "file"):
             cure = "Use tensorboard, wandb or swanlab, or go without: --ignore trainer.logger"
             source.fault("trainer.logger", f"names {logger}, which is not supported. {cure}")
-    resumes = source.choice("trainer.resume_mode", {"auto": True, "disable": False}, "auto")
-    if not resumes:
-        draft.notes.append(
-            "resume_mode is disable, but a run found in actor_config.save is always resumed, not replaced."
-        )
-    source.skip("trainer.resume_from_path", "feature off: resume_mode is not resume_path")
 
 
-def _folder(source: Foreign, draft: Draft) -> None:
-    key, names = "trainer.default_local_dir", "trainer.project_name trainer.experiment_name"
+def _folder(source: Foreign, draft: Draft, keys: RunKeys) -> None:
+    key, names = keys.folder, "trainer.project_name trainer.experiment_name"
     if not source.given(key):
-        parts = [
-            source.raw(name) or usual for name, usual in zip(names.split(), ("verl_examples", "gsm8k"), strict=True)
-        ]
+        parts = [source.raw(name) or usual for name, usual in zip(names.split(), keys.names, strict=True)]
         folder = "/".join(["checkpoints", *map(str, parts)])
         draft.set("save", _without_stamps(folder), "from trainer.project_name and experiment_name")
         source.skip(f"{key} {names}", "label: it only names the run folder")

@@ -5,14 +5,10 @@ import re
 from mm_rl.config.importers.draft import Draft, short
 from mm_rl.config.importers.foreign import Foreign
 from mm_rl.config.importers.verl_tables import ACTOR, MODEL, REFERENCE, ROLLOUT
+from mm_rl.config.mindspeed import HF_MODULES
 
 _MEGATRON = ACTOR + "megatron."
-_MEGATRON_MODULES = {
-    "linear_qkv": ["q_proj", "k_proj", "v_proj"],
-    "linear_proj": ["o_proj"],
-    "linear_fc1": ["gate_proj", "up_proj"],
-    "linear_fc2": ["down_proj"],
-}
+_PRECISIONS = ("bf16", "bfloat16", "fp32", "float32")
 _IMAGE_ENCODER = re.compile(r"[.*^]*(visual|vision_tower|vision_model)[\\.*$]*")
 
 
@@ -34,31 +30,48 @@ def _model(source: Foreign, draft: Draft) -> None:
     draft.carry("trust_remote_code", source, f"{MODEL}trust_remote_code data.trust_remote_code", bool)
     frozen = source.get(ACTOR + "freeze_vision_tower", bool, False)
     origin = "actor.freeze_vision_tower" if frozen else "verl trains all of a model with images"
-    if source.get(MODEL + "lora_rank", int, 0) > 0:
+    source.refuse(
+        MODEL + "lora.adapter_path", "Megatron's adapter files are not read; give PEFT's as lora_adapter_path"
+    )
+    if adapter := source.get(MODEL + "lora_adapter_path", str):
+        draft.set("lora_adapter_path", adapter, "model.lora_adapter_path; it gives rank, alpha and targets")
+        shape = f"{MODEL}lora_rank {MODEL}lora_alpha {MODEL}target_modules {MODEL}exclude_modules"
+        source.skip(shape, "in verl too, the adapter's own settings decide")
+    elif source.get(MODEL + "lora_rank", int, 0) > 0:
         draft.carry("lora_rank", source, MODEL + "lora_rank", int)
         draft.carry("lora_alpha", source, MODEL + "lora_alpha", float, 16)
         draft.carry("lora_target_modules", source, MODEL + "target_modules", list[str], ["all-linear"])
-        for pattern in source.get(MODEL + "exclude_modules", list[str], []):
+        if excludes_image_encoder(source, MODEL + "exclude_modules"):
             frozen, origin = True, "model.exclude_modules"
-            if not _IMAGE_ENCODER.fullmatch(pattern):
-                source.fault(
-                    MODEL + "exclude_modules", "can leave out only the vision tower. List target_modules instead"
-                )
     elif source.get(MODEL + "lora.rank", int, 0) > 0:
         draft.carry("lora_rank", source, MODEL + "lora.rank", int)
         draft.carry("lora_alpha", source, MODEL + "lora.alpha", float, 32)
-        fused = source.get(MODEL + "lora.target_modules", list[str], list(_MEGATRON_MODULES))
-        targets = [target for name in fused for target in _MEGATRON_MODULES.get(name, [name])]
+        fused = source.get(MODEL + "lora.target_modules", list[str], list(HF_MODULES))
+        targets = [target for name in fused for target in HF_MODULES.get(name, [name])]
         draft.set("lora_target_modules", targets, "model.lora.target_modules, by their HF names")
         frozen, origin = True, "Megatron's LoRA adapts the decoder alone"
-    if frozen or not draft.value("lora_rank"):
+    if frozen or not (adapter or draft.value("lora_rank")):
         draft.set("freeze_vision_tower", frozen, origin)
         draft.set("freeze_projector", frozen)
-    if not draft.value("lora_rank"):
-        source.skip(f"{MODEL}lora* {MODEL}target_modules {MODEL}exclude_modules", "feature off: the LoRA rank is 0")
+    # Each of verl's two back ends reads only its own LoRA keys.
+    if not (adapter or source.get(MODEL + "lora_rank", int, 0) > 0):
+        source.skip(f"{MODEL}lora_alpha {MODEL}target_modules {MODEL}exclude_modules", "feature off: lora_rank is 0")
+    if source.get(MODEL + "lora.rank", int, 0) <= 0:
+        source.skip(MODEL + "lora.*", "feature off: lora.rank is 0")
+    for role in (_MEGATRON, REFERENCE + "megatron."):
+        if source.get(role + "use_dist_checkpointing", bool, False):
+            why = "the weights come from model.path, which is the same only if this is a conversion of it"
+            source.refuse(role + "dist_checkpointing_path", why)
     modes = f"{ACTOR}router_replay.mode {_MEGATRON}router_replay.mode"
     replay = source.choice(modes, {"disabled": None, "R2": "trainer", "R3": "engine"}, "disabled")
     draft.set("routing_replay", replay, "router_replay.mode")
+
+
+def excludes_image_encoder(source: Foreign, key: str) -> bool:
+    patterns = source.get(key, list[str], [])
+    if not all(map(_IMAGE_ENCODER.fullmatch, patterns)):
+        source.fault(key, "can leave out only the vision tower. List target_modules instead")
+    return bool(patterns)
 
 
 def _policy_loss(source: Foreign, draft: Draft) -> None:
@@ -73,12 +86,13 @@ def _policy_loss(source: Foreign, draft: Draft) -> None:
     draft.carry("norm_adv_by_std", source, "algorithm.norm_adv_by_std_in_grpo", bool)
     for side in ("clip_ratio_low", "clip_ratio_high"):
         # Only a side that is set to null falls back on clip_ratio.
-        nulled = any(name.endswith(ACTOR + side) for name in source.unread()) and not source.given(ACTOR + side)
+        nulled = source.is_null(ACTOR + side)
         draft.carry(side, source, f"{ACTOR}{side} {ACTOR}clip_ratio" if nulled else ACTOR + side, float, 0.2)
     source.skip(ACTOR + "clip_ratio", "in verl too, clip_ratio_low and clip_ratio_high decide, even by their defaults")
     if by_sample:
         source.skip(ACTOR + "clip_ratio_c", "feature off: GSPO has no dual clip")
-        source.skip(ACTOR + "loss_agg_mode", "GSPO always averages each sample first")
+        if source.get(ACTOR + "loss_agg_mode", str, "token-mean") != "seq-mean-token-mean":
+            draft.notes.append("GSPO averages each sample first. Here its KL and entropy terms do too, unlike verl's.")
     else:
         draft.carry("clip_ratio_c", source, ACTOR + "clip_ratio_c", float, 3.0)
         by_token = source.get(ACTOR + "use_token_level_loss", bool, True)
@@ -120,11 +134,9 @@ def _optimizer(source: Foreign, draft: Draft) -> None:
     rate = draft.carry("lr", source, section + "lr", float, 1e-6)
     draft.carry("weight_decay", source, section + "weight_decay", float, 0.01)
     draft.carry("clip_grad", source, f"{ACTOR}grad_clip {section}clip_grad", float)
-    if len(betas := source.get(section + "betas", list[float], [])) == 2:
-        draft.set("adam_beta1", betas[0], "actor.optim.betas")
-        draft.set("adam_beta2", betas[1])
-    elif betas:
-        source.fault(section + "betas", "must hold two numbers")
+    carry_betas(source, draft, section + "betas")
+    if source.get(section + "lr_decay_steps", int, -1) > 0:
+        draft.carry("lr_decay_iters", source, section + "lr_decay_steps", int)
     if source.get(section + "lr_warmup_steps", int, -1) > 0:
         draft.carry("lr_warmup_iters", source, section + "lr_warmup_steps", int)
         source.skip(section + "lr_warmup_steps_ratio", "lr_warmup_steps decides")
@@ -137,9 +149,22 @@ def _optimizer(source: Foreign, draft: Draft) -> None:
         draft.set("min_lr", share * rate, "actor.optim.min_lr_ratio x lr")
 
 
-def _layout(source: Foreign, draft: Draft) -> None:
+def carry_betas(source: Foreign, draft: Draft, key: str) -> None:
+    if len(betas := source.get(key, list[float], [])) == 2:
+        draft.set("adam_beta1", betas[0], short(key))
+        draft.set("adam_beta2", betas[1])
+    elif betas:
+        source.fault(key, "must hold two numbers")
+
+
+def carry_ranks(source: Foreign, draft: Draft) -> int:
     ranks = source.get("trainer.nnodes", int, 1) * source.get("trainer.n_gpus_per_node", int, 8)
     draft.set("actor_resource.num_npus", ranks, "trainer.nnodes x n_gpus_per_node")
+    return int(ranks)
+
+
+def _layout(source: Foreign, draft: Draft) -> None:
+    ranks = carry_ranks(source, draft)
     for name in ("tensor_model", "pipeline_model", "context", "expert_model"):
         draft.carry(f"{name}_parallel_size", source, f"{_MEGATRON}{name}_parallel_size", int)
     draft.carry("sequence_parallel", source, _MEGATRON + "sequence_parallel", bool)
@@ -152,6 +177,10 @@ def _layout(source: Foreign, draft: Draft) -> None:
             f"recompute_{name}", source, f"{_MEGATRON}override_transformer_config.recompute_{name} {older}", kind
         )
     source.only("*.fsdp_config.dtype *.megatron.dtype", ("bfloat16", "bf16"), "training is in bf16 or fp32")
+    source.only("*.fsdp_config.model_dtype *.fsdp_config.mixed_precision.*", _PRECISIONS, "training is in bf16 or fp32")
+    if str(source.raw(ACTOR + "fsdp_config.mixed_precision.param_dtype")) in ("fp32", "float32"):
+        draft.set("bf16", False, "actor.fsdp_config.mixed_precision.param_dtype")
+    draft.carry("npu_deterministic", source, ACTOR + "fsdp_config.full_determinism", bool)
     sharding = source.skip(
         "*.strategy model_engine *.fsdp_config.* *.ulysses_sequence_parallel_size *.deepspeed* *.zero_stage "
         f"{MODEL}enable_activation_offload",

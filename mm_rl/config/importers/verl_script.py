@@ -1,10 +1,10 @@
-"""A verl launch script: the one command in it that starts the trainer."""
+"""A launch script of verl or of its fork EasyR1: the one command in it that starts the trainer."""
 
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
-from mm_rl.config.importers import hydra
+from mm_rl.config.importers import easyr1, hydra
 from mm_rl.config.importers.draft import Draft
 from mm_rl.config.importers.foreign import Foreign
 from mm_rl.config.importers.redaction import Secrets, names_a_secret
@@ -14,13 +14,19 @@ from mm_rl.config.importers.verl import translate_verl
 from mm_rl.errors import InputError
 
 ENTRY = re.compile(r"(?:\S*/)?(?:verl|recipe|dapo)[\w./]*[./](\w*(?:main|trainer)\w*)(?:\.py)?")
-_TRAINERS = ("main_ppo", "main_ppo_sync", "main_dapo", "fully_async_main")
-_BUILT_IN_CONFIG = re.compile(r"(?:(?:one_step_off_|fully_async_)?ppo|dapo)(?:_megatron)?_trainer(?:\.yaml)?")
+_TRAINERS = ("main_ppo", "main_ppo_sync", "main_dapo", "fully_async_main", "main")
+EASYR1_MODULE = re.compile(r"verl[./]trainer[./]main\b")
+BUILT_IN_CONFIG = re.compile(r"(?:(?:one_step_off_|fully_async_)?ppo|dapo)(?:_megatron)?_trainer(?:\.yaml)?")
 _FLAGS = ("--config-path", "-cp", "--config-dir", "-cd", "--config-name", "-cn")
 
 
 def read_script(
-    text: str, arguments: Sequence[str], environment: Mapping[str, str], secrets: Secrets, ignored: Sequence[str]
+    path: Path,
+    text: str,
+    arguments: Sequence[str],
+    environment: Mapping[str, str],
+    secrets: Secrets,
+    ignored: Sequence[str],
 ) -> tuple[Foreign, Draft]:
     """Arguments with `=` are further overrides, and the others are the script's `$1`, `$2` and so on."""
     overrides = [argument for argument in arguments if hydra.OVERRIDE.fullmatch(argument)]
@@ -31,10 +37,15 @@ def read_script(
         secrets.learn(walk.assigned)
     launch, trainer, words = _launch(walk.calls)
     config_name, settings = _split_flags(words, launch.line, arguments)
-    source = Foreign(hydra.resolved(hydra.overridden({}, [*settings, *overrides])), secrets, ignored)
-    draft = Draft()
-    translate_verl(source, draft, entry=f"{trainer} {config_name}")
-    source.refuse_the_rest()
+    if trainer == "main":
+        source, draft = easyr1.read_launch([*settings, *overrides], path, True, secrets, ignored)
+    else:
+        source, draft = (
+            Foreign(hydra.resolved(hydra.overridden({}, [*settings, *overrides])), secrets, ignored),
+            Draft(),
+        )
+        translate_verl(source, draft, entry=f"{trainer} {config_name}")
+        source.refuse_the_rest()
     _account_for_the_shell(walk, launch, source, draft)
     return source, draft
 
@@ -53,7 +64,11 @@ def _launch(calls: list[Call]) -> tuple[Call, str, list[str]]:
             if (entry := ENTRY.fullmatch(word)) and (before == "-m" or (word.endswith(".py") and "python" in before)):
                 launches.append((call, entry[1], call.words[place + 1 :]))
                 break
-    trainers = [launch for launch in launches if launch[1] in _TRAINERS]
+    trainers = [
+        launch
+        for launch in launches
+        if launch[1] in _TRAINERS and (launch[1] != "main" or EASYR1_MODULE.search(" ".join(launch[0].words)))
+    ]
     if not trainers:
         other = f"it starts {launches[0][1]}" if launches else "no command that it reaches starts verl"
         raise InputError(f"{other}. Only scripts that start {' or '.join(_TRAINERS)} can be imported.")
@@ -80,7 +95,7 @@ def _split_flags(words: list[str], line: int, own_arguments: Sequence[str]) -> t
                 f"the command at line {line} has an argument that is no setting, {after}. "
                 "Write key=value, in quotes if it has spaces, and leave no space after a line's backslash."
             )
-    if not _BUILT_IN_CONFIG.fullmatch(config_name):
+    if not BUILT_IN_CONFIG.fullmatch(config_name):
         raise InputError(
             f"--config-name {gaps.without_gaps(config_name)} is a file of settings that the script does not show. "
             "Write its settings into the command, and name ppo_trainer."

@@ -22,7 +22,7 @@ _ONLY: list[tuple[str, tuple[Any, ...], str]] = [
         "there is no reward model; see the verifier llm_judge",
     ),
     ("*sandbox_fusion.url", (), "no built-in verifier runs code; name your own in custom_reward_function"),
-    ("*reward_kwargs.*", (), "a reward function gets no further arguments; give them defaults in it"),
+    ("*reward_kwargs.*", (), "it goes to verl's reward manager; a function takes custom_reward_function.reward_kwargs"),
     ("*reward_manager.module.path *.reward_loop_module_path", (), "rewards are functions, not classes"),
     ("critic.enable algorithm.use_pf_ppo", (False,), "there is no critic"),
     ("trainer.critic_warmup", (0,), "there is no critic"),
@@ -34,7 +34,6 @@ _ONLY: list[tuple[str, tuple[Any, ...], str]] = [
         "verl's classes do not run here; write the rows to a file",
     ),
     (_under(MODEL, "external_lib hf_config_path custom_chat_template"), (), "the model's folder alone describes it"),
-    (_under(MODEL, "lora_adapter_path lora.adapter_path"), (), "adapters start anew; merge that one into the model"),
     (MODEL + "lora.type", ("lora",), "only plain LoRA is supported"),
     (MODEL + "lora.exclude_modules", (), "modules are chosen by target_modules alone"),
     (MODEL + "lora.freeze_*", (True,), "with LoRA, only the adapters are trained"),
@@ -46,7 +45,12 @@ _ONLY: list[tuple[str, tuple[Any, ...], str]] = [
     (MODEL + "override_config.*freeze_moe_router", (False,), "the router is always trained"),
     (_under(_TRANSFORMER, "moe_aux_loss_coeff moe_z_loss_coeff"), (0.0,), "the router has no loss of its own"),
     (_under(MODEL, "mtp.enable*") + "*.qat.enable", (False,), "that kind of training is not supported"),
-    (REFERENCE + "model.path", (), "the reference is the model that training starts from"),
+    (REFERENCE + "model.*path", (), "the reference is the model that training starts from"),
+    ("*.router_replay.replay_file", (), "routes are replayed from this iteration, not from a file"),
+    ("async_training.compute_prox_log_prob", (False,), "the old log-probs come from one version of the weights"),
+    ("data.video_key", ("videos",), "videos are not supported"),
+    ("data.audio_key", ("audios",), "audio is not supported"),
+    ("data.return_multi_modal_inputs", (True,), "the trainer always sees the images"),
     (ACTOR + "optim.optimizer", ("AdamW", "adam"), "the optimizer is AdamW"),
     (_under(ACTOR, "optim.main_grads_dtype optim.exp_avg*_dtype"), ("fp32",), "gradients and moments are in fp32"),
     ("distillation.enabled", (False,), "there is no teacher"),
@@ -54,10 +58,19 @@ _ONLY: list[tuple[str, tuple[Any, ...], str]] = [
     (ACTOR + "optim.num_cycles", (0.5,), "a cosine schedule falls once"),
     (ACTOR + "optim.lr_warmup_init", (0.0,), "the warm-up starts at 0"),
     (ACTOR + "optim.weight_decay_incr_style", ("constant",), "the weight decay is constant"),
-    (_under(ACTOR, "optim.lr_decay_steps optim.total_training_steps"), (-1,), "the schedule spans the run"),
-    (ACTOR + "load_weight", (True,), "training starts from the model's weights"),
+    (ACTOR + "optim.total_training_steps", (-1,), "verl overwrites it; lr_decay_steps shortens the schedule"),
+    (f"{ACTOR}load_weight {REFERENCE}load_weight", (True,), "training starts from the model's weights"),
     (ROLLOUT + "do_sample", (True,), "greedy responses would all be alike"),
     (ROLLOUT + "multi_turn.enable", (False,), "verl's tool classes do not run here; see agent_config.tools"),
+    # A row's agent_name starts these, whatever multi_turn.enable and default_agent_loop say.
+    (
+        _under(ROLLOUT, "agent.agent_loop_config_path agent.custom_async_server.path multi_turn.*_path")
+        + "data.tool_config_path",
+        (),
+        "verl's agent loops and tool classes do not run here; see agent_config.tools",
+    ),
+    (ROLLOUT + "multi_turn.max_*_turns", (1,), "without tools there is one turn; see agent_config.tools"),
+    (ROLLOUT + "repetition_penalty", (1.0,), "a penalty would make the engine's policy differ from the trainer's"),
     (ROLLOUT + "agent.default_agent_loop", ("single_turn_agent",), "verl's agents do not run here"),
     (ROLLOUT + "over_sample_rate", (0.0,), "dropping the slowest responses would favour short ones"),
     (ROLLOUT + "quantization", (), "the engine holds the trainer's own weights"),
@@ -81,11 +94,11 @@ _WITHOUT_EFFECT = {
     "feature off: nothing here uses it": (
         _under(ACTOR, "policy_loss.* tau_pos tau_neg router_replay.* megatron.router_replay.* *qat.*")
         + _under(ACTOR, "optim.lr_wsd_* optim.muon_*")
-        + _under(ROLLOUT, "agent.agent_loop_config_path agent.custom_async_server.* quantization_config_file")
+        + _under(ROLLOUT, "agent.custom_async_server.name quantization_config_file")
         + "distillation.* *reward_manager.source *reward_manager.module.name reward_model.reward_loop_* "
-        + _under(ROLLOUT, "multi_turn.* skip_dump_dir disaggregation.* engine_kwargs.sglang.* engine_kwargs.trtllm.*")
-        + _under("data.", "video_key audio_key custom_cls.* sampler.* datagen.*")
-        + f"{MODEL}mtp.* *sandbox_fusion.* skip.* async_training.compute_prox_log_prob"
+        + _under(ROLLOUT, "multi_turn.* skip_dump_dir disaggregation.*")
+        + _under("data.", "custom_cls.* sampler.* datagen.*")
+        + f"{MODEL}mtp.* *sandbox_fusion.* skip.*"
     ),
     "layout: the reference shares the actor's layout, and is parked between its passes": REFERENCE + "*",
     "layout: experts are not split by TP, and stages are even and not interleaved": (
@@ -115,6 +128,7 @@ _WITHOUT_EFFECT = {
         + _under(ROLLOUT, "calculate_log_probs logprobs_mode enable_rollout_routing_replay layer_name_map.*")
         + _under(_VLLM, "skip_mm_profiling disable_mm_preprocessor_cache mm_processor_cache_gb swap_space")
         + _under(_VLLM, "compilation_config* disable_cascade_attn async_scheduling")
+        + _under(ROLLOUT + "engine_kwargs.sglang.", "*attention_backend *cuda_graph* chunked_prefill_size log_level")
         + _under(MODEL, "lora.merge")
     ),
     "architecture: the model's config.json decides; for samples beyond its context, raise it there": (
@@ -127,8 +141,8 @@ _WITHOUT_EFFECT = {
         + _under("trainer.", "balance_batch use_legacy_worker_impl use_v1 v1.* ray_wait_register_center_timeout")
         + _under("reward_model.", "launch_reward_fn_async use_reward_loop")
         + "*.use_shm *nccl_timeout ray_kwargs.* ray_init.* transfer_queue.* reward.num_workers hydra.* "
-        + f"{ACTOR}data_loader_seed {ACTOR}megatron.seed"
     ),
+    "seeds: data.seed seeds the order of rows and mini-batches": f"{ACTOR}data_loader_seed {ACTOR}megatron.seed",
     "checkpoints: they always hold weights, optimizer and position, and the run ends with an HF export": (
         _under(ACTOR, "checkpoint.* megatron.*dist_c* megatron.*mbridge optim.use_checkpoint_opt_param_scheduler")
         + "trainer.del_local_ckpt_after_load trainer.esi_redundant_time trainer.remove_previous_ckpt_in_save"
@@ -145,5 +159,8 @@ _WITHOUT_EFFECT = {
 def account_for_the_rest(source: Foreign) -> None:
     for names, allowed, why in _ONLY:
         source.only(names, allowed, why)
+    for engine in ("sglang", "trtllm"):
+        if source.raw(ROLLOUT + "name") != engine:
+            source.skip(f"{ROLLOUT}engine_kwargs.{engine}.*", f"feature off: rollout.name is not {engine}")
     for reason, names in _WITHOUT_EFFECT.items():
         source.skip(names, reason)

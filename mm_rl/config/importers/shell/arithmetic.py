@@ -34,7 +34,7 @@ def evaluate(expression: str) -> int | None:
     """Of an expression in numbers alone; None where it has no value or an operator that is not read."""
     try:
         return _value(ast.parse(" ".join(expression.split()), mode="eval").body)
-    except (SyntaxError, ValueError, KeyError, ZeroDivisionError):
+    except (SyntaxError, ValueError, KeyError, ZeroDivisionError, MemoryError):
         return None
 
 

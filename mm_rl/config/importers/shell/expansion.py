@@ -7,11 +7,12 @@ from fnmatch import fnmatchcase
 
 from mm_rl.config.importers.shell import arithmetic, gaps
 from mm_rl.config.importers.shell.syntax import end_of
+from mm_rl.config.limits import MOST_CHARACTERS
 from mm_rl.errors import InputError
 
 _PLAIN = re.compile(r"\$([A-Za-z_]\w*|[\d@*#?!$])")
 _BRACED = re.compile(
-    r"(#(?=[\w@]))?([A-Za-z_]\w*|\d+|[@*#])(?:\[([@*]|\d+)\])?(:?[-=+?]|##?|%%?|//?|,,|\^\^)?(.*)", re.S
+    r"(#(?=[\w@]))?([A-Za-z_]\w*|\d+|[@*#])(?:\[([^\]]+)\])?(:?[-=+?]|:|##?|%%?|//?|,,|\^\^)?(.*)", re.S
 )
 _BREAK = "\2"
 """Stands between the fields of a word."""
@@ -29,7 +30,20 @@ class Variables:
     inherited: set[str] = field(default_factory=set)
     """Those read from the environment."""
 
+    spent: int = 0
+    """Characters read and made so far."""
+
+    def spend(self, characters: int) -> None:
+        self.spent += characters
+        if self.spent > MOST_CHARACTERS:
+            raise InputError(f"the script expands past the limit of {MOST_CHARACTERS:,} characters. Shorten it.")
+
     def values(self, name: str) -> list[str]:
+        found = self._values(name)
+        self.spend(len(found) + sum(map(len, found)) // 8)  # copying is cheaper than expanding
+        return found
+
+    def _values(self, name: str) -> list[str]:
         self.read.add(name)
         if name.isdecimal():
             return self.own["@"][int(name) - 1 : int(name)] if int(name) else [gaps.unknown("the-script's-path")]
@@ -90,6 +104,7 @@ class Variables:
                 position, part = start + 1, char
             if (length := length + len(part)) > _LONGEST_WORD:
                 raise InputError(f"a word expands to over {_LONGEST_WORD:,} characters. Shorten it.")
+            self.spend(len(part) or 1)
             yield part, not quoted and char not in "\\'\""
 
     def _substitution(self, bracketed: str, quoted: bool) -> str:
@@ -98,13 +113,19 @@ class Variables:
         return _output_of(bracketed[1:-1]) if bracketed[0] == "(" else self._parameter(bracketed[1:-1], quoted)
 
     def _parameter(self, content: str, quoted: bool) -> str:
+        if content[:1] == "!" and re.fullmatch(r"\w+|#", content[1:]):
+            content = self._parameter(content[1:], quoted)  # the name that this one holds
         form = _BRACED.fullmatch(content)
         if not form or (form[5] and not form[4]):
             return gaps.unknown("${...}")
         count, name, index, operation, operand = form.groups()
         values, index = self.values(name), index or (name if name in ("@", "*") else "0")
-        if index.isdecimal():
-            values = values[int(index) : int(index) + 1]
+        if index not in ("@", "*"):
+            if (place := self.integer(index)) is None:
+                return gaps.unknown("${...}")
+            values, index = values[place:][:1] if place >= -len(values) else [], "0"
+        if operation == ":":
+            return self._slice(name, values, index, operand)
         text = (" " if index == "*" else _BREAK).join(values)
         plain = gaps.as_bash_has_it(text)
         if count:
@@ -122,7 +143,28 @@ class Variables:
             return text
         if not values:
             return gaps.unset(name) if index.isdecimal() else ""
-        return self._edited(text, operation, operand) if operation and not gaps.explain(text) else text
+        if not operation or gaps.explain(text):
+            return text
+        return (" " if index == "*" else _BREAK).join(self._edited(value, operation, operand) for value in values)
+
+    def integer(self, expression: str) -> int | None:
+        found = expression if re.fullmatch(r"\d{1,9}", expression) else self.number(expression.strip() or "0")
+        return None if gaps.explain(found) else int(found)
+
+    def _slice(self, name: str, values: list[str], index: str, bounds: str) -> str:
+        """`${name:offset:length}`, of an array's items or of one value's characters."""
+        offset, limited, length = bounds.partition(":")
+        start, count = self.integer(offset), self.integer(length)
+        if start is None or count is None or (count < 0 and index != "0"):
+            return gaps.unknown("${...}")
+        if index == "0" and (not values or gaps.explain(values[0])):
+            return values[0] if values else gaps.unset(name)
+        if doubt := values[1:] == [] and gaps.first_unknown(*values):
+            return doubt  # it may stand for any number of items
+        items = list(values[0]) if index == "0" else self.values("0") * (name in ("@", "*")) + values
+        start = start if start >= 0 else len(items) + start
+        end = None if not limited else count if count < 0 else start + count
+        return {"0": "", "*": " ", "@": _BREAK}[index].join(items[start:end] if start >= 0 else [])
 
     def _operand(self, word: str, quoted: bool) -> str:
         return "".join(part if splits else part.translate(_SHIELD) for part, splits in self._parts(word, quoted))
@@ -134,11 +176,13 @@ class Variables:
             old, new = (self.text(part) for part in [*re.split(r"(?<!\\)/", operand, maxsplit=1), ""][:2])
             if not old or re.search(r"[*?\[]|^[#%]", old):
                 return gaps.unknown("${...}")
+            self.spend(len(new) * (text.count(old) if operation == "//" else 1))
             return text.replace(old, new, -1 if operation == "//" else 1)
         pattern, lengths = self.text(operand), range(len(text) + 1)
         for length in reversed(lengths) if len(operation) == 2 else lengths:
             cut = length if operation[0] == "#" else len(text) - length
             removed, kept = (text[:cut], text[cut:]) if operation[0] == "#" else (text[cut:], text[:cut])
+            self.spend(1 + len(text) // 64)
             if fnmatchcase(removed, pattern):
                 return kept
         return text

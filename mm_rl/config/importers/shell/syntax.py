@@ -1,5 +1,7 @@
 """The part of bash's grammar that launch scripts use. Words stay as written."""
 
+import bisect
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -57,6 +59,7 @@ class Group:
 
 Command = Simple | If | Case | For | While | Function | Group
 
+_MOST_TOKENS = 50_000
 _BLANK = re.compile(r"(?:[ \t]|\\\n)*(?:#.*)?")
 _OPERATOR = re.compile(r"\n|;;&?|;&?|&&|\|\||\|&?|&(?!>)|\((?!\()|\)")
 _REDIRECTION = re.compile(r"(?:\d*(?:<<<|<<-?|>>|[<>][&|]?)|&>>?)[ \t]*")
@@ -141,7 +144,10 @@ def parse(text: str) -> list[Command]:
 class _Parser:
     def __init__(self, text: str) -> None:
         self._text = text
-        self._tokens = [("", len(text)), *reversed(list(tokens(text)))]
+        self._line_ends = [found.start() for found in re.finditer("\n", text)]
+        self._tokens = [("", len(text)), *reversed(list(itertools.islice(tokens(text), _MOST_TOKENS)))]
+        if len(self._tokens) > _MOST_TOKENS:
+            raise InputError(f"the script reaches the limit of {_MOST_TOKENS:,} words and lines. Shorten it.")
 
     @property
     def _next(self) -> str:
@@ -216,7 +222,7 @@ class _Parser:
         words = [first]
         while self._next and (words[-1] != "]]" if first == "[[" else self._next not in _OPERATORS):
             words.append(self._take())
-        return Simple([word for word in words if word != "\n"], self._text.count("\n", 0, position) + 1)
+        return Simple([word for word in words if word != "\n"], bisect.bisect_left(self._line_ends, position) + 1)
 
     def _if(self) -> If:
         condition, then = self._until("then"), self.commands("elif", "else", "fi")

@@ -11,7 +11,7 @@ from mm_rl.config.importers.shell.expansion import Variables
 from mm_rl.config.importers.shell.syntax import Case, Command, For, Function, Group, If, Simple, While, parse, tokens
 from mm_rl.errors import InputError
 
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[([^\]]+)\])?(\+?)=(.*)", re.DOTALL)
 _DECLARATIONS = ("export", "readonly", "local", "declare", "typeset")
 _MOST_COMMANDS = 20_000
 
@@ -78,6 +78,7 @@ class Walk:
             case Function(name, body):
                 self._functions[name] = body
             case Group(body, negated, subshell):
+                variables.spend(len(variables.own) // 8)
                 before = dict(variables.own)
                 status = self._until_left(body, "exit") if subshell else self._run(body)
                 if subshell:
@@ -104,6 +105,7 @@ class Walk:
         """A variable on which the branches differ becomes unknown. A branch that exits is a guard, and is not taken."""
         before, outcomes, way_out = self.variables.own, [], None
         for branch in branches:
+            self.variables.spend(len(before))
             self.variables.own = dict(before)
             try:
                 self._run(branch)
@@ -125,9 +127,16 @@ class Walk:
         return [field for word in words for field in self.variables.fields(word)]
 
     def _assign(self, word: str) -> None:
-        name, adds, value = _ASSIGNMENT.fullmatch(word).groups()  # type: ignore[union-attr]
-        before = self.variables.values(name) if adds else []
-        if value.startswith("("):
+        name, index, adds, value = _ASSIGNMENT.fullmatch(word).groups()  # type: ignore[union-attr]
+        before = self.variables.values(name) if adds or index else []
+        if index:
+            place = self.variables.integer(index)
+            if place is None or not 0 <= place <= len(before):
+                values = [gaps.unknown(f"{name}[...]")]
+            else:
+                item = "".join(before[place : place + 1] if adds else []) + self.variables.text(value)
+                values = [*before[:place], item, *before[place + 1 :]]
+        elif value.startswith("("):
             values = before + self._fields([token for token, _ in tokens(value[1:-1]) if token != "\n"])
         else:
             values = ["".join(before[:1]) + self.variables.text(value)]
@@ -149,7 +158,7 @@ class Walk:
             return True
         while setting := _ASSIGNMENT.fullmatch(words[0]):
             self.exported.append(setting[1])
-            self.assigned.append((setting[1], self.variables.text(setting[3])))
+            self.assigned.append((setting[1], self.variables.text(setting[4])))
             words = words[1:]
         fields = self._fields(words)
         return self._call(fields, command.line) if fields else True
@@ -163,13 +172,20 @@ class Walk:
                 return holds(test, patterns=False)
             case ["exit" | "return" | "break" | "continue" as way, *_]:
                 raise _Leave(way)
-            case ["shift", *count] if "".join(count).isdecimal() or not count:
-                own["@"] = own["@"][int("".join(count) or 1) :]
+            case ["shift", *count]:
+                steps = self.variables.integer("".join(count) or "1")
+                if steps is not None and not 0 <= steps <= len(own["@"]):
+                    return False
+                own["@"] = [gaps.unknown("shift")] if steps is None else self.variables.values("@")[steps:]
+            case ["set", "--", *arguments]:
+                own["@"] = arguments
+            case ["set", *arguments] if arguments and not arguments[0].startswith(("-", "+")):
+                own["@"] = arguments
             case ["unset", *names]:
                 own |= {name: [] for name in names}
-            case ["read", *names]:
-                own |= {name: [gaps.unknown("read")] for name in names}
-                return gaps.unknown("read")
+            case ["read" | "mapfile" | "readarray" | "let" as name, *names] | ["printf" as name, "-v", *names]:
+                own |= {re.split(r"\W", word)[0]: [gaps.unknown(name)] for word in names}
+                return gaps.unknown(name)
             case [name, *arguments] if name in self._functions:
                 outer, own["@"] = own["@"], arguments
                 status = self._until_left(self._functions[name], "return")
