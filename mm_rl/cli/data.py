@@ -1,8 +1,9 @@
 """`mm-rl data`: rows as training will read them."""
 
+import functools
 import json
+import sys
 import textwrap
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,6 +14,8 @@ from mm_rl.reporting.terminal import printable
 if TYPE_CHECKING:
     from mm_rl.config.schema import Config
     from mm_rl.config.settings.data import DataSettings
+    from mm_rl.data.left_out import RowWarnings
+    from mm_rl.data.prompts import PromptEncoder
     from mm_rl.data.row import Row
     from mm_rl.data.survey import SeenRow, Survey
 
@@ -31,7 +34,9 @@ def command(
         list[str] | None,
         typer.Option(metavar="PART=NAME", help="The column of prompt, answer, images or data_source; repeatable"),
     ] = None,
-    template: Annotated[str | None, typer.Option(help="The user message, with {prompt} and {column} fields")] = None,
+    template: Annotated[
+        str | None, typer.Option(help="The user message, with {prompt} and {column} fields, or a Jinja file")
+    ] = None,
     system: Annotated[str | None, typer.Option(help="System message for rows that have none")] = None,
     model: Annotated[
         str | None, typer.Option(metavar="DIR", help="Count tokens with this model's processor; needs no weights")
@@ -48,6 +53,7 @@ def command(
 ) -> None:
     """Check data files and show their rows as training will read them."""
     from mm_rl.config.settings.data import DataSettings
+    from mm_rl.data.left_out import RowWarnings
     from mm_rl.data.readers import open_rows
     from mm_rl.data.survey import Survey
 
@@ -63,14 +69,17 @@ def command(
     paths = files or (list(settings.validation_sets.values()) if held_out else [file.path for file in settings.files])
     if not paths:
         raise InputError("There is no data to read. Give a FILE, or a recipe that names one with --config.")
-    tokenizer, measure = _token_counter(recipe.model_copy(update={"data": settings})) if recipe else (None, None)
-    if max_prompt_length and not measure:
+    encoder = _encoder(recipe.model_copy(update={"data": settings})) if recipe else None
+    tokenizer = encoder.tokenizer if encoder else None
+    if max_prompt_length and not encoder:
         raise InputError("--max-prompt-length counts tokens, which needs a model. Add --model DIR.")
     opened = [(path, open_rows(path, settings, held_out=held_out, tokenizer=tokenizer)) for path in paths]
 
     faults = []
     for path, rows in opened:
-        survey = Survey(measure)
+        warnings = RowWarnings(lambda text: print(f"warning: {printable(text)}", file=sys.stderr))
+        measure = functools.partial(_count_tokens, encoder, warnings) if encoder else None
+        survey = Survey(warnings, measure)
         for number, seen in enumerate(survey.scan(rows, limit)):
             if as_json:
                 print(json.dumps(_json_row(seen, counted=measure is not None)))
@@ -111,20 +120,20 @@ def _column_map(entries: list[str]) -> dict[Any, str]:
     return mapped
 
 
-def _token_counter(recipe: "Config") -> tuple[Any, Callable[["Row"], int | str]]:
-    """The model's tokenizer, and the survey's measure."""
-    from mm_rl.data.prompts import PromptTooLong
+def _encoder(recipe: "Config") -> "PromptEncoder":
     from mm_rl.models.assets import load_prompt_encoder
 
-    encoder = load_prompt_encoder(recipe)
+    return load_prompt_encoder(recipe)
 
-    def measure(row: "Row") -> int | str:
-        try:
-            return len(encoder.encode(row).token_ids)
-        except PromptTooLong as error:
-            return str(error)
 
-    return encoder.tokenizer, measure
+def _count_tokens(encoder: "PromptEncoder", warnings: "RowWarnings", row: "Row") -> int | str:
+    """The prompt's length, or why the row would be dropped."""
+    from mm_rl.data.prompts import PromptTooLong
+
+    try:
+        return len(encoder.encode(row, functools.partial(warnings.add, row.origin)).token_ids)
+    except PromptTooLong as error:
+        return str(error)
 
 
 def _json_row(seen: "SeenRow", counted: bool) -> dict[str, Any]:
@@ -154,6 +163,8 @@ def _summary(path: str, total: int, survey: "Survey", limits: "DataSettings | No
     lines.append(f"bad       {survey.bad:,}")
     if not survey.good:
         return lines
+    if survey.warned:
+        lines.append(f"warned    {survey.warned:,}")
     lines.append(f"repeats   {survey.repeats:,}")
     sources = ", ".join(f"{name[:60]} ({count:,})" for name, count in survey.sources.most_common(8))
     lines.append(f"sources   {sources}" + (", ..." if len(survey.sources) > 8 else ""))

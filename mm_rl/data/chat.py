@@ -1,5 +1,6 @@
 """A model's chat template, for prompts and for what tools say between two turns."""
 
+import functools
 import json
 import re
 from collections.abc import Sequence
@@ -32,6 +33,21 @@ class Chat:
     def __init__(self, processor: Any, settings: DataSettings, tools: Sequence[dict[str, Any]] = ()) -> None:
         self._processor, self._settings = processor, settings
         self.tools = _TOOLS.format("\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)) if tools else ""
+        self._dropped_role = functools.lru_cache(256)(self._find_dropped_role)
+
+    def dropped_role(self, messages: Sequence[Message]) -> str | None:
+        """The role of a message whose text the template does not print. Raises `TemplateError`."""
+        shape = ((turn["role"], tuple(map(bool, turn["content"].split(IMAGE_MARKER)))) for turn in messages)
+        return self._dropped_role(tuple(shape))
+
+    def _find_dropped_role(self, shape: tuple[tuple[str, tuple[bool, ...]], ...]) -> str | None:
+        # Templates trim and quote text, so numbered stand-ins are looked for, not the text itself.
+        texts = [
+            (role, [f"text{turn}x{piece}x" if filled else "" for piece, filled in enumerate(pieces)])
+            for turn, (role, pieces) in enumerate(shape)
+        ]
+        printed = self.prompt([{"role": role, "content": IMAGE_MARKER.join(pieces)} for role, pieces in texts])
+        return next((role for role, pieces in texts if any(piece not in printed for piece in pieces)), None)
 
     def prompt(self, messages: Sequence[Message], answer_follows: bool = True) -> str:
         """Raises `TemplateError`."""

@@ -3,55 +3,83 @@
 import base64
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from mm_rl.data.record import CellError, is_empty, structured
-from mm_rl.data.row import ImageSource
+from mm_rl.data.limits import MAX_IMAGE_PIXELS
+from mm_rl.data.record import CellError, holds_nothing, is_empty, structured
+from mm_rl.data.row import ImageSource, PixelLimits
 
+# Bytes come first: beside them, `path` is only the name that the file once had.
+IMAGE_KEYS = ("bytes", "path", "image", "image_url", "url", "base64", "data", "source", "value", "content")
+_DESCRIPTIONS = ("type", "id", "detail", "cache_control", "width", "height", "format", "media_type", "mime_type")
 # What spreadsheets and data frames write for a missing value.
 _NO_IMAGE = {"null", "none", "nan", "na", "n/a", "#n/a", "<na>", "\\n", "-"}
 # How PNG, JPEG, GIF, WebP, BMP and TIFF files begin in base64. A JPEG's start also looks like a path.
 _BASE64 = re.compile(r"(?:iVBORw0K|[/_]9j[/_]|R0lGOD|UklGR|Qk[\w+/]{6}AAAA|SUkqA|TU0AK)[\w+/=\s-]{20,}")
-_IMAGE_TEXT = re.compile(r"data:image/|(?!https?:)\S{1,300}\.(?:png|jpe?g|webp|gif|bmp|tiff?)\Z", re.IGNORECASE)
 _LONGEST_PATH = 4096
 
 
+class CellImage(NamedTuple):
+    source: ImageSource
+    limits: PixelLimits = PixelLimits()
+
+
 def image_sources(cell: Any, folder: Path) -> list[ImageSource]:
+    return [image.source for image in read_images(cell, folder, lambda _: None)]
+
+
+def read_images(cell: Any, folder: Path, warn: Callable[[str], None]) -> list[CellImage]:
     """Paths are relative to `folder`. An empty cell has no image."""
     cell = structured(cell)
     if is_empty(cell):
         return []
     if isinstance(cell, list):
-        return [source for item in cell for source in image_sources(item, folder)]
+        return [image for item in cell for image in read_images(item, folder, warn)]
     if isinstance(cell, bytes):
-        return [cell]
+        return [CellImage(cell)]
     if isinstance(cell, str):
-        return [] if cell.strip().lower() in _NO_IMAGE else [_from_text(cell.strip(), folder)]
-    if isinstance(cell, dict):
-        # Bytes come first: beside them, `path` is only the name that the file once had.
-        entries = [cell[key] for key in ("bytes", "path", "image", "image_url", "url") if key in cell]
-        if entries:
-            return image_sources(next((entry for entry in entries if not is_empty(entry)), None), folder)
+        return [] if cell.strip().lower() in _NO_IMAGE else [CellImage(_from_text(cell.strip(), folder))]
+    if isinstance(cell, dict) and (keys := [key for key in IMAGE_KEYS if key in cell]):
+        for key, value in cell.items():
+            if key not in (*IMAGE_KEYS, *PixelLimits._fields, *_DESCRIPTIONS) and not holds_nothing(value):
+                warn(f"the entry {key!s:.40} of an image is left out. Only its content and pixel limits are read.")
+        content = next((cell[key] for key in keys if not holds_nothing(cell[key])), None)
+        return with_limits(read_images(content, folder, warn), cell.get)
     raise CellError(f"{repr(cell)[:60]} is not an image. Give a path, base64 text, bytes or {{bytes, path}}.")
+
+
+def with_limits(images: list[CellImage], entry: Callable[[str], Any]) -> list[CellImage]:
+    """The images with the pixel limits that `entry` gives by key, where they have none of their own."""
+    given = {key: _pixels(key, value) for key in PixelLimits._fields if images and not is_empty(value := entry(key))}
+    if not given:
+        return images
+    limited = []
+    for source, own in images:
+        limits = PixelLimits(**given | {key: value for key, value in own._asdict().items() if value})
+        least, width, height = limits.min_pixels or 1, limits.resized_width, limits.resized_height
+        if least > (limits.max_pixels or least):
+            raise CellError("an image's min_pixels is over its max_pixels. Swap them.")
+        if bool(width) != bool(height):
+            raise CellError("an image has only one of resized_width and resized_height. Give both.")
+        if max(least, (width or 1) * (height or 1)) > MAX_IMAGE_PIXELS:
+            raise CellError(f"an image is to be enlarged over the limit of {MAX_IMAGE_PIXELS:,} pixels. Ask for fewer.")
+        limited.append(CellImage(source, limits))
+    return limited
+
+
+def _pixels(key: str, value: Any) -> int:
+    if not (number := re.fullmatch(r"([1-9]\d{0,17})(?:\.0*)?", str(value).strip())):
+        raise CellError(f"an image's {key} is {value!r:.40}. Give a whole number above 0.")
+    return int(number[1])
 
 
 def is_embedded_image(cell: Any) -> bool:
     if isinstance(cell, str):
         return cell.startswith("data:image/") or bool(_BASE64.fullmatch(cell))
     return isinstance(cell, bytes)
-
-
-def looks_like_image(cell: Any) -> bool:
-    cell = structured(cell)
-    if isinstance(cell, list):
-        return any(map(looks_like_image, cell))
-    if isinstance(cell, dict):
-        return looks_like_image([cell.get("bytes"), cell.get("path")])
-    if isinstance(cell, str):
-        return bool(_IMAGE_TEXT.match(cell) or _BASE64.fullmatch(cell))
-    return isinstance(cell, bytes) and cell.startswith((b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF"))
 
 
 def _from_text(text: str, folder: Path) -> ImageSource:

@@ -6,11 +6,16 @@ from typing import Any, Protocol
 from PIL import Image
 from torch import Tensor
 
+from mm_rl.data.row import PixelLimits
+
 Size = tuple[int, int]
 """Width and height in pixels."""
 
 
 class ImageFormat(Protocol):
+    def within_limits(self, size: Size, limits: PixelLimits) -> Size:
+        """The size that an image's own limits ask for. `fit` then applies the recipe's."""
+
     def fit(self, sizes: Sequence[Size], token_budget: int) -> list[Size]:
         """The sizes that the model will see: within the budget if it can be, else the smallest allowed."""
 

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.data.images import decode_image
+from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.readers import open_rows
 from mm_rl.data.record import as_text
 from mm_rl.data.row import Row, Rows
@@ -66,13 +67,18 @@ def prepare(
         if arguments.template == template:
             print(f"These prompts ask for the answer in the form that verifier_function: [{verifier}] grades.")
     except (InputError, OSError) as error:
-        # Messages quote the data, which must not steer the terminal.
-        print("error:", "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(error)), file=sys.stderr)
+        _report("error", str(error))
         sys.exit(2)
 
 
+def _report(kind: str, text: str) -> None:
+    # Messages quote the data, which must not steer the terminal.
+    print(f"{kind}:", "".join(c if c.isprintable() else repr(c)[1:-1] for c in text), file=sys.stderr)
+
+
 def _write(rows: Iterable[Row], target: Path, data_source: str, split: str) -> int:
-    records = (_record(row, data_source, split, index) for index, row in enumerate(rows))
+    warnings = RowWarnings(lambda text: _report("warning", text))
+    records = (_record(row, data_source, split, index, warnings) for index, row in enumerate(rows))
     written = 0
     with _whole_or_absent(target) as partial, pq.ParquetWriter(partial, _SCHEMA) as writer:
         while group := list(islice(records, _ROWS_PER_GROUP)):
@@ -92,7 +98,9 @@ def _whole_or_absent(target: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def _record(row: Row, data_source: str, split: str, index: int) -> dict[str, Any]:
+def _record(row: Row, data_source: str, split: str, index: int, warnings: RowWarnings) -> dict[str, Any]:
+    limits = ["its images' own pixel limits are not written."] if row.image_limits else []
+    warnings.add(row.origin, *row.warnings, *limits)
     for source in row.images:
         decode_image(source, row.origin)
     answer = as_text(row.answer)

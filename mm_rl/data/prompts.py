@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from PIL import Image
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.data.chat import Chat
 from mm_rl.data.group import Prompt, Response
-from mm_rl.data.image_format import ImageFormat
+from mm_rl.data.image_format import ImageFormat, Size
 from mm_rl.data.images import decode_image
 from mm_rl.data.row import IMAGE_MARKER, Row
 from mm_rl.data.truncation import truncate
@@ -40,15 +40,19 @@ class PromptEncoder:
         self._chat, self._image_token_id, self._settings = Chat(processor, settings, tools), image_token_id, settings
         self._tokenizer_lock = threading.Lock()
 
-    def encode(self, row: Row) -> Prompt:
+    def encode(self, row: Row, warn: Callable[[str], None] = lambda _: None) -> Prompt:
+        """`warn` is told what the recipe or the model takes from the row."""
         settings = self._settings
         if row.images and not settings.multimodal:
             raise RowError(f"{row.origin} has an image, but rl_config.is_multimodal is false. Set it to true.")
         if row.images and self._image_token_id < 0:
             raise RowError(f"{row.origin} has an image, but the model takes only text.")
         ids = self._prompt_ids(row)
-        if not settings.multimodal:
+        for warning in self.template_warnings(row):
+            warn(warning)
+        if not settings.multimodal and len(ids) > (settings.text_prompt_cut or len(ids)):
             ids = ids[: settings.text_prompt_cut]
+            warn(f"the prompt's end is left out, since {settings.key_of('text_prompt_cut')} cuts it. Raise that.")
         if not ids:
             raise RowError(f"{row.origin} has an empty prompt. Fill it in or remove the row.")
         if ids.count(self._image_token_id) != len(row.images):
@@ -61,11 +65,12 @@ class PromptEncoder:
         images = [decode_image(source, row.origin) for source in row.images]
         image_budget = settings.max_prompt_tokens - (len(ids) - len(images))
         try:
-            sizes = self.image_format.fit([image.size for image in images], image_budget)
+            sizes = self._fit(row, [image.size for image in images], image_budget, warn)
         except ValueError as error:
             raise RowError(f"{row.origin} has an image that the model cannot take: {error}. Crop or pad it.") from None
         ids, spans = self._expand(ids, [self.image_format.placeholder(size) for size in sizes])
-        if settings.truncation in ("left", "right", "middle"):
+        if settings.truncation in ("left", "right", "middle") and len(ids) > settings.max_prompt_tokens:
+            warn(f"text at the prompt's {settings.truncation} is left out, to fit max_prompt_length. Raise that.")
             ids, spans = truncate(ids, spans, settings.max_prompt_tokens, settings.truncation)
         if len(ids) > settings.max_prompt_tokens:
             raise PromptTooLong(
@@ -74,6 +79,14 @@ class PromptEncoder:
             )
         pixels = (self.image_format.resize(image, size).numpy() for image, size in zip(images, sizes, strict=True))
         return Prompt(np.array(ids, np.int32), tuple(pixels), spans, tuple(image.size for image in images))
+
+    def template_warnings(self, row: Row) -> list[str]:
+        """What the model's chat template does not print of the row."""
+        try:
+            role = self._chat.dropped_role(row.messages) if row.prompt_ids is None else None
+        except TemplateError:
+            return []  # `encode` refuses the row.
+        return [f"the model's chat template leaves out text of a {role} message. Move that text."] if role else []
 
     def encode_answer(self, row: Row, limit: int, banned_ids: Sequence[int]) -> Response:
         """What SFT learns. An answer that is cut gets no end token."""
@@ -110,6 +123,21 @@ class PromptEncoder:
         """Ids beyond the tokenizer, which a padded vocabulary can produce, give no text."""
         with self._tokenizer_lock:
             return str(self.tokenizer.backend_tokenizer.decode(token_ids.tolist(), not special_tokens))
+
+    def _fit(self, row: Row, sizes: list[Size], budget: int, warn: Callable[[str], None]) -> list[Size]:
+        own = {number: limits for number, limits in enumerate(row.image_limits) if any(limits)}
+        for number, limits in own.items():
+            sizes[number] = self.image_format.within_limits(sizes[number], limits)
+        fitted = self.image_format.fit(sizes, budget)
+        for number, limits in own.items():
+            area = fitted[number][0] * fitted[number][1]
+            if limits.resized_width:
+                met = fitted[number] == sizes[number]
+            else:
+                met = (limits.min_pixels or 0) <= area <= (limits.max_pixels or area)
+            if not met:
+                warn("an image's own pixel limits yield to the model's, or to the recipe's pixels or prompt length.")
+        return fitted
 
     def _usable_image(self, file: bytes) -> Image.Image | None:
         try:

@@ -1,7 +1,7 @@
 """A row as its file stores it, with columns found by name however people spell them."""
 
-import ast
 import difflib
+import functools
 import json
 import math
 import re
@@ -10,15 +10,27 @@ from decimal import Decimal
 from typing import Any, Protocol
 
 from mm_rl.data.limits import MAX_NESTING, ROW_TOO_DEEP
+from mm_rl.data.literals import read_printed
 
 ABSENT: Any = object()
 """A column that the row lacks, as opposed to an empty cell."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_STRUCTURE = re.compile(r"\s*(?:array\()?[\[{]")
+_PRINTED = re.compile(r"""\s*(?:array\(|[\[{][\[{\s]*(?:b?['"]|array\(|np\.))""")
+_LONGEST_PRINTED = 2**22
 
 
 class CellError(Exception):
     """What is wrong with a row, and the cure; whoever knows the file and row adds them."""
+
+
+class Cells(dict[str, Any]):
+    """A row's cells, with what their reader knows of them."""
+
+    typed = True
+    """False where the file holds only text, so that a missing value is a word too."""
+    warning = ""
 
 
 class Records(Protocol):
@@ -29,6 +41,7 @@ class Records(Protocol):
         ...
 
 
+@functools.lru_cache(4096)
 def plain_name(name: str) -> str:
     """`Ground Truth`, `ground-truth` and `groundTruth` all name one column."""
     return re.sub(r"[\s_\-\ufeff]+", "", name).casefold()
@@ -40,21 +53,22 @@ def is_empty(value: Any) -> bool:
     return value is None or value is ABSENT or (isinstance(value, str | bytes) and not value.strip())
 
 
+def holds_nothing(value: Any) -> bool:
+    """Empty, or a list or object of empty values."""
+    value = structured(value)
+    if isinstance(value, list | dict):
+        return all(map(holds_nothing, value.values() if isinstance(value, dict) else value))
+    return is_empty(value)
+
+
 def structured(value: Any) -> Any:
     """The list or object that a text cell spells out, as CSV writers store them; any other value unchanged."""
-    if not isinstance(value, str) or not value.startswith(("[", "{")):
+    if not isinstance(value, str) or not _STRUCTURE.match(value):
         return value
     try:
-        parsed = json.loads(value)
+        parsed = json.loads(value, strict=False)
     except (ValueError, RecursionError):
-        if len(value) > 2**20 or not value.startswith(("['", "{'", "[{'", '["')):
-            return value
-        try:
-            parsed = ast.literal_eval(value)
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return value
-        # NumPy prints ['1' '2'], which Python would read as ['12'].
-        if repr(parsed) != value:
+        if len(value) > _LONGEST_PRINTED or not _PRINTED.match(value) or (parsed := read_printed(value)) is None:
             return value
     check_values(parsed)
     return parsed
@@ -92,6 +106,7 @@ class Record:
             raise CellError('the row is not an object. Write it as {"prompt": ..., "answer": ...}.')
         check_values(cells)
         self.cells: dict[str, Any] = cells
+        self.typed, self.warning = (cells.typed, cells.warning) if isinstance(cells, Cells) else (True, "")
         self._spellings: dict[str, list[str]] = {}
         for name in cells:
             self._spellings.setdefault(plain_name(str(name)), []).append(name)

@@ -2,12 +2,21 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 IMAGE_MARKER = "<image>"
 
 ImageSource = Path | bytes
 """An image that is not decoded yet: its file, or that file's content."""
+
+
+class PixelLimits(NamedTuple):
+    """How one image is to be scaled, under the keys that verl and `qwen_vl_utils` read."""
+
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    resized_width: int | None = None
+    resized_height: int | None = None
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,10 @@ class Row:
     """Every column of the source row under its own name, as JSON values. An embedded image is `None`."""
     is_chat: bool = False
     """The source held chat messages, not a bare text."""
+    image_limits: tuple[PixelLimits, ...] = ()
+    """One per image, or none."""
+    warnings: tuple[str, ...] = ()
+    """What the source row holds but the prompt does not, and what may be misread. They do not name the row."""
 
     @property
     def question(self) -> str:

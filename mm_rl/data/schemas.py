@@ -2,16 +2,24 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mm_rl.config.settings.data import DataSettings
-from mm_rl.data.image_cells import image_sources, is_embedded_image, looks_like_image
-from mm_rl.data.messages import NO_VIDEO, chat_turns, place_markers, read_messages
-from mm_rl.data.record import ABSENT, CellError, Record, as_text, is_empty, plain_name, structured
-from mm_rl.data.row import ImageSource, Row
-from mm_rl.data.template import PromptTemplate
+from mm_rl.data.answers import final_answer, working
+from mm_rl.data.damage import check_latex, check_not_missing, lost_backslash
+from mm_rl.data.image_cells import CellImage, is_embedded_image, read_images, with_limits
+from mm_rl.data.left_out import unread_images, warn_of_left_out
+from mm_rl.data.messages import NO_AUDIO, NO_VIDEO, MessageReader, chat_turns, place_markers
+from mm_rl.data.record import ABSENT, CellError, Record, as_text, holds_nothing, is_empty, plain_name, structured
+from mm_rl.data.row import IMAGE_MARKER, Row
+from mm_rl.data.template import PromptTemplate, Template, load_template
+from mm_rl.errors import InputError
+
+Warn = Callable[[str], None]
 
 # For each part of a row, groups of columns by precedence. The first group that the row has decides, even when
 # its cells are empty: an empty `answer` must not quietly turn `solution` into the label.
@@ -31,8 +39,9 @@ RECOGNISED: dict[str, tuple[tuple[str, ...], ...]] = {
 
 _SOLUTIONS = ("response", "completion", "output", "solution", "meta.solution", "extra_info.answer")
 
-_GSM8K_RESULT = re.compile(r"(?:^|\s)#### *(-?[\d,]{0,60}\.?\d{1,60})\Z")
-_BRACES = re.compile(r"\\.|[{}]")
+_UNSUPPORTED = {"videos": NO_VIDEO, "video": NO_VIDEO, "audios": NO_AUDIO, "audio": NO_AUDIO}
+_NUMBERED_IMAGE = re.compile(r"image(?:path)?(\d{1,4})")
+_OTHER_QUESTION = "\ue000"
 
 
 class Schema:
@@ -41,10 +50,23 @@ class Schema:
     def __init__(self, settings: DataSettings, folder: Path, data_source: str) -> None:
         self._settings = settings
         self._mapped = {str(part): name for part, name in settings.columns.items()}
-        self._template = PromptTemplate(settings.prompt_template) if settings.prompt_template else None
-        self._response = PromptTemplate(settings.response_template) if settings.response_template else None
+        prompt, response = settings.prompt_template, settings.response_template
+        self._template = load_template(prompt, "prompt_template") if prompt else None
+        self._response = load_template(response, "response_template") if response else None
+        if cause := lost_backslash(settings.system_prompt or ""):
+            raise InputError(f"system_prompt {cause}. Put it in single quotes, or double each backslash.")
         self._folder = folder
         self._data_source = data_source
+        fields = self._template.fields if self._template else []
+        self._reads_prompt = not self._template or any(_is_prompt(self._template, name) for name in fields)
+        # A template may also take the question by its column's name.
+        names = {plain_name(name) for (name,) in RECOGNISED["prompt"]}
+        mapped = plain_name(self._mapped.get("prompt", ""))
+        self._named_questions = [
+            name
+            for name in fields
+            if not self._reads_prompt and (plain_name(name) == mapped or plain_name(name.rpartition(".")[2]) in names)
+        ]
 
     def check(self, sample: Sequence[Record]) -> None:
         """A column that none of these records has is a fault of the file or the recipe, not of one row."""
@@ -55,153 +77,252 @@ class Schema:
         for part, name in self._mapped.items():
             if not has(part):
                 raise CellError(f"data_columns.{part} names {name}, which is no column. {sample[0].describe(name)}")
-        fields = self._template.fields if self._template else ["prompt"]
-        for part in ("prompt", "answer") if any(map(_is_prompt, fields)) else ("answer",):
+        for part in ("prompt", "answer") if self._reads_prompt else ("answer",):
             if not has(part) and not (part == "answer" and self._settings.supervised):
                 raise CellError(_no_column(part, sample[0]))
-        if self._settings.multimodal and not has("images"):
+        has_images = any(map(self._image_columns, sample))
+        if self._settings.multimodal and not has_images:
             self._refuse_unread_images(sample)
-        if not fields and not has("images"):
-            raise CellError("prompt_template has no field, so all rows would be alike. Put {prompt} in it.")
-        answer = self._column(sample[0], "answer") or ""
-        for name in fields:
-            if plain_name(name) == plain_name(answer):
-                raise CellError(f"prompt_template's {{{name}}} gives the answer away. For text, write {{{{{name}}}}}.")
-            if not _is_prompt(name) and all(record.get(name) is ABSENT for record in sample):
-                raise CellError(_no_field(name, sample[0]))
+        if self._template:
+            self._check_template(self._template, sample, has_images)
 
     def row(self, record: Record, origin: str) -> Row:
-        for name in ("videos", "video"):
-            if not is_empty(video := structured(record.get(name))) and video != []:
-                raise CellError(NO_VIDEO)
+        for name, refusal in _UNSUPPORTED.items():
+            if not holds_nothing(record.get(name)):
+                raise CellError(refusal)
+        warnings = [record.warning] if record.warning else []
+        warn = warnings.append
         columns = {part: self._column(record, part) for part in RECOGNISED}
         cells = {part: record.get(name) if name else None for part, name in columns.items()}
 
-        messages, images = self._prompt(record, columns["prompt"])
+        reader = MessageReader(self._folder, warn)
+        messages, read = self._prompt(record, columns["prompt"], reader, warn)
         reply = messages.pop()["content"] if messages[-1]["role"] == "assistant" else None
-        listed = image_sources(cells["images"], self._folder)
-        if images and listed and images != listed:
-            raise CellError(f"there are images both in the messages and in {columns['images']}. Keep them in one.")
-        images = images or listed
-        if images and not self._settings.multimodal:
-            raise CellError("the row has an image, but is_multimodal is false. Set it to true.")
+        if reply and IMAGE_MARKER in reply:
+            raise CellError("the last assistant message has an image, which the model cannot write. Remove it.")
+        image_columns = self._image_columns(record)
+        images = self._images(record, image_columns, reader, warn)
         if not images and not any(message["content"].strip() for message in messages if message["role"] == "user"):
             raise CellError("the prompt is empty. Fill it in, or remove the row.")
+        for message in messages:
+            check_latex(message["content"], "the prompt")
         if self._settings.system_prompt and all(message["role"] != "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self._settings.system_prompt})
         place_markers(messages, len(images))
 
         source = self._data_source if is_empty(cells["data_source"]) else as_text(cells["data_source"]).strip()
         supervised = self._settings.supervised
-        answer = "" if supervised and not columns["answer"] else self._answer(record, columns["answer"])
-        return Row(
+        answer = "" if supervised and not columns["answer"] else self._answer(record, columns["answer"], warn)
+        row = Row(
             origin=origin,
             messages=messages,
             answer=answer,
             response=self._text_to_learn(record, reply, cells["answer"], answer) if supervised else "",
-            images=tuple(images),
+            images=tuple(image.source for image in images),
             data_source=source,
-            extra_info=_extra_info(record, {plain_name(name) for name in columns.values() if name}),
+            extra_info=_extra_info(record, {plain_name(name) for name in (*columns.values(), *image_columns) if name}),
             columns=_json_value(_without_pixels(record.cells)),
             is_chat=bool(chat_turns(cells["prompt"])),
+            image_limits=tuple(image.limits for image in images) if any(any(image.limits) for image in images) else (),
         )
+        read += [*image_columns, columns["answer"] or "", columns["data_source"] or ""]
+        warn_of_left_out(record, row, read, self._folder, warn)
+        return replace(row, warnings=tuple(dict.fromkeys(warnings))) if warnings else row
 
     def _refuse_unread_images(self, sample: Sequence[Record]) -> None:
         """Without markers nothing else would show that the model is trained blind."""
         for record in sample:
-            prompt = self._column(record, "prompt")
-            if prompt and isinstance(structured(record.get(prompt)), list):
-                continue  # Messages can carry their own images.
-            for name, cell in record.cells.items():
-                if looks_like_image(cell) and cell is not record.get(self._column(record, "answer") or ""):
+            reader = MessageReader(self._folder, _ignore)
+            try:
+                reader.read(record.get(self._column(record, "prompt") or ""), with_reply=True)
+            except CellError:
+                continue
+            if reader.images:
+                return
+        for record in sample:
+            try:
+                read = [self._column(record, part) or "" for part in ("prompt", "answer")]
+            except CellError:
+                continue
+            for name, surely in unread_images(record, read, self._folder):
+                # An entry of a column may be for a tool or a grader. It gets a warning.
+                if surely and name in record.cells:
                     raise CellError(
                         f"the column {name} seems to hold images, but would not be read. Name it with "
                         f"data_columns.images (--column images={name}), remove it, or set is_multimodal to false."
                     )
 
+    def _check_template(self, template: Template, sample: Sequence[Record], has_images: bool) -> None:
+        answer = self._column(sample[0], "answer") or ""
+        plain = isinstance(template, PromptTemplate)
+        for name in template.fields:
+            text = f" For text, write {{{{{name}}}}}." if plain else ""
+            if plain_name(name) == plain_name(answer):
+                raise CellError(f"the field {{{name}}} of {template.name} gives the answer away.{text}")
+            if plain and not _is_prompt(template, name) and all(record.get(name) is ABSENT for record in sample):
+                raise CellError(
+                    f"{template.name} has the field {{{name}}}, which is no column. {sample[0].describe(name)}{text}"
+                )
+        if not template.fields and not has_images:
+            raise CellError(
+                f"{template.name} has no field, so it leaves out the question. {_ask_for_question(template)}"
+            )
+        faults = []
+        for record in sample:
+            try:
+                self._fill(template, record, "A question", _ignore)
+            except CellError as error:
+                faults.append(error)
+        if len(faults) == len(sample):
+            raise faults[0]
+
     def _column(self, record: Record, part: str) -> str | None:
         groups = [[self._mapped[part]]] if part in self._mapped else RECOGNISED[part]
         return next(filter(None, map(record.first_present, groups)), None)
 
-    def _filled(self, record: Record, part: str, column: str | None) -> Any:
+    def _image_columns(self, record: Record) -> list[str]:
+        if "images" in self._mapped:
+            return [name for name in [self._mapped["images"]] if record.get(name) is not ABSENT]
+        present = [name for name in RECOGNISED["images"][0] if record.get(name) is not ABSENT]
+        filled = [name for name in present if not holds_nothing(record.get(name))][:1]
+        if filled and isinstance(structured(record.get(filled[0])), list):
+            return filled
+        numbers = {
+            name: int(found[1]) for name in record.cells if (found := _NUMBERED_IMAGE.fullmatch(plain_name(name)))
+        }
+        return (filled or present[:1]) + sorted(numbers, key=numbers.__getitem__)
+
+    def _images(self, record: Record, columns: list[str], reader: MessageReader, warn: Warn) -> list[CellImage]:
+        in_messages = reader.images
+        first, *others = [read_images(record.get(name), self._folder, warn) for name in columns] or [[]]
+        numbered = [image for images in others for image in images]
+        # `image` may be a copy of `image_1`.
+        listed = numbered if numbered[:1] == first else first + numbered
+        if in_messages and listed and [image.source for image in in_messages] != [image.source for image in listed]:
+            raise CellError(f"there are images both in the messages and in {columns[0]}. Keep them in one.")
+        images = listed or in_messages
+        # A part may set the limits of an image that a column holds.
+        if listed and len(reader.image_parts) == len(listed):
+            images = [with_limits([one], part.get)[0] for one, part in zip(listed, reader.image_parts, strict=True)]
+        if images and not self._settings.multimodal:
+            raise CellError("the row has an image, but is_multimodal is false. Set it to true.")
+        return with_limits(images, lambda key: record.get(key) if key.endswith("pixels") else None)
+
+    def _filled(self, record: Record, part: str, column: str | None, warn: Warn) -> Any:
         if column is None:
             raise CellError(_no_column(part, record))
         if is_empty(value := record.get(column)):
             raise CellError(f"the {part} (column {column}) is empty. Fill it in, or remove the row.")
+        check_not_missing(value, f"the {part} (column {column})", record.typed, warn)
         return value
 
-    def _prompt(self, record: Record, column: str | None) -> tuple[list[dict[str, str]], list[ImageSource]]:
+    def _prompt(
+        self, record: Record, column: str | None, reader: MessageReader, warn: Warn
+    ) -> tuple[list[dict[str, str]], list[str]]:
+        """The messages, and the columns that are in them whole."""
         template = self._template
-        if template and not any(map(_is_prompt, template.fields)):
-            messages, images = read_messages("", self._folder)
-        else:
-            messages, images = read_messages(
-                self._filled(record, "prompt", column), self._folder, self._settings.supervised
-            )
+        cell = self._filled(record, "prompt", column, warn) if self._reads_prompt else ""
+        messages = reader.read(cell, self._settings.supervised)
+        read = [column] if column and self._reads_prompt else []
         if template:
             last = next(message for message in reversed(messages) if message["role"] == "user")
             own = last["content"]
-            last["content"] = template.fill(lambda name: own if _is_prompt(name) else _field(record, name))
-        return messages, images
+            check_latex(own, "the prompt")
+            last["content"] = self._fill(template, record, own, warn)
+            if isinstance(template, PromptTemplate):
+                read += [name for name in template.fields if not _is_prompt(template, name)]
+            elif not set(_words(own)) <= set(_words(last["content"])):
+                warn(f"{template.name} leaves out a part of the question.")
+        return messages, read
+
+    def _fill(self, template: Template, record: Record, own: str, warn: Warn) -> str:
+        def fill(question: str | None) -> str:
+            def cell(name: str) -> Any:
+                if _is_prompt(template, name):
+                    return question or own
+                if question and name in self._named_questions:
+                    return question
+                check_not_missing(record.get(name), f"the column {name}", record.typed, warn)
+                return _field(record, name)
+
+            return template.fill(cell)
+
+        text = fill(None)
+        asked = self._named_questions or template.fields
+        if not self._reads_prompt:
+            column = self._column(record, "prompt")
+            if column and not self._named_questions and not holds_nothing(record.get(column)):
+                raise CellError(
+                    f"{template.name} leaves out the question (column {column}). {_ask_for_question(template)}"
+                )
+            if asked and all(holds_nothing(record.get(name)) for name in asked):
+                raise CellError(
+                    f"the question is empty: {template.name} finds nothing in {', '.join(asked)}. Fill it in."
+                )
+        # Jinja can name the question and still not print it.
+        if not isinstance(template, PromptTemplate) and (self._reads_prompt or set(asked) & set(record.cells)):
+            changed = ""
+            with suppress(CellError):
+                changed = fill(_OTHER_QUESTION)
+            if changed == text and (self._reads_prompt or any("." not in name for name in self._named_questions)):
+                raise CellError(f"{template.name} leaves out the question. {_ask_for_question(template)}")
+        return text
 
     def _text_to_learn(self, record: Record, reply: str | None, answer_cell: Any, answer: Any) -> str:
         column = None if "answer" in self._mapped else record.first_present(_SOLUTIONS)
         cell = reply if reply is not None else record.get(column) if column else answer_cell
-        if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], dict) and "content" in cell[0]:
+        if reply is None and (turns := chat_turns(cell)):
+            if len(turns) > 1:
+                raise CellError("the text to learn is several messages. Move all but the last into the prompt.")
+            cell = MessageReader(self._folder, _ignore).read([{"role": "user", "content": ""}, *turns], True)[1][
+                "content"
+            ]
+        elif isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], dict) and "content" in cell[0]:
             cell = cell[0]["content"]
         text = "" if is_empty(cell) else as_text(cell)
+        check_not_missing(text, "the text to learn", record.typed, _ignore)
+        check_latex(text, "the text to learn")
         if self._response:
-            known = {"solution": _GSM8K_RESULT.sub("", text.strip()).strip(), "answer": answer}
+            known = {"solution": working(text), "answer": answer}
             text = self._response.fill(lambda name: known[name] if name in known else _field(record, name))
         if not text.strip():
             raise CellError("there is no text to learn. Give a last assistant message, or a response or answer column.")
         return text
 
-    def _answer(self, record: Record, column: str | None) -> Any:
-        value = self._filled(record, "answer", column)
+    def _answer(self, record: Record, column: str | None, warn: Warn) -> Any:
+        value = self._filled(record, "answer", column, warn)
         if isinstance(value, list | dict):
+            for item in value.values() if isinstance(value, dict) else value:
+                check_latex(item if isinstance(item, str) else "", f"the answer (column {column})")
             return _json_value(value)
         if isinstance(value, float) and math.isinf(value):
             raise CellError(f"the answer (column {column}) is not a finite number. Write it as text.")
-        text = as_text(value).strip()
-        if result := _GSM8K_RESULT.search(text):
-            return result[1].replace(",", "")
-        return _result_of_solution(text) if plain_name(str(column)).endswith("solution") else text
+        return final_answer(as_text(value), str(column), plain_name(str(column)).endswith("solution"), warn)
 
 
-def _is_prompt(field: str) -> bool:
-    return plain_name(field) == "prompt"
+def _ignore(_: str) -> None:
+    """For a trial reading, whose warnings the real one repeats."""
+
+
+def _is_prompt(template: Template, field: str) -> bool:
+    return plain_name(field) in template.question_fields
+
+
+def _ask_for_question(template: Template) -> str:
+    return f"Put {'{prompt}' if isinstance(template, PromptTemplate) else '{{ content }}'} in it."
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.replace(IMAGE_MARKER, " ").casefold())
 
 
 def _no_column(part: str, record: Record) -> str:
     return f"no {part} column was found. {record.describe()} Name it with data_columns.{part} (--column {part}=NAME)."
 
 
-def _no_field(name: str, record: Record) -> str:
-    return (
-        f"prompt_template has the field {{{name}}}, which is no column. {record.describe(name)} "
-        f"For text, write {{{{{name}}}}}."
-    )
-
-
 def _field(record: Record, name: str) -> Any:
     value = record.get(name)
-    if value is ABSENT:
-        raise CellError(_no_field(name, record))
-    return "" if is_empty(value) else value
-
-
-def _result_of_solution(text: str) -> str:
-    """A `solution` may be the bare answer, or the working that leads to it."""
-    if "<answer>" in text and text.endswith("</answer>"):
-        text = text.removesuffix("</answer>").rpartition("<answer>")[2].strip()
-    _, box, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for brace in _BRACES.finditer(rest if box else ""):
-        depth += {"{": 1, "}": -1}.get(brace.group(), 0)
-        if not depth:
-            return rest[: brace.start()].strip()
-    return text
+    return "" if value is not ABSENT and is_empty(value) else value
 
 
 def _extra_info(record: Record, used: set[str]) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """The rows that a run skips, and the point at which they are too many."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from mm_rl.config.settings.data import DataSettings
+from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.prompts import PromptEncoder, PromptTooLong
 from mm_rl.data.row import Rows
 from mm_rl.errors import InputError, RowError
@@ -54,14 +56,15 @@ class SkipLedger:
         if len(rows) > self._share(skip) * self._total:
             raise self._too_many(skip, self._total)
 
-    def probe(self, rows: Rows, encoder: PromptEncoder) -> set[str]:
+    def probe(self, rows: Rows, encoder: PromptEncoder, warnings: RowWarnings) -> set[str]:
         """Try rows from all over the data, to fail before any worker starts. Returns their data sources."""
         count, sources = min(len(rows), _PROBED_ROWS), set()
         for index in (number * len(rows) // count for number in range(count)):
             try:
                 row = rows[index]
                 sources.add(row.data_source)
-                encoder.encode(row)
+                encoder.encode(row, functools.partial(warnings.add, row.origin))
+                warnings.add(row.origin, *row.warnings)
             except RowError as error:
                 skip = Skip.of(error)
                 self.record(index, skip)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from mm_rl.data.images import decode_image
+from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.row import Row, Rows
 from mm_rl.errors import RowError
 
@@ -25,14 +26,14 @@ class SeenRow:
 class Survey:
     """`measure` gives a row's prompt length, or the reason why the row would be dropped."""
 
-    def __init__(self, measure: Callable[[Row], int | str] | None = None) -> None:
-        self._measure = measure
+    def __init__(self, warnings: RowWarnings, measure: Callable[[Row], int | str] | None = None) -> None:
+        self._warnings, self._measure = warnings, measure
         self._digests: set[bytes] = set()
         self.sources: Counter[str] = Counter()
         self.answers: Counter[str] = Counter()
         self.image_sizes: Counter[tuple[int, int]] = Counter()
         self.lengths: Counter[int] = Counter()
-        self.bad = self.dropped = 0
+        self.bad = self.dropped = self.warned = 0
         self.first_faults: list[str] = []
         self.first_drops: list[str] = []
 
@@ -63,6 +64,8 @@ class Survey:
             digest.update(repr(image.size).encode() + image.tobytes())
         length = self._measure(row) if self._measure else None
 
+        self._warnings.add(row.origin, *row.warnings)
+        self.warned += bool(row.warnings)
         self._digests.add(digest.digest()[:12])
         self.sources[row.data_source] += 1
         self.answers[str(row.answer)[:200]] += 1

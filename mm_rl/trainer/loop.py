@@ -6,6 +6,7 @@ from typing import Generic, Literal, TypeVar
 
 from mm_rl.checkpoint.run_folder import RunFolder
 from mm_rl.checkpoint.run_format import Progress
+from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.sampler import Sampler
 from mm_rl.data.skips import SkipLedger, TooManySkips
 from mm_rl.errors import RunError
@@ -31,6 +32,8 @@ class Loop(ABC, Generic[SomeTeam]):
         weights = [file.weight for file in settings.files if file.weight] or None
         self._sampler = Sampler(rows.sizes, weights, not settings.keep_file_order, inputs.config.run.seed)
         self._skips.inherit(progress.skipped_rows, lambda index: inputs.encoder.encode(rows[index]))
+        self._row_warnings, self._encoder = RowWarnings(self._display.warn, inputs.row_warnings), inputs.encoder
+        self._rows_seen = bytearray(len(rows))
 
     def run(self, interrupted: Callable[[], bool]) -> Ending:
         """Ends with a checkpoint of the last whole iteration."""
@@ -56,10 +59,12 @@ class Loop(ABC, Generic[SomeTeam]):
             self._journal.record({"iteration": progress.iteration} | baseline)
         while progress.iteration < run.iterations:
             metrics: Metrics = {"iteration": progress.iteration + 1}
+            first_position = progress.data_position
             with self._team.profiling(progress.iteration + 1, self._folder.path):
                 groups = "interrupted" if interrupted() else self._iterate(metrics, interrupted)
             if isinstance(groups, str):
                 return "starved" if groups == "starved" else "interrupted"
+            self._warn_of_rows(range(first_position, progress.data_position))
             metrics |= self._note_totals(metrics)
             try:
                 if progress.iteration % run.validation_interval == 0 or progress.iteration == run.iterations:
@@ -68,6 +73,13 @@ class Loop(ABC, Generic[SomeTeam]):
                 self._journal.record(metrics, groups)
             self._save_if_due(metrics.get("val/accuracy"))
         return "finished"
+
+    def _warn_of_rows(self, positions: range) -> None:
+        """The check before the run tried only a sample, so each row is looked at when it is first drawn."""
+        for index in map(self._sampler.row_at, positions):
+            if not self._rows_seen[index]:
+                self._rows_seen[index] = True
+                self._row_warnings.read(self._data.training, [index], self._encoder.template_warnings)
 
     def _note_totals(self, metrics: Metrics) -> Metrics:
         progress = self.progress

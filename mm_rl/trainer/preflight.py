@@ -11,6 +11,7 @@ from mm_rl.cluster.environment import worker_environment
 from mm_rl.cluster.ray_cluster import Launch
 from mm_rl.config.schema import Config
 from mm_rl.data.dataset import Dataset, open_dataset
+from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.prompts import PromptEncoder
 from mm_rl.data.skips import SkipLedger
 from mm_rl.errors import InputError
@@ -36,6 +37,8 @@ class Inputs:
     dataset: Dataset
     environment: dict[str, str]
     described_tools: list[dict[str, Any]]
+    row_warnings: frozenset[str] = frozenset()
+    """Those that were given already."""
 
 
 def check_inputs(config: Config, warn: Callable[[str], None], trains: bool = True) -> Inputs:
@@ -69,10 +72,14 @@ def check_inputs(config: Config, warn: Callable[[str], None], trains: bool = Tru
     tools = tool_schemas(config.agent) if config.agent.describe_tools else []
     encoder = load_prompt_encoder(config, assets, tools)
     dataset = open_dataset(config.data, encoder.tokenizer)
+    warnings = RowWarnings(warn)
     for rows in (dataset.training, dataset.held_out):
         # Quietly: a row is reported when the run skips it.
-        check_verifiers(config.reward, SkipLedger(len(rows), config.data, lambda _: None).probe(rows, encoder))
-    return Inputs(_with_length(config, len(dataset.training)), assets, encoder, dataset, environment, tools)
+        ledger = SkipLedger(len(rows), config.data, lambda _: None)
+        check_verifiers(config.reward, ledger.probe(rows, encoder, warnings))
+    warnings.read(dataset.held_out, range(len(dataset.held_out)), encoder.template_warnings)
+    config = _with_length(config, len(dataset.training))
+    return Inputs(config, assets, encoder, dataset, environment, tools, frozenset(warnings.said))
 
 
 def _with_length(config: Config, rows: int) -> Config:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from support.material import REFERENCE
+from support.material import REFERENCE, recipe
 
 from mm_rl.cli.main import main
 
@@ -73,11 +73,11 @@ def test_bad_arguments(data, arguments, message):
 def test_token_lengths_and_drops_follow_the_recipe(data):
     from transformers import AutoProcessor
 
-    recipe = {
+    keys = {
         "megatron_training": {"data_path": "a.jsonl", "tokenizer_name_or_path": str(QWEN)},
         "rl_config": {"max_prompt_length": 64},
     }
-    Path("recipe.yaml").write_text(json.dumps(recipe))
+    Path("recipe.yaml").write_text(json.dumps(keys))
     records = [{"problem": "Hue?", "answer": 1, "image": "red.png"}, {"problem": "word " * 100, "answer": 1}]
     processor = AutoProcessor.from_pretrained(QWEN)
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hue?"}]}
@@ -92,3 +92,25 @@ def test_token_lengths_and_drops_follow_the_recipe(data):
     status, out, _ = data(records, "a.jsonl", "--model", str(QWEN), "--max-prompt-length", "60")
     assert status == 0
     assert "dropped   1 (50.0%) over max_prompt_length 60" in out and "Training would stop" in out
+
+
+def test_each_warning_is_given_once_with_its_first_row(data):
+    records = [{"problem": "Q", "answer": 1, "choices": choices} for choices in (None, ["x"], ["y"])]
+    status, out, err = data(records, "a.jsonl", "--json")
+    assert (status, len(out.splitlines()), len(err.splitlines())) == (0, 3, 1)
+    assert err.startswith("warning: a.jsonl, row 2: text of the column choices is left out")
+    assert "warned    2" in data(records, "a.jsonl")[1]
+    Path("t.jinja").write_text("{{ content }} {{ choices | join }}")
+    assert data(records, "a.jsonl", "--json", "--template", "t.jinja")[::2] == (0, "")
+
+
+def test_training_warns_as_the_command_does(qwen, tmp_path):
+    from mm_rl.trainer.preflight import check_inputs
+
+    good = {"problem": "Find x.", "answer": 1}
+    (tmp_path / "a.jsonl").write_text(json.dumps(good | {"hint": "Odd."}))
+    (tmp_path / "b.jsonl").write_text("\n".join(map(json.dumps, [good] * 600 + [good | {"context": "Even."}])))
+    config = recipe(load=qwen(), data_path=str(tmp_path / "a.jsonl"), val_data_path=str(tmp_path / "b.jsonl"))
+    check_inputs(config, (said := []).append, trains=False)
+    assert "a.jsonl, row 1: text of the column hint" in said[-2]
+    assert "b.jsonl, row 601: text of the column context" in said[-1]

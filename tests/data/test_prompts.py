@@ -13,7 +13,7 @@ from support.material import recipe, reference
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.data.prompts import PromptEncoder, PromptTooLong
 from mm_rl.data.readers import open_rows
-from mm_rl.data.row import Row
+from mm_rl.data.row import PixelLimits, Row
 from mm_rl.errors import RowError
 from mm_rl.models.assets import load_prompt_encoder
 from mm_rl.models.families import read_architecture
@@ -156,3 +156,45 @@ def test_decoding_skips_ids_that_the_tokenizer_lacks(encoder):
     ids = np.array([9707, 152063, 151645])
     assert encoder().decode(ids, special_tokens=False) == "Hello"
     assert encoder().decode(ids, special_tokens=True) == "Hello<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("limits", "settings", "size", "met"),
+    [
+        # 40 x 30 scaled to 448 x 448 pixels is 517.3 x 388.0, rounded up to multiples of 28.
+        (PixelLimits(min_pixels=448 * 448), {}, (532, 392), True),
+        (PixelLimits(resized_width=280, resized_height=60), {}, (280, 56), True),
+        (PixelLimits(min_pixels=448 * 448), {"max_pixels": 224 * 224}, (252, 168), False),
+    ],
+)
+def test_an_images_own_limits_come_before_the_recipes(encoder, limits, settings, size, met):
+    both = row("<image><image>Q", noise(40, 30), noise(112, 84))
+    said = []
+    prompt = encoder(**settings).encode(dataclasses.replace(both, image_limits=(limits, PixelLimits())), said.append)
+    assert [image.shape[:0:-1] for image in prompt.images] == [size, (112, 84)]
+    assert ["own pixel limits yield" in warning for warning in said] == ([] if met else [True])
+
+
+def test_an_images_own_max_pixels(encoder):
+    large = dataclasses.replace(row("<image>Q", noise(560, 560)), image_limits=(PixelLimits(max_pixels=112 * 112),))
+    assert encoder().encode(large).image_spans[0][1] == 16
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"multimodal": False, "text_prompt_cut": 9}, "seq_length cuts it"),
+        ({"truncation": "left", "max_prompt_tokens": 9}, "prompt's left is left out"),
+    ],
+)
+def test_a_cut_prompt_is_warned_of(encoder, settings, cause):
+    encoder(**settings).encode(row("Why?"), (said := []).append)
+    assert len(said) == 1 and cause in said[0]
+
+
+def test_a_message_that_the_chat_template_skips_is_warned_of(encoder):
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": " Why? "}]
+    users_only = "{% for m in messages if m.role == 'user' %}{{ m.content[0].text | trim }}{% endfor %}"
+    assert encoder().template_warnings(Row("row 1", turns, "1")) == []
+    (warning,) = encoder(template_arguments={"chat_template": users_only}).template_warnings(Row("row 1", turns, "1"))
+    assert "leaves out text of a system message" in warning

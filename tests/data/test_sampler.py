@@ -8,6 +8,7 @@ import pytest
 
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.data.dataset import open_dataset
+from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.prompts import PromptTooLong
 from mm_rl.data.row import Row
 from mm_rl.data.sampler import Sampler, derive_seed
@@ -104,13 +105,13 @@ def test_a_skipped_row_counts_and_warns_once_and_each_kind_has_its_own_limit():
 
 def probe(total, is_bad):
     class Encoder:
-        def encode(self, row):
+        def encode(self, row, warn):
             tried.append(row)
             if is_bad(row.answer):
                 raise RowError(row.origin)
 
     tried, rows = [], [Row(f"row {n}", [], n, data_source=f"part {2 * n // total}") for n in range(total)]
-    return SkipLedger(total, DataSettings(), lambda _: None).probe(rows, Encoder()), len(tried)
+    return SkipLedger(total, DataSettings(), lambda _: None).probe(rows, Encoder(), RowWarnings(print)), len(tried)
 
 
 def test_the_probe_samples_the_whole_data_and_stops_only_a_clear_excess():

@@ -31,7 +31,7 @@ class DataSettings(Settings):
         MEGATRON + "data_columns", {}, "Column of `prompt`, `answer`, `images` or `data_source`, where not recognised"
     )
     prompt_template: str | None = key(
-        MEGATRON + "prompt_template", None, "The user message, with `{column}` fields; `{prompt}` is the row's own"
+        MEGATRON + "prompt_template", None, "The user message, with `{prompt}` and `{column}` fields, or a Jinja file"
     )
     system_prompt: str | None = key(MEGATRON + "system_prompt", None, "System message for rows that have none")
     chat_template: bool = key(MEGATRON + "apply_chat_template", True, "False gives the model the messages' bare text")

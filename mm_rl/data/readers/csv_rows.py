@@ -17,6 +17,10 @@ from mm_rl.errors import InputError
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN_LINES = 20
 _COMMA_NUMBER = re.compile(r"[-\u2212]?\d[\d.\s]*,\d+")
+# A delimiter that is punctuation: before a space, among thousands, or in brackets.
+_IN_PROSE = re.compile(r"[,;|] |\d,\d{3}\b|[(\[{][^()\[\]{}\n]*[,;|]")
+_OPEN_QUOTE = 'a " at the start of a cell joins {} lines that each look like a row.'
+_QUOTING = 'Put the whole cell in quotes, and double each " inside it.'
 
 
 def open_csv(path: Path, expected: Collection[str], answers: Collection[str]) -> TextRecords:
@@ -28,7 +32,8 @@ def open_csv(path: Path, expected: Collection[str], answers: Collection[str]) ->
         skip, delimiter = _find_header(file, names)
     # Spreadsheets write semicolons where the comma is the decimal mark, and a grader would read 1,500 as 1500.
     numbers = sorted(map(plain_name, answers)) if delimiter == ";" else []
-    return TextRecords(Spool(path, lambda: _blobs(path, skip, delimiter, numbers), f"{skip}{delimiter}{numbers}"))
+    spool = Spool(path, lambda: _blobs(path, skip, delimiter, numbers), f"{skip}{delimiter}{numbers}")
+    return TextRecords(spool, typed=False)
 
 
 def _find_header(file: TextIO, names: set[str]) -> tuple[int, str]:
@@ -45,11 +50,16 @@ def _find_header(file: TextIO, names: set[str]) -> tuple[int, str]:
 
 def _blobs(path: Path, skip: int, delimiter: str, numbers: list[str]) -> Iterator[Blob]:
     header: list[str] = []
-    for line, cells in _filled_rows(path, skip, delimiter):
+    quoted = delimiter != "\t" or not _is_unquoted(path, skip)
+    for line, cells, lines in _filled_rows(path, skip, delimiter, quoted):
+        joined = _joins_rows(lines, delimiter, len(header))
         if not header:
             header = cells
             if twice := next((name for name in header if name and header.count(name) > 1), None):
                 raise InputError(f"{path}, line {line}: two columns are named {twice}. Rename one.")
+        # Text seldom holds a tab, so these are rows; it often holds commas, so those get a warning.
+        elif joined and delimiter == "\t":
+            yield refusal(f"{_OPEN_QUOTE.format(len(lines))} {_QUOTING} If they are one row, save it as JSONL.", line)
         # Writers leave out empty cells at the end of a row, but one cell alone is a note or a broken line.
         elif any(cells[len(header) :]) or len(cells) == 1 < len(header):
             reason = f"it has {len(cells)} cell(s) but the header has {len(header)}."
@@ -61,31 +71,63 @@ def _blobs(path: Path, skip: int, delimiter: str, numbers: list[str]) -> Iterato
                 cure = "Write decimals with a point, thousands without a mark, and pairs with a space after the comma."
                 yield refusal(f"the answer {unclear[:40]} is ambiguous in a file with semicolons. {cure}", line)
             else:
-                yield row_blob(json.dumps(named, ensure_ascii=False), line)
+                warning = f"{_OPEN_QUOTE.format('several')} If they are rows: {_QUOTING}" if joined else ""
+                yield row_blob(json.dumps(named, ensure_ascii=False), line, warning or _unnamed(header, cells))
 
 
-def _filled_rows(path: Path, skip: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    line = skip + 1
+def _unnamed(header: list[str], cells: list[str]) -> str:
+    """A warning of a cell under no name, unless it is the index that pandas writes first."""
+    for number, (name, cell) in enumerate(zip(header, cells, strict=False), 1):
+        if cell and not name and not (number == 1 and cell.isdecimal()):
+            return f"column {number} has no name, so it is left out. Name it in the header."
+    return ""
+
+
+def _joins_rows(lines: list[str], delimiter: str, width: int) -> bool:
+    """Whether the lines of one record are as well whole rows, between two quotes that were meant as text."""
+    rows = [line.split(delimiter) for line in lines if line.strip()]
+    if len(rows) < 2 or len(rows[0]) != width or not all(row[0].strip() and 1 < len(row) <= width for row in rows):
+        return False
+    text = "".join(lines)
+    if delimiter == "\t":
+        return '""' not in text
+    return '""' not in text and all(len(row) == width for row in rows) and not _IN_PROSE.search(text)
+
+
+def _is_unquoted(path: Path, skip: int) -> bool:
+    """Many TSV writers never quote. Such a file is told by quotes that are not valid, in lines that are whole rows."""
+    try:
+        for _ in _filled_rows(path, skip, "\t", quoted=True):
+            pass
+    except InputError:
+        widths = (len(cells) for _, cells, _ in _filled_rows(path, skip, "\t", quoted=False))
+        header = next(widths, 0)
+        return header > 1 and all(width == header for width in widths)
+    return False
+
+
+def _filled_rows(path: Path, skip: int, delimiter: str, quoted: bool) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Each row's first line number, its cells, and its lines."""
+    line, taken = skip + 1, list[str]()
 
     def lines(file: TextIO) -> Iterator[str]:
         while text := file.readline(MAX_ROW_BYTES + 1):
             if len(text) > MAX_ROW_BYTES:
                 raise InputError(f"{path}, line {line}: {ROW_TOO_LARGE}")
+            taken.append(text)
             yield text
 
     with open_text(path) as file:
         for _ in range(skip):
             file.readline()
         # Strict, because a quote left open would otherwise swallow the rows after it.
-        reader = csv.reader(lines(file), delimiter=delimiter, skipinitialspace=True, strict=True)
+        quote = '"' if quoted else None
+        reader = csv.reader(lines(file), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
         try:
             for cells in reader:
                 cells = [cell.strip() for cell in cells]
                 if any(cells):
-                    yield line, cells
-                line = skip + reader.line_num + 1
+                    yield line, cells, taken
+                line, taken = skip + reader.line_num + 1, []
         except csv.Error as error:
-            raise InputError(
-                f"{path}, line {line}: the quoting is broken ({error}). "
-                'Put the whole cell in quotes, and double each " inside it.'
-            ) from None
+            raise InputError(f"{path}, line {line}: the quoting is broken ({error}). {_QUOTING}") from None

@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from mm_rl.data.left_out import names_prompt_part
 from mm_rl.data.limits import MAX_ROW_BYTES, ROW_TOO_DEEP, ROW_TOO_LARGE
 from mm_rl.data.readers.spool import Blob, Spool, refusal
 from mm_rl.data.readers.text import TextRecords, json_fault, open_text, row_blob
+from mm_rl.data.record import holds_nothing, plain_name
 from mm_rl.errors import InputError
 
 _CHUNK = 2**16
@@ -19,31 +21,71 @@ _INDENTED_OR_WRAPPED = re.compile(rf'\s*\{{(?:[ \t]*\n|\s*"(?:{"|".join(_WRAPPER
 _BETWEEN = re.compile(r"[\s,]*")
 
 
-def open_json(path: Path) -> TextRecords:
-    return TextRecords(Spool(path, lambda: _blobs(path)))
+def open_json(path: Path, expected: Collection[str] = ()) -> TextRecords:
+    """`expected` are column names by which rows are told from the object that wraps them."""
+    names = {plain_name(column.partition(".")[0]) for column in expected}
+    return TextRecords(Spool(path, lambda: _blobs(path, names), str(sorted(names))))
 
 
-def _blobs(path: Path) -> Iterator[Blob]:
+def _blobs(path: Path, names: set[str]) -> Iterator[Blob]:
     with open_text(path) as file:
         start = file.read(_CHUNK)
         file.seek(0)
         array = bool(_ARRAY.match(start))
-        # A .json file that starts with anything else is one broken document, not many broken lines.
-        by_line = path.suffix.lower() != ".json" or start.lstrip().startswith("{")
-        if by_line and not array and not _INDENTED_OR_WRAPPED.match(start):
-            yield from _lines(file)
-            return
-        values = _values(file, path, array)
-        first = list(islice(values, 2))
-        if not array and len(first) == 1 and (wrapped := _wrapped_rows(first[0][0])):
-            yield from (row_blob(json.dumps(row)) for row in wrapped)
+        if array or _is_document(start, path):
+            blobs = (row_blob(text, line) for text, line in _values(file, path, array))
         else:
-            yield from (row_blob(text, line) for _, text, line in chain(first, values))
+            blobs = _lines(file)
+        first = list(islice(blobs, 2))
+        only = _parsed(first[0].content) if len(first) == 1 and not array else None
+        yield from _wrapped_rows(only, names, path) or chain(first, blobs)
 
 
-def _wrapped_rows(value: Any) -> list[Any] | None:
-    names = _WRAPPERS if isinstance(value, dict) else ()
-    return next((value[name] for name in names if isinstance(value.get(name), list)), None)
+def _is_document(start: str, path: Path) -> bool:
+    """Whether a value may span lines. In a file of lines, a broken one spoils only itself."""
+    if _INDENTED_OR_WRAPPED.match(start):
+        return True
+    line = start.lstrip().partition("\n")[0].rstrip()
+    goes_on = line.endswith(tuple(",[{:")) and _parsed(line.removesuffix(",")) is None
+    return path.suffix.lower() == ".json" and (not line.startswith("{") or goes_on)
+
+
+def _parsed(text: str | bytes) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _wrapped_rows(value: Any, names: set[str], path: Path) -> list[Blob]:
+    """The rows inside a file's only object, or none if that object is itself a row."""
+
+    def known(row: Any) -> int:
+        return len(names.intersection(map(plain_name, row))) if isinstance(row, dict) else 0
+
+    if not isinstance(value, dict) or (known(value) > 1 and not isinstance(value.get("meta"), dict)):
+        return []
+    inner = {
+        f"{outer}.{name}": item
+        for outer, part in value.items()
+        if isinstance(part, dict)
+        for name, item in part.items()
+    }
+    lists = {name: item for name, item in (value | inner).items() if isinstance(item, list) and item}
+    sets = [name for name, rows in lists.items() if known(rows[0]) > 1]
+    usual = [name for name in _WRAPPERS if name in lists and (name in sets or not sets)]
+    if known(value) > 1 and not sets:
+        return []
+    if len(sets) > 1 and not usual:
+        raise InputError(f"{path} holds several lists of rows ({', '.join(sets[:6])}). Save each as a file of its own.")
+    if not (chosen := next(iter(usual + sets), None)):
+        return []
+    others = [name for name in sets if name != chosen]
+    others += [
+        name for name in value if name not in sets and names_prompt_part(name) and not holds_nothing(value[name])
+    ]
+    warning = f"only the rows under {chosen} are read, so {', '.join(others[:6])} is left out." if others else ""
+    return [row_blob(json.dumps(row), warning=warning) for row in lists[chosen]]
 
 
 def _lines(file: TextIO) -> Iterator[Blob]:
@@ -60,8 +102,8 @@ def _lines(file: TextIO) -> Iterator[Blob]:
             yield row_blob(text.removesuffix(","), number)
 
 
-def _values(file: TextIO, path: Path, array: bool) -> Iterator[tuple[Any, str, int]]:
-    """Each value with its text and line, holding one at a time. After a syntax error no row's start is known."""
+def _values(file: TextIO, path: Path, array: bool) -> Iterator[tuple[str, int]]:
+    """The text and line of each value, holding one at a time. After a syntax error no row's start is known."""
     decoder = json.JSONDecoder(strict=False)
     text, line, row, ended = file.read(_CHUNK), 1, 1, False
     at = text.index("[") + 1 if array else 0
@@ -80,7 +122,7 @@ def _values(file: TextIO, path: Path, array: bool) -> Iterator[tuple[Any, str, i
                 raise InputError(f"{where}: the file ends before its closing ]. Copy or export it again.")
             return
         try:
-            value, end = decoder.raw_decode(text, at)
+            _, end = decoder.raw_decode(text, at)
         except RecursionError:
             raise InputError(f"{where}: {ROW_TOO_DEEP}") from None
         except ValueError as error:
@@ -95,5 +137,5 @@ def _values(file: TextIO, path: Path, array: bool) -> Iterator[tuple[Any, str, i
             more = file.read(max(_CHUNK, len(text) - at))
             text, at, counted, ended = text[at:] + more, 0, 0, not more
         else:
-            yield value, text[at:end], line
+            yield text[at:end], line
             at, row = end, row + 1

@@ -69,12 +69,13 @@ def _open_file(file: Path, settings: DataSettings) -> Records:
         from mm_rl.data.readers.parquet import ParquetRecords
 
         return ParquetRecords(file)
+    names = {part: [name for group in groups for name in group] for part, groups in RECOGNISED.items()}
+    names |= {part: [name] for part, name in settings.columns.items()}
+    expected = [name for part in names.values() for name in part]
     if suffix in (".csv", ".tsv"):
-        names = {part: [name for group in groups for name in group] for part, groups in RECOGNISED.items()}
-        names |= {part: [name] for part, name in settings.columns.items()}
-        return open_csv(file, [name for part in names.values() for name in part], names["answer"])
+        return open_csv(file, expected, names["answer"])
     if suffix in SUFFIXES:
-        return open_json(file)
+        return open_json(file, expected)
     raise InputError(
         f"{file} is not a kind of file that can be read. Save it as one of {', '.join(SUFFIXES)}, "
         "or give the prefix of MindSpeed's <prefix>_packed_input_ids_document.bin."

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -30,13 +31,31 @@ class ParquetRecords:
 
 def arrow_cells(row: pa.RecordBatch | pa.Table, origin: str) -> dict[str, Any]:
     try:
-        for index, field in enumerate(row.schema):
-            # Widened directly, a 32-bit 0.1 would become the label 0.10000000149011612.
-            if pa.types.is_float32(field.type):
-                row = row.set_column(index, field.name, row.column(index).cast(pa.string()).cast(pa.float64()))
-        return dict(row.to_pylist(maps_as_pydicts="strict")[0])
+        cells = row.to_pylist(maps_as_pydicts="strict")[0]
+        if len(cells) < row.num_columns:
+            raise ValueError("two columns have one name")
+        return {field.name: _as_written(cells[field.name], field.type) for field in row.schema}
     except (pa.ArrowException, ValueError, KeyError, OverflowError) as error:
         raise RowError(f"{origin}: a cell cannot be read ({error}). Correct it, or remove the row.") from None
+
+
+def _as_written(value: Any, kind: pa.DataType) -> Any:
+    """Widened directly, a 32-bit 0.1 would become the label 0.10000000149011612."""
+    if value is None:
+        return None
+    if pa.types.is_float32(kind) or pa.types.is_float16(kind):
+        return float(str(np.dtype(f"float{kind.bit_width}").type(value)))
+    if isinstance(kind, pa.BaseExtensionType):
+        return _as_written(value, kind.storage_type)
+    if pa.types.is_dictionary(kind):
+        return _as_written(value, kind.value_type)
+    if pa.types.is_struct(kind):
+        return {field.name: _as_written(value[field.name], field.type) for field in kind}
+    if pa.types.is_map(kind):
+        return {key: _as_written(item, kind.item_type) for key, item in value.items()}
+    if isinstance(value, list) and not pa.types.is_integer(item_type := kind.value_type):
+        return [_as_written(item, item_type) for item in value]
+    return value
 
 
 def _blobs(path: Path) -> Iterator[Blob]:

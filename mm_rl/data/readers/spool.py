@@ -22,7 +22,7 @@ CACHE_VARIABLE = "MM_RL_CACHE"
 CACHE_FROM_BYTES = 8 * 2**20
 """Smaller files are copied in a moment, so their copy is private and leaves nothing behind."""
 
-_VERSION = 1
+_VERSION = 2
 _ENTRY = struct.Struct("<qqqq?")
 _COUNT = struct.Struct("<q")
 

@@ -9,8 +9,11 @@ from typing import Any, TextIO
 
 from mm_rl.data.limits import MAX_ROW_BYTES, ROW_TOO_DEEP, ROW_TOO_LARGE
 from mm_rl.data.readers.spool import Blob, Spool, refusal
+from mm_rl.data.record import CellError, Cells
 from mm_rl.errors import InputError, RowError
 
+# Parts a warning from its row. UTF-8 never holds this byte.
+_WARNING_END = b"\xff"
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -35,26 +38,43 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise InputError(advice) from None
 
 
-def row_blob(text: str, line: int = 0) -> Blob:
+def row_blob(text: str, line: int = 0, warning: str = "") -> Blob:
     content = text.encode(errors="surrogatepass")
-    return refusal(ROW_TOO_LARGE, line) if len(content) > MAX_ROW_BYTES else Blob(content, line=line)
+    if len(content) > MAX_ROW_BYTES:
+        return refusal(ROW_TOO_LARGE, line)
+    return Blob(warning.encode(errors="replace") + _WARNING_END + content if warning else content, line=line)
 
 
 class TextRecords:
-    def __init__(self, spool: Spool) -> None:
-        self._spool = spool
+    def __init__(self, spool: Spool, typed: bool = True) -> None:
+        self._spool, self._typed = spool, typed
 
     def __len__(self) -> int:
         return len(self._spool)
 
     def read(self, index: int) -> tuple[str, Any]:
         origin, content, _ = self._spool.read(index)
+        warning, _, content = content.rpartition(_WARNING_END)
         try:
-            return origin, json.loads(content.decode(errors="surrogatepass"), strict=False)
+            value = json.loads(content.decode(errors="surrogatepass"), strict=False, object_pairs_hook=_object)
         except RecursionError:
             raise RowError(f"{origin}: {ROW_TOO_DEEP}") from None
         except ValueError as error:
             raise RowError(f"{origin}: {json_fault(error)}") from None
+        except CellError as error:
+            raise RowError(f"{origin}: {error}") from None
+        if isinstance(value, dict):
+            value = Cells(value)
+            value.typed, value.warning = self._typed, warning.decode()
+        return origin, value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries = dict(pairs)
+    for name, value in pairs if len(entries) < len(pairs) else ():
+        if value is not entries[name] and value != entries[name]:
+            raise CellError(f"the key {name!r:.40} stands twice, with different values. Keep one, or give a list.")
+    return entries
 
 
 def json_fault(error: ValueError) -> str:

@@ -19,4 +19,4 @@ class NoImages:
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError("the model reads only text")
 
-    placeholder = resize = model_inputs = _refuse
+    within_limits = placeholder = resize = model_inputs = _refuse
