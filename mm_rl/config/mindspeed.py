@@ -32,7 +32,7 @@ def with_native_keys(values: Mapping[str, Any]) -> dict[str, Any]:
         _check_templates(values[TEMPLATES])
         implied[RL + "is_multimodal"] = False
     if MEGATRON + "num_layers" in values and MEGATRON + "noop_layers" not in values:
-        raise InputError(f"num_layers is not supported: the HF config gives the model's depth. Remove it.")
+        raise InputError("num_layers is not supported: the HF config gives the model's depth. Remove it.")
     if _TOKENS in values:
         implied |= dict.fromkeys(ALIASES[_TOKENS], values[_TOKENS])
     if _STAGES in values:
