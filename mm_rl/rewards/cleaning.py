@@ -17,7 +17,7 @@ _FRACTIONS = "¼½¾⅐⅑⅒⅓⅔⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"
 _SIGNS = str.maketrans(
     {
         **dict.fromkeys("\u2212\u2013\u2010\u2011", "-"),
-        **dict.fromkeys("`✅✓✔☑🎉👍😊∎\ufe0f\u200b", ""),
+        **dict.fromkeys("`✅✓✔☑🎉🎯👍👉😊🙂⭐🌟✨🔥💡🚀💯∎\ufe0f\u200b", ""),
         **{chr(0xFF01 + offset): chr(0x21 + offset) for offset in range(94)},  # full-width ASCII
         **{chr(0x3B1 + offset): f"\\{name} " for offset, name in enumerate(GREEK)},
         **{sign: r"\frac{" + unicodedata.normalize("NFKC", sign).replace("\u2044", "}{") + "}"
@@ -30,14 +30,17 @@ _SIGNS = str.maketrans(
     }
 )  # fmt: skip
 _STYLE = re.compile(
-    r"\\(?:(?P<upright>text(?:rm|normal)?|mathrm|mbox)|text(?:bf|it|tt|sf)|math(?:bf|it|tt|sf)|boldsymbol|bm|pmb|emph"
-    r"|underline|boxed|fbox|ce|(?:textcolor|colorbox|color) ?\{\w*\}) *\{"
+    r"\\(?:(?P<upright>text(?:rm|normal)?|mathrm|mbox)|text(?:bf|it|tt|sf|sc|sl|up)|math(?:bf|it|tt|sf)|boldsymbol|bold|bm"
+    r"|pmb|emph|underline|boxed|fbox|ce|(?:textcolor|colorbox|color)(?:\[\w+\])? ?\{[^{}]*\}) *\{"
     r"|\{ *\\(?:bf|it|rm|tt|color ?\{\w*\})(?![a-zA-Z])"
 )
 _RELATIONS = {"le": "≤", "ge": "≥", "ne": "≠", "lt": "<", "gt": ">", "approx": "≈"}
 _FUNCTIONS = "pi|sqrt|(?:arc)?(?:sin|cos|tan)|cot|ln|log|exp"
-_LEAD_IN = re.compile(r"(?:[A-Za-z']+,? )+?(?:is|are|was|were|equals|will be)(?: equal to)?:? (?=.)|答案[是为]?:? ?")
-_DENIAL = re.compile(r"(?i)\b(?:not|no|never|neither|wrong|incorrect|if|unless|either|or|maybe|half|twice)\b|n't")
+_VERBS = "is|are|was|were|be|has|have|had|made|paid|spent|(?:equal|make|need|earn|cost|pay|spend|take|get|weigh)s?"
+_LEAD_IN = re.compile(rf"(?:[A-Za-z']+,? )+?(?:{_VERBS})(?: equal to| a total of)?:? (?=.)|答案[是为]?:? ?")
+_DENIAL = re.compile(
+    r"(?i)\b(?:(?:can)?not|no|never|n?either|wrong|incorrect|if|unless|or|maybe|may|might|could|half|twice|than)\b|n't"
+)
 _ROUGHLY = re.compile(r"^(?:(?i:about|approximately|approx\.?|exactly) |[≈=] ?)")
 _ALREADY_CLEAN = re.compile(r"-?[0-9]+(?:[./][0-9]+)?|[A-Z]")
 
@@ -53,15 +56,21 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\\\$|^([^$]*)(?<!\\)\$(?= ?-?[\d.][^$]*$)", "\\1\uff04"),
     (r"\$|\*\*|(?<!\\)\\[()\[\]!]|\\(?:(?:display|text)style|left|right|[bB]igg?[lr]?)(?![a-zA-Z])", ""),
     (r"\\(?:bf|it|rm|tt|[lL]arge|LARGE|[hH]uge|small|checkmark|blacksquare)(?![a-zA-Z])|\\color ?\{\w*\}", ""),
+    (r"\\(?:mathbf|mathrm|boldsymbol|textbf) |\\hspace\{[^{}]*\}", " "),
     (r"</?(?:b|i|u|strong|em)>|^ *__?(?=[^_]+__?\.? *$)|(?<=[^_])__?(?=\.? *$)", ""),
-    (r"(?<!\\)\\(?:[,;: ]|q?quad)|~", " "),
+    (r"(?<!\\)\\(?:[,;: ]|q?quad)|(?<!~)~(?!~)", " "),
     (r"\s+", " "),
     ("\uff04", "$"),
     (r"\{,\}", ","),
     (r"\\%|(?<=[\d}]) ?(?:percent|per cent)\b", "%"),
-    (r"[⁺⁻]?[⁰¹²³⁴-⁹ⁿ]+", _script("^")),
+    (r"[⁺⁻⁰¹²³⁴-⁹ⁿ]+", _script("^")),
     (r"[₀-₉]+", _script("_")),
-    (r"\\[dtc](frac|binom)", r"\\\1"),
+    (r"\\(?:[dtcs]|nice)(frac|binom)", r"\\\1"),
+    (r"(?:\{|^)([^{}]+)\\over(?![a-z])([^{}]+)(?:\}|$)", r"\\frac{\1}{\2}"),
+    (r"(?:\{|^)([^{}]+)\\choose([^{}]+)(?:\}|$)", r"\\binom{\1}{\2}"),
+    (r"\\dot ?\{(\d)\}(\d*)\\dot ?\{(\d)\}", r"\\overline{\1\2\3}"),
+    (r"(?:\d\u0305)+", lambda found: r"\overline{" + found.group()[::2] + "}"),
+    (r"^(-?\d+\.\d*)\((\d+)\)", r"\1\\overline{\2}"),
     (r"\\frac ?(\d|\{[^{}]*\}) ?(\d)", r"\\frac\1{\2}"),
     (r"\\frac ?(\d)", r"\\frac{\1}"),
     (r"√ ?(\d+(?:\.\d+)?|[a-z]|\([^()]*\)|\{[^{}]*\})", r"\\sqrt{\1}"),
@@ -72,10 +81,11 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (">=", "≥"),
     (r"(?<=\d) ?\^ ?\{ ?(st|nd|rd|th) ?\}", r"\1"),
     (r"^ ?\{([^{},]+)\} ?$", r"\1"),
+    (r"(\\?(?:sin|cos|tan) ?\(?[\d.]+) deg(?:rees?)?\b", r"\1°"),
     (r"\\varnothing", r"\\emptyset"),
     (rf"(?:\\operatorname ?\{{({_FUNCTIONS})\}}|(?<![\\a-zA-Z])({_FUNCTIONS})(?![a-zA-Z]))", r"\\\1\2"),
     (r"(?i)(?<![\\a-z])inf(?:inity)?\b", r"\\infty"),
-    (r"(?i)^ ?(?:final )?answer ?:", ""),
+    (r"(?i)^ ?(?:the )?(?:final )?answer(?: ?:| is(?::| (?=.)))", ""),
 ]
 _REWRITES = [(re.compile(pattern), replacement) for pattern, replacement in _RULES]
 
@@ -109,5 +119,7 @@ def _unstyled(text: str) -> str:
         if style["upright"] and content.strip(" ~") in LETTER_UNITS and re.search(r"(?:[\d}]|\\pi)[ ~\\,;]*$", before):
             is_element = content.isupper() and re.search(r"_\{?\d+\}?$", before)
             content = content if is_element else " " + LETTER_UNITS[content.strip(" ~")]
+        elif "\\times" in text and re.fullmatch("[a-z]", content) and re.search("bf|bm|bold", style.group()):
+            content = rf"\vec{{{content}}}"  # a cross product does not commute
         text = f"{before} {content} {text[end + 1 :]}"
     return text

@@ -17,7 +17,7 @@ from mm_rl.rewards.cleaning import MAX_ANSWER_LENGTH, clean, without_lead_in
 from mm_rl.rewards.formulas import NAME, compact, has_variables, is_arithmetic, is_name
 from mm_rl.rewards.groups import Group, split_outside_brackets
 from mm_rl.rewards.numerals import Number, changes_value, parse_number
-from mm_rl.rewards.units import Quantity, split_quantity
+from mm_rl.rewards.units import Quantity, split_quantity, with_unit_names
 
 Check = Callable[[str], bool]
 
@@ -34,7 +34,7 @@ def same_value(given: str, reference: str, *, lowest_terms: bool = False) -> boo
     """With `lowest_terms`, a fraction that can be reduced is wrong unless the reference is one too."""
     if max(len(given), len(reference)) > MAX_ANSWER_LENGTH:
         return given.split() == reference.split()
-    given, reference = clean(given), clean(reference)
+    given, reference = clean(given), clean(reference).removeprefix("≈").lstrip()
     if not given or not reference:
         return False
     if given == reference:
@@ -62,6 +62,8 @@ def _readings(given: str, reference: str) -> Iterator[str]:
         yield (given := shorter)
     if (chosen := choice(given)) and chosen.text and not choice(reference):
         yield (given := chosen.text)
+    if estimate := re.fullmatch(r"(.+) \((?:about|approximately|approx\.|≈) ?([^()]+)\)", given):
+        yield f"{estimate[1]} ≈ {estimate[2]}"
     remark = _REMARK.fullmatch(given)
     # Words in brackets may be a unit, which must not hide from the reference's.
     if remark and (remark[2] or not split_quantity(reference).words):
@@ -102,7 +104,7 @@ def _approximates(decimal: str, exact: str) -> bool:
     if number is None:
         return False
     scale = 100 if number.percent else 1
-    tolerance = Fraction(1, 10**number.decimals * scale)
+    tolerance = Fraction(9, 10 ** (number.decimals + 1) * scale)
     if known := parse_number(exact):
         return abs(known.value / (100 if known.percent else 1) - number.value / scale) <= tolerance
     return is_arithmetic(exact) and _symbolic().has_value(exact, Number(number.value / scale), tolerance=tolerance)
@@ -325,7 +327,7 @@ def _same_relation(sides: list[str], signs: list[str], given: str) -> bool:
 
 
 def _same_text(reference: str, given: str) -> bool:
-    if compact(given) == compact(reference):
+    if compact(with_unit_names(given)) == compact(with_unit_names(reference)):
         return True
     is_options = re.fullmatch("[A-J]{2,}", reference) and list(reference) == sorted(set(reference))
     if is_options and (found := groups.group(given)) and not found.brackets and not _has_or(given):

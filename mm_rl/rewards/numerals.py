@@ -15,12 +15,13 @@ WORDS |= {word: 20 + 10 * index for index, word in enumerate(_TENS.split())}
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12, "dozen": 12}
 _SCALES |= {"lakh": 10**5, "crore": 10**7, "mn": 10**6, "bn": 10**9, "万": 10**4, "亿": 10**8}
 SCALE = rf"(?i:(?:{'|'.join(_SCALES)})s?(?![a-z]))"
-_ORDINALS = "third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth"
-_PARTS = {word: 3 + index for index, word in enumerate(_ORDINALS.split())}
+_ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth"
+_PLACES = _ORDINALS.split()
+_PARTS = {word: place for place, word in enumerate(_PLACES, 1) if place > 2}
 _PARTS |= {"half": 2, "halve": 2, "quarter": 4, "hundredth": 100, "thousandth": 1000}
 _CHANGES_VALUE = re.compile(
     rf"(?:{'|'.join([*WORDS, *_SCALES, *_PARTS])}|\w+illion(?:th)?|\w+(?:teen|tie)th|googol"
-    r"|gross|score|grand|mil|mille|sixe"
+    r"|myriad|millone|excluding|except|without|gross|score|grand|mil|mille|sixe"
     r"|or|and|not|no|nor|never|but|if|unless|maybe|perhap|possibly|probably|either|wrong|incorrect|false|actually|wait"
     r"|plu|minu|negative|squared|cubed|doubled?|tripled?|halved|twice|factorial|root|power|mod|modulo|base|percent\w*"
     r"|more|les|fewer|least|most|than|over|under|above|below|before|after|ago|earlier|later|max|maximum|minimum"
@@ -125,13 +126,15 @@ def _unsigned(text: str) -> Number | None:
         return Number(shifted / 10 ** len(fixed))
     if _WHOLE_IN_WORDS.fullmatch(text):
         return Number(Fraction(_value_of_words(text)))
+    if text.lower() in _PLACES:
+        return Number(Fraction(_PLACES.index(text.lower()) + 1))
     if parts := _PARTS_IN_WORDS.fullmatch(text):
         count = 1 if (parts[1] or "a").lower() == "a" else _value_of_words(parts[1])
         # `twenty-third` is an ordinal.
         return Number(Fraction(count, _PARTS[parts[2].lower()])) if count == 1 or text.endswith("s") else None
     if text.endswith(" and a half") and (number := _unsigned(text.removesuffix(" and a half"))):
         return Number(number.value + Fraction(1, 2))
-    if len(text) < 50 and (scaled := _SCALED.fullmatch(text)) and (number := _unsigned(scaled[1])):
+    if len(text) < 50 and (scaled := _SCALED.fullmatch(text)) and (number := _unsigned(re.sub("^a$", "1", scaled[1]))):
         return Number(number.value * _SCALES[scaled[2].lower().removesuffix("s")])
     return None
 

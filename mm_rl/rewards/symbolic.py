@@ -14,6 +14,7 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig
 from math_verify import verify
 
 from mm_rl.rewards.numerals import Number
+from mm_rl.rewards.units import TRIGONOMETRY
 
 # It warns that its own time-outs are off; the pool's deadline replaces them.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -21,13 +22,15 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 _NORMALIZATION = NormalizationConfig(basic_latex=False, units=False, malformed_operators=True, nits=False, boxed="none")
 # The parser would fold `R` into `r`, and read any integer before any rational as a mixed number.
 _CONVERSION = ConversionConfig(lowercase_symbols=False, interpret_as_mixed_fractions=False)
-_TRIGONOMETRY = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc)")
 _DEGREES = re.compile(r"(\d+(?:\.\d+)?) ?°")
+_SEGMENT = re.compile("(?<![A-Za-z])[A-Z]{2}(?![A-Za-z_])")
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         ("°", ""),
         (r"^\+", ""),
+        (r"\\sqrt ?(\d+)", r"\\sqrt{\1}"),
+        (r"\\sqrt\[([3579])\]\{ ?-([\d.]+) ?\}", r"(-\\sqrt[\1]{\2})"),  # sympy takes the complex root
         (r"\\sqrt ?\(([^()]*)\)", r"\\sqrt{\1}"),
         (r"\^ ?(-?\d+(?:\.\d+)?)|\^ ?\(([^()]*)\)", r"^{\1\2}"),
         (r"(?<![\d.^_])(\d+) ?(\\frac ?\{ ?\d+ ?\} ?\{ ?\d+ ?\})", r"(\1+\2)"),
@@ -106,8 +109,11 @@ def _equal(found: Any, wanted: Any) -> bool:
 def _parse(text: str) -> Any:
     # Not `math_verify.parse`: its plain-expression route hands text to `eval`, and where a whole
     # answer does not parse it settles for a number inside it.
-    if _TRIGONOMETRY.search(text):
+    if TRIGONOMETRY.search(text):
         text = _DEGREES.sub(r"(\\frac{\1 \\pi}{180})", text)
+    if len(_SEGMENT.findall(text)) > 1 and not re.search("[A-Za-z]", re.sub(r"\\[a-z]+", "", _SEGMENT.sub("", text))):
+        # In `\frac{AB}{AC}` each pair is one length, and the `A` does not cancel.
+        text = _SEGMENT.sub(lambda pair: " z_{" + "".join(str(ord(end)) for end in sorted(pair.group())) + "} ", text)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     latex = _RESERVED.sub(

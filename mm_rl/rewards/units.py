@@ -28,6 +28,7 @@ _SPELLINGS = """
 _UNITS = {spelling: entry.split()[0] for entry in _SPELLINGS.split(",") for spelling in entry.split()} | LETTER_UNITS
 _UNIT_NAMES = frozenset(_UNITS.values())
 _IRREGULAR_PLURALS = re.compile(r"people|children|\w*men|mice|geese|teeth|sheep|\w*fish|deer|dice|cattle|staff|pcs")
+_AFTER_THE_NOUN = ("/", "of", "on", "for")
 _PLURAL = re.compile(r"[a-z]{2,}(?<![sui])(?<!ward)s")
 _COUNTED_IN_CHINESE = re.compile(r"[个只本人名位条张件次种辆棵支块台头匹页道份颗朵根把盒箱瓶袋组][\u4e00-\u9fff]{0,3}")
 _REWRITES = [
@@ -38,6 +39,7 @@ _REWRITES = [
         (r"(?:°|\bdeg(?:rees?)?) *(?:C|[cC]elsius)\b", "celsius"),
         (r"(?:°|\bdeg(?:rees?)?) *(?:F|[fF]ahrenheit)\b", "fahrenheit"),
         (r"\\mu +(?:m|meter)\b", "micrometer"),
+        (r"(?<=[a-z]{2}s) +in +(?=the |his |her |their )", " of "),
         (r"\bmph\b", "mi/h"),
         (r"\b(?:kph|kmh|kmph)\b", "km/h"),
         (r"\b(?:per|an?|each|every)\b", "/"),
@@ -56,6 +58,7 @@ _TAIL = re.compile(
     r"(?P<tail> ?\(?(?:[^\W\d_]|[°¢]|\\Omega|\\mu)(?:[^\W\d_]|[ ./'°)-]|\\cdot|\^ ?(?:-?\d|\{ ?-?\d ?\}))*+)$"
 )
 _WORD = re.compile(r"(?i)(?!abc)(?=[a-z]*[aeiou])[a-z]{3,}|up|[^\x00-\x7f]+")
+TRIGONOMETRY = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc)")
 _VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]")
 
 
@@ -85,6 +88,7 @@ class Quantity(NamedTuple):
 @lru_cache(maxsize=4096)
 def split_quantity(text: str, *, expect_unit: bool = False) -> Quantity:
     """Splits cleaned text. With `expect_unit`, the `m` of `5m` is a unit and not a variable."""
+    text = re.sub(r"^(USD|EUR|GBP|RMB|INR|Rs)\.? ?(\d.*)", r"\2 \1", text)
     if money := _CURRENCY.fullmatch(text):
         amount = re.sub(r"(?<=\d) ?([kKMmB])$", lambda found: " " + _SHORT_SCALES[found[1]], money[3] or money[4])
         value, words, optional = split_quantity((money[1] or "") + amount)
@@ -96,26 +100,35 @@ def split_quantity(text: str, *, expect_unit: bool = False) -> Quantity:
     value, tail = text[: found.start("tail")].strip(), found["tail"]
     if value.count("(") != value.count(")") or tail.count("(") != tail.count(")"):
         return Quantity(text)
-    spelled = _TOKEN.findall(tail)
+    if tail.startswith("° ") and TRIGONOMETRY.search(value):  # the degree sign belongs to the angle
+        value, tail = value + "°", tail[1:]
+    spelled, is_spaced = _TOKEN.findall(tail), tail[0] == " "
+    if spelled[1:] == ["left"] and _name(spelled[0]) not in _UNIT_NAMES:  # `3 eggs left`, unlike `3 units left`
+        tail = tail if re.match("step|space|block|square|place", spelled[0]) else spelled[0]
     for pattern, replacement in _REWRITES:
         tail = pattern.sub(replacement, tail)
     tokens = _TOKEN.findall(tail)
     words = tuple(_name(token) for token in tokens)
     number = parse_number(value)
-    if not number and (_VARIABLE.search(value) or re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", value)):
-        # After an expression, letters are factors and a degree sign belongs to the angle.
-        is_unit = found["tail"][0] == " " and _WORD.fullmatch(words[0] if words else "") and words[0] in _UNIT_NAMES
+    if not number and (_VARIABLE.search(value) or TRIGONOMETRY.search(value)):
+        # After an expression, letters are factors unless they spell a unit.
+        is_unit = is_spaced and _WORD.fullmatch(words[0] if words else "") and words[0] in _UNIT_NAMES
         if not is_unit or spelled[0] in (*LETTER_UNITS, "mg"):
             return Quantity(text)
     if spelled[0] in (*LETTER_UNITS, "mg", "a") and not expect_unit and not (spelled[1:] and len(spelled[-1]) > 2):
         in_digits = number and value[-1].isdigit()
-        if not in_digits or (found["tail"][0] != " " and spelled[0] != "mg") or spelled[0] == "a":
+        if not in_digits or (not is_spaced and spelled[0] != "mg") or spelled[0] == "a":
             return Quantity(text)
     if _only_names_a_unit(tokens, words, singular=bool(number and number.value == 1)):
         return Quantity(value, words)
-    if any(_WORD.fullmatch(token) for token in tokens):
+    if any(_WORD.fullmatch(token) for token in tokens if token != "°"):
         return Quantity(value, words, optional=False)
     return Quantity(text)
+
+
+def with_unit_names(text: str) -> str:
+    """The text with one name for each unit that follows a number: `1 hour 30 minute` for `1 hr 30 mins`."""
+    return re.sub(r"(?<=\d) ?([A-Za-z]+)", lambda unit: " " + _UNITS.get(_name(unit[1]), unit[1]), text)
 
 
 def _name(token: str) -> str:
@@ -130,10 +143,10 @@ def _only_names_a_unit(tokens: list[str], words: tuple[str, ...], singular: bool
     """True for `km/h`, `cups of flour` and `red balls per box`; false for `km east` and `hundredths`."""
     if any(changes_value(token) for token, word in zip(tokens, words, strict=True) if word not in _UNIT_NAMES):
         return False
-    head = next((index for index, word in enumerate(words) if word in ("/", "of")), len(words))
-    if not all(word in _UNIT_NAMES or word in ("/", "of") or _WORD.match(word) or word[0] == "^" for word in words):
+    head = next((index for index, word in enumerate(words) if index and word in _AFTER_THE_NOUN), len(words))
+    if not all(word in _UNIT_NAMES or word in _AFTER_THE_NOUN or _WORD.match(word) or word[0] == "^" for word in words):
         return False
-    if all(word in _UNIT_NAMES or word[0] == "^" for word in words[:head]):
+    if words[:1] == ("/",) or all(word in _UNIT_NAMES or word[0] == "^" for word in words[:head]):
         return words[:2] not in (("degree", "newton"), ("degree", "watt"))  # 30° N is a latitude
     if head > 3 or words[0] in _UNIT_NAMES:
         return False
