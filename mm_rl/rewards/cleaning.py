@@ -37,7 +37,10 @@ _STYLE = re.compile(
 _RELATIONS = {"le": "≤", "ge": "≥", "ne": "≠", "lt": "<", "gt": ">", "approx": "≈"}
 _FUNCTIONS = "pi|sqrt|(?:arc)?(?:sin|cos|tan)|cot|ln|log|exp"
 _VERBS = "is|are|was|were|be|has|have|had|made|paid|spent|(?:equal|make|need|earn|cost|pay|spend|take|get|weigh)s?"
-_LEAD_IN = re.compile(rf"(?:[A-Za-z']+,? )+?(?:{_VERBS})(?: equal to| a total of)?:? (?=.)|答案[是为]?:? ?")
+_LEAD_IN = re.compile(
+    rf"(?:[A-Za-z']+,? )+?(?:{_VERBS})(?: equal to| a total of)?:? (?=.)"
+    r"(?![a-zA-Z' ]*\b(?:is|are|was|be) )|答案[是为]?:? ?"
+)
 _DENIAL = re.compile(
     r"(?i)\b(?:(?:can)?not|no|never|n?either|wrong|incorrect|if|unless|or|maybe|may|might|could|half|twice|than)\b|n't"
 )
