@@ -42,7 +42,8 @@ _LEAD_IN = re.compile(
     r"(?![a-zA-Z' ]*\b(?:is|are|was|be) )|答案[是为]?:? ?"
 )
 _DENIAL = re.compile(
-    r"(?i)\b(?:(?:can)?not|no|never|n?either|wrong|incorrect|if|unless|or|maybe|may|might|could|half|twice|than)\b|n't"
+    r"(?i)\b(?:(?:can)?not|no|never|n?either|wrong|incorrect|impossible|false|if|unless|or|maybe|may|might|could"
+    r"|half|twice|than)\b|n't"
 )
 _ROUGHLY = re.compile(r"^(?:(?i:about|approximately|approx\.?|exactly) |[≈=] ?)")
 _ALREADY_CLEAN = re.compile(r"-?[0-9]+(?:[./][0-9]+)?|[A-Z]")

@@ -121,7 +121,7 @@ def _check_for(reference: str, lowest_terms: bool) -> Check:
     is_list = len(split_outside_brackets(reference, r",(?!\d{3})|;|\b(?:and|or)\b")[0]) > 1
     if signs == ["="] and NAME.fullmatch(sides[0]) and sides[1] and not is_list:
         name, value = compact(sides[0]), sides[1]
-        check = partial(_named, _check_for_value(value, lowest_terms), name)
+        check: Check = partial(_named, _check_for_value(value, lowest_terms), name)
         if has_variables(value):  # `y = 2x + 3` is also the line `2x - y + 3 = 0`
             return lambda given: check(given) or _same_relation(sides, signs, given)
         return check
