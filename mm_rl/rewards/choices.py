@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 _CHOICE = re.compile(
     r"(?i:(?:option|choice|选项?) ?)?(?:[(\[] ?([A-Ja-j]) ?[)\]][.:]?"
-    r"|([A-Ja-j])(?:$| ?[.:)](?: |$|(?=[^a-zA-Z]|[A-Z][a-z]{2}))| ?、 ?)"
+    r"|([A-Ja-j])(?:$| ?[.:)](?: |$|(?=[^a-zA-Z]|[A-Za-z][a-z]{2}))| ?、 ?)"
     r"|([A-J])(?: (?=\d|\(\w\w)| [-—] (?=\w\w)| is (?:the )?(?:correct|right)(?: answer| option)?$))(.*)"
 )
 _LETTER = r"\(?\b[A-J]\b\)?"

@@ -67,6 +67,7 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     ("\uff04", "$"),
     (r"\{,\}", ","),
     (r"\\%|(?<=[\d}]) ?(?:percent|per cent)\b", "%"),
+    (r"([⁰¹²³⁴-⁹]+)/([₀-₉]+)", lambda found: unicodedata.normalize("NFKC", rf"\frac{{{found[1]}}}{{{found[2]}}}")),
     (r"[⁺⁻⁰¹²³⁴-⁹ⁿ]+", _script("^")),
     (r"[₀-₉]+", _script("_")),
     (r"\\(?:[dtcs]|nice)(frac|binom)", r"\\\1"),

@@ -134,7 +134,7 @@ def _check_for(reference: str, lowest_terms: bool) -> Check:
 
 
 def _check_for_value(reference: str, lowest_terms: bool) -> Check:
-    if parse_number(reference):
+    if parse_number(reference) and ("/" not in reference or not notations.date(reference)):
         return partial(_same_quantity, Quantity(reference), reference, lowest_terms)
     for reader in notations.READERS:
         if key := reader(reference):

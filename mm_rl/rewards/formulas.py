@@ -13,7 +13,8 @@ _COMMAND = re.compile(rf"\\(?:{_FUNCTIONS})(?![a-zA-Z])|{_GREEK}")
 _NOT_ARITHMETIC = re.compile(
     r"[^a-zA-Z0-9 .+*/^_!|°(){}\[\]#-]|\.(?!\d)|\.\d+\.|!!"
     r"|(?<![_^])\d [\d.]|\d ?_|° ?\d|[a-zA-Z] ?\d|(?<![\d.])0\d"  # `1 2`, `52_8`, `30°15`, `H2O`, `1 in 6`, `03`
-    r"|^[\d.]+(?: ?- ?[\d.]+)+$|^\d+(?:/\d+){2,}$|^\(\d+\) ?\d+-\d+$"  # ranges, dates and phone numbers
+    r"|^\(?[\d./]+ ?([A-Za-z]*)°?(?: ?- ?[\d./]+ ?\1°?)+\)?$"  # ranges: `2-5`, `1/4-1/2`, `10k-20k`
+    r"|^\d+(?:/\d+){2,}$|^\(\d+\) ?\d+-\d+$"  # dates and phone numbers
     r"|^[A-Za-z]+-\d{2,}$|^[A-Z](?:-[A-Z]){2,}$|^(?=(?:.*[A-Z]){2})[A-Za-z\d_{}() ]+$"  # codes, paths and formulas
     r"|(?<![a-zA-Z_{])(?!abc)(?=[a-zA-Z]*[aeiou])(?:[a-zA-Z]{4}|[A-Za-z][a-z]{2}(?= |$))"  # words
     r"|(?:^| )(?:is|in|of|to|on|or|no|it|up)(?: |$)"

@@ -20,6 +20,7 @@ _DATES = [
     )
 ]
 _DATE_IN_DIGITS = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)")
+_SEASON = re.compile(r"((?:19|20)\d\d)[-/](\d\d)")
 _BASE = re.compile(r"(-?) ?\(?(\d[\dA-Fa-f.]*|[A-F][\dA-F]+)\)? ?(?:_ ?\{? ?(\d+) ?\}?|\(?(?:in )?base (\d+)\)?)")
 _ANGLE = re.compile(r"(?:\\angle|(?i:angle)) ?([A-Z]{3}|[A-Z]|\d)")
 _SEGMENT = re.compile(r"\\overline ?\{ ?([A-Z]{2}) ?\}|(?i:segment) ([A-Z]{2})")
@@ -37,6 +38,8 @@ def clock(text: str) -> tuple[int, int, str | None] | None:
 
 
 def date(text: str) -> Hashable:
+    if (season := _SEASON.fullmatch(text)) and (int(season[1]) + 1) % 100 == int(season[2]):
+        return "season", season[1]
     if found := _DATE_IN_DIGITS.fullmatch(text):  # day and month may be in either order, so they stay as written
         return "as written", int(found[1]), int(found[3]), found[4]
     for pattern in _DATES:

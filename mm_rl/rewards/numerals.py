@@ -23,9 +23,10 @@ _CHANGES_VALUE = re.compile(
     rf"(?:{'|'.join([*WORDS, *_SCALES, *_PARTS])}|\w+illion(?:th)?|\w+(?:teen|tie)th|googol"
     r"|myriad|millone|excluding|except|without|gross|score|grand|mil|mille|sixe"
     r"|or|and|not|no|nor|never|but|if|unless|maybe|perhap|possibly|probably|either|wrong|incorrect|false|actually|wait"
-    r"|plu|minu|negative|squared|cubed|doubled?|tripled?|halved|twice|factorial|root|power|mod|modulo|base|percent\w*"
+    r"|plu|minu|negative|squared|cubed|doubled?|tripled?|halved|twice|factorial|root|inverse|reciprocal|power"
+    r"|mod|modulo|base|percent\w*"
     r"|more|les|fewer|least|most|than|over|under|above|below|before|after|ago|earlier|later|max|maximum|minimum"
-    r"|(?:in|de)creased?|los|gain|up|down|left|right|(?:north|south)?(?:east|west)|north|south|(?:counter)?clockwise"
+    r"|(?:in|de)creased?|los|lose|debt|gain|up|down|left|right|(?:north|south)?(?:east|west)|north|south|(?:counter)?clockwise"
     r"|pi|alpha|beta|gamma|delta|theta|lambda|omega|phi|multiple|.*[十百千万亿半或负不多].*)s?"
 )
 
