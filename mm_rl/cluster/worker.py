@@ -138,6 +138,10 @@ class Worker:
             self.turns.enter(part)
         return self.actor.dp_rank
 
+    def kernel_report(self) -> tuple[list[str], list[str]]:
+        """The trainer's fused kernels, and this rank's warnings about what failed its start-up check."""
+        return self._trainer.kernels.fused, self._trainer.warnings
+
     def open_data(self) -> tuple[list[int], list[int]]:
         """Returns the sizes of the data files as this node sees them."""
         self._dataset = open_dataset(self._config.data, self._encoder.tokenizer)

@@ -99,7 +99,7 @@ def _build(given: dict[str, Any], origin: str, checked: bool = True) -> Config:
     problems = [
         f"{name} is {str(value).lower()}, but is not a switch. {_FIELDS[name].description}."
         for name, value in values.items()
-        if isinstance(value, bool) and name in _FIELDS and _FIELDS[name].annotation is not bool
+        if isinstance(value, bool) and name in _FIELDS and _FIELDS[name].annotation not in (bool, bool | None)
     ]
     if problems:
         raise InputError("\n".join(problems))

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from mm_rl.errors import SelfCheckError
 from mm_rl.platform.attention import Segments, check_kernel, portable_attention
 from mm_rl.platform.detect import current_platform
-from mm_rl.platform.kernels import check_kernels
+from mm_rl.platform.kernel_checks import KernelSizes, kernel_faults
 from mm_rl.training.offload import Parking
 
 _PRECISIONS = (torch.bfloat16, torch.float32)
@@ -51,7 +51,8 @@ def _compare_with_portable(case: str, segments: Segments, head_size: int) -> Non
 def fused_kernels(_: Any) -> str | None:
     platform = current_platform()
     for dtype in _PRECISIONS:
-        check_kernels(platform.kernels, platform.device, dtype)
+        if faults := kernel_faults(platform.kernels, platform.device, dtype, KernelSizes()):
+            raise SelfCheckError(f"{' '.join(faults.values())} A run would use the slower portable form.")
     return f"{', '.join(fused)}: forward and backward, in bf16 and fp32" if (fused := platform.kernels.fused) else None
 
 

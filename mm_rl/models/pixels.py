@@ -12,6 +12,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from mm_rl.data.image_format import Size
 from mm_rl.data.limits import MAX_IMAGE_PIXELS
 from mm_rl.data.row import PixelLimits
+from mm_rl.platform.upload import upload
 
 
 class ProcessorPixels:
@@ -43,4 +44,4 @@ class ProcessorPixels:
         return self._resize(pixels[None], size, resample=processor.resample)[0].contiguous()
 
     def _normalize(self, pixels: Tensor) -> Tensor:
-        return (pixels - self._mean.to(pixels.device)) / self._std.to(pixels.device)
+        return (pixels - upload(self._mean, pixels.device)) / upload(self._std, pixels.device)

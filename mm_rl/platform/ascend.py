@@ -50,6 +50,7 @@ class AscendPlatform(Accelerator):
     device_mask = "ASCEND_RT_VISIBLE_DEVICES"
     engine_dtypes = ("bfloat16",)
     kernels = ascend_kernels.FUSED
+    fuses_by_default = False
     default_environment = MappingProxyType(
         {
             # Ranks finish generating at very different times.

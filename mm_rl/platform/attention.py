@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from mm_rl.errors import SelfCheckError
+from mm_rl.platform.upload import upload
 
 # SDPA on a CPU skips masked keys in blocks of 512, so at these lengths it computes nearly the whole square.
 _STEPPED_LENGTHS = range(384, 1024)
@@ -85,7 +86,7 @@ def _plan(segments: Segments, like: Tensor) -> _Plan:
             visible = visible & (key_place[:, None] <= (query_place + k_length - q_length)[:, :, None])
         bias = None
         if not is_causal and not visible.all():
-            hidden = torch.from_numpy(~visible[:, None]).to(like.device)
+            hidden = upload(~visible[:, None], like.device)
             bias = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         buckets.append(_Bucket(len(members), queries.shape[1], key_place.size, is_causal, bias))
         if is_causal and like.is_cpu and key_place.size in _STEPPED_LENGTHS:
@@ -97,7 +98,7 @@ def _plan(segments: Segments, like: Tensor) -> _Plan:
     keys = np.concatenate(key_index)
     keys = keys if segments.key_index is None else segments.key_index[keys]
     indices = (np.concatenate(query_index), keys, output_index)
-    return _Plan(buckets, *(torch.from_numpy(index).to(like.device) for index in indices))
+    return _Plan(buckets, *(upload(index, like.device) for index in indices))
 
 
 def _attend_to_first(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
@@ -125,7 +126,7 @@ def portable_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segm
             output = scaled_dot_product_attention(q, k, v, bucket.bias, is_causal=bucket.is_causal, enable_gqa=True)
             output = output.transpose(1, 2)
         outputs.append(output.flatten(0, 1))
-    return torch.cat(outputs).index_select(0, plan.output_index)
+    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, plan.output_index)
 
 
 def _by_definition(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:

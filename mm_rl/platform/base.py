@@ -25,6 +25,8 @@ class Platform(ABC):
     engine_dtypes: tuple[str, ...] = ("bfloat16", "float32")
     kernels = Kernels()
     """With each one fused that this platform can fuse."""
+    fuses_by_default = True
+    """Whether a recipe that does not name a fused kernel gets it."""
     default_environment: Mapping[str, str] = {}
     """Variables of a worker that the shell and the recipe may replace."""
 

@@ -1,6 +1,7 @@
 """CPU: gloo for collectives, and no engine sleep."""
 
 import contextlib
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from mm_rl.errors import InputError
 from mm_rl.platform.base import Platform
+from mm_rl.platform.kernels import CUDA_KERNELS
 from mm_rl.platform.patches import (
     bf16_products,
     gloo_threads,
@@ -30,6 +32,11 @@ class CpuPlatform(Platform):
     engine_sleeps = False
     pins_host_memory = False
     device = torch.device("cpu")
+
+    def __init__(self) -> None:
+        # Triton's interpreter runs CUDA's kernels here, slowly, to rehearse them.
+        if os.environ.get("TRITON_INTERPRET") == "1":
+            self.kernels, self.default_environment = CUDA_KERNELS, {**self.default_environment, "TRITON_INTERPRET": "1"}
 
     def environment(self, *, eager: bool, deterministic: bool) -> dict[str, str]:
         # vLLM's sampler compiles itself for most of a minute, even in eager mode.

@@ -14,12 +14,14 @@ from torch import Tensor
 
 from mm_rl.platform.accelerator import Accelerator
 from mm_rl.platform.attention import Segments, portable_attention
+from mm_rl.platform.kernels import CUDA_KERNELS
 from mm_rl.platform.reported_memory import gpu_index, mask_entries
+from mm_rl.platform.upload import upload
 from mm_rl.platform.varlen import VarlenKernel
 
 
 def _offsets_and_longest(lengths: np.ndarray, device: torch.device) -> tuple[Tensor, int]:
-    return torch.tensor(np.r_[0, lengths.cumsum()], dtype=torch.int32, device=device), int(lengths.max())
+    return upload(np.r_[0, lengths.cumsum()].astype(np.int32), device), int(lengths.max())
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, queries: Any, keys: Any, causal: bool) -> Tensor:
@@ -45,6 +47,7 @@ class CudaPlatform(Accelerator):
     collective_backend = "nccl"
     ray_resource = "GPU"
     device_type = "cuda"
+    kernels = CUDA_KERNELS
     device_mask = "CUDA_VISIBLE_DEVICES"
     default_environment = MappingProxyType(
         {

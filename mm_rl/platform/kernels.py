@@ -1,14 +1,17 @@
-"""The element-wise kernels that a platform may fuse: their portable forms, and the check of one against the other."""
+"""The kernels that a platform may fuse, and their portable forms."""
 
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mm_rl.errors import SelfCheckError
+EXCLUDED_LOGIT = -1e30
+"""Finite, so that probability times logit is 0 and not NaN."""
 
 
 def _rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -25,50 +28,103 @@ def _rotary(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return heads * cos + torch.cat([-second, first], dim=-1) * sin
 
 
+def _scaled(logits: Tensor, excluded: Tensor, temperature: float) -> Tensor:
+    logits = logits.float()
+    return (logits if temperature == 1 else logits.div_(temperature)).index_fill_(1, excluded, EXCLUDED_LOGIT)
+
+
+def _owned(targets: Tensor, columns: int) -> tuple[Tensor, Tensor]:
+    """Each target's column [R, 1], and whether it really lies there and not on another rank."""
+    column = targets[:, None].clamp(0, columns - 1)
+    return column, column == targets[:, None]
+
+
+def _logit_statistics(logits: Tensor, excluded: Tensor, temperature: float, targets: Tensor) -> Tensor:
+    logits = _scaled(logits, excluded, temperature)
+    column, owned = _owned(targets, logits.shape[1])
+    peak, chosen = logits.amax(1), (logits.gather(1, column) * owned).squeeze(1)
+    mass = logits.sub_(peak[:, None]).exp()
+    return torch.stack([peak, mass.sum(1), logits.mul_(mass).sum(1), chosen])
+
+
+def _logit_gradients(
+    logits: Tensor,
+    excluded: Tensor,
+    temperature: float,
+    targets: Tensor,
+    normalizers: Tensor,
+    entropy: Tensor,
+    d_logprobs: Tensor,
+    d_entropy: Tensor | None,
+) -> Tensor:
+    dtype, (column, owned) = logits.dtype, _owned(targets, logits.shape[1])
+    logits = _scaled(logits, excluded, temperature).sub_(normalizers[:, None])
+    d_chosen = d_logprobs[:, None] / temperature
+    factor = -d_chosen
+    if d_entropy is not None:
+        factor = (logits + entropy[:, None]).mul_(d_entropy[:, None] / -temperature).sub_(d_chosen)
+    return logits.exp_().mul_(factor).scatter_add_(1, column, d_chosen * owned).to(dtype)
+
+
+def _weight_gradient(inputs: Tensor, d_outputs: Tensor, into: Tensor) -> None:
+    into += d_outputs.T @ inputs
+
+
+def _weight_gradient_in_place(inputs: Tensor, d_outputs: Tensor, into: Tensor) -> None:
+    if not len(inputs):  # An idle expert's.
+        return
+    if into.is_cuda and inputs.dtype != into.dtype:
+        torch.addmm(into, d_outputs.T, inputs, out_dtype=into.dtype, out=into)
+    else:
+        into.addmm_(d_outputs.T.float(), inputs.float())
+
+
+class LogitKernels(NamedTuple):
+    """Both take raw logits [R, this rank's vocabulary], which they may overwrite, the excluded columns, the
+    temperature, and the targets' columns [R], which lie outside the logits where another rank has them.
+    """
+
+    statistics: Callable[[Tensor, Tensor, float, Tensor], Tensor]
+    """-> fp32 [4, R]. With x the logits over the temperature, and y = x - max x:
+    max x, sum of exp y, sum of y exp y, and the target's x or else 0.
+    """
+    gradients: Callable[[Tensor, Tensor, float, Tensor, Tensor, Tensor, Tensor, Tensor | None], Tensor]
+    """Then log-sum-exp and entropy over all ranks, and the gradients of log-prob and entropy [R] -> the logits'"""
+
+
+_PORTABLE_LOGITS = LogitKernels(_logit_statistics, _logit_gradients)
+
+
 @dataclass(frozen=True)
 class Kernels:
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] = _rms_norm
     """hidden [T, any, H], weight [H], epsilon"""
     swiglu: Callable[[Tensor], Tensor] = _swiglu
-    """[T, 1, gate and up]"""
+    """[..., gate and up]"""
     rotary: Callable[[Tensor, Tensor, Tensor], Tensor] = _rotary
-    """heads [T, 1, N, D], cos and sin [T, 1, 1, D]"""
+    """heads [T, 1, N, D], cos and sin [T, 1, 1, D], whose two halves are equal"""
+    logprobs: LogitKernels = _PORTABLE_LOGITS
+    weight_gradient: Callable[[Tensor, Tensor, Tensor], None] = _weight_gradient
+    """A linear layer's inputs [T, I] and its outputs' gradient [T, O]: adds the weight's gradient to fp32 [O, I]."""
 
-    def only(self, **wanted: bool) -> "Kernels":
-        """The wanted ones of these, and the portable form of the others."""
-        return Kernels(**{name: getattr(self, name) for name, chosen in wanted.items() if chosen})
+    def only(self, names: Iterable[str]) -> "Kernels":
+        """The named ones of these, and the portable form of the others."""
+        return Kernels(**{name: getattr(self, name) for name in names})
 
     @property
     def fused(self) -> list[str]:
         return [field.name for field in fields(self) if getattr(self, field.name) is not field.default]
 
 
-def check_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
-    """Compare each fused kernel with its portable form in fp32 on the host, forward and backward."""
-    generator = torch.Generator().manual_seed(0)
+def _call_triton(name: str, *arguments: Any) -> Any:
+    """Imported at the first call, so that a broken Triton fails the start-up check and not the job."""
+    return getattr(importlib.import_module("mm_rl.platform.triton_kernels"), name)(*arguments)
 
-    def noise(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(dtype)
 
-    angles = noise(7, 1, 1, 40).repeat(1, 1, 1, 2)
-    # Trained inputs, then fixed ones. The epsilon is large enough to matter.
-    cases: dict[str, tuple[list[Tensor], list[Any]]] = {
-        "rms_norm": ([noise(7, 1, 128), noise(128)], [0.5]),
-        "swiglu": ([noise(7, 1, 256)], []),
-        "rotary": ([noise(7, 1, 4, 80)], [angles.cos(), angles.sin()]),
-    }
-    for name in kernels.fused:
-        results = []
-        for source, place, precision in ((kernels, device, dtype), (Kernels(), "cpu", torch.float32)):
-            trained = [tensor.to(place, precision).detach().requires_grad_() for tensor in cases[name][0]]
-            fixed = [value.to(place, precision) if isinstance(value, Tensor) else value for value in cases[name][1]]
-            output = getattr(source, name)(*trained, *fixed)
-            cotangent = torch.arange(output.numel()).sin().view(output.shape).to(dtype).to(output)
-            results.append([output.detach(), *torch.autograd.grad(output, trained, cotangent)])
-        for found, wanted in zip(*results, strict=True):
-            error = float((found.float().cpu() - wanted).abs().max() / wanted.abs().max())
-            if not error < (1e-4 if dtype == torch.float32 else 0.03):
-                raise SelfCheckError(
-                    f"The fused {name} kernel is wrong on {device}: off by {error:.3g} of the largest entry. "
-                    "Set its use_fused_* key to false."
-                )
+# RMSNorm is left out because torch fuses it on CUDA.
+CUDA_KERNELS = Kernels(
+    swiglu=partial(_call_triton, "swiglu"),
+    rotary=partial(_call_triton, "rotary"),
+    logprobs=LogitKernels(partial(_call_triton, "logit_statistics"), partial(_call_triton, "logit_gradients")),
+    weight_gradient=_weight_gradient_in_place,
+)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mm_rl.platform.attention import Segments
+from mm_rl.platform.upload import upload
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class VarlenKernel:
     def _plan(self, segments: Segments, device: torch.device) -> "_Plan":
         calls = [(segments.query_lengths[call], segments.key_lengths[call]) for call in self._calls(segments)]
         return _Plan(
-            None if segments.key_index is None else torch.from_numpy(segments.key_index).to(device),
+            None if segments.key_index is None else upload(segments.key_index, device),
             [int(queries.sum()) for queries, _ in calls],
             [int(keys.sum()) for _, keys in calls],
             [(self.bounds(queries, device), self.bounds(keys, device)) for queries, keys in calls],

@@ -115,6 +115,7 @@ def _train_once(
     with _start_team(inputs, helpers, folder.path / "logs") as team:
         display.status("loading the trainer")
         team.build_trainer(start, folder.path)
+        team.report_kernels(display.note, display.warn)
         if config.run.stage == "sft":
             team.open_data()
         else:

@@ -73,6 +73,16 @@ class Team:
             building = self.workers.send_each("build_trainer", lambda rank: (folders[rank], start.load_optimizer))
             self._dp_ranks: list[int] = self.workers.wait(building, starting=True)
 
+    def report_kernels(self, note: Callable[[str], None], warn: Callable[[str], None]) -> None:
+        reports, ranks_by_warning = self.workers.call("kernel_report"), dict[str, list[str]]()
+        for rank, (_, warnings) in enumerate(reports):
+            for warning in warnings:
+                ranks_by_warning.setdefault(warning, []).append(str(rank))
+        for warning, ranks in ranks_by_warning.items():
+            warn(f"{'Every rank' if len(ranks) == len(reports) else 'Rank ' + ', '.join(ranks)}: {warning}")
+        if fused := reports[0][0]:
+            note(f"Fused kernels: {', '.join(fused)}.")
+
     def build_engine(self) -> None:
         self._check_same_data(self.engines.call("build_engine", starting=True))
 

@@ -25,10 +25,12 @@ from mm_rl.planning.fullest import Purpose
 from mm_rl.planning.layout import stage_layers
 from mm_rl.platform.attention import check_kernel
 from mm_rl.platform.base import Platform
+from mm_rl.platform.patches.megatron_weight_gradients import fused_weight_gradients
 from mm_rl.platform.turns import Resident
 from mm_rl.reporting.metrics import Metrics, mean_of, timed
 from mm_rl.training import state
 from mm_rl.training.image_features import ImageFeatures
+from mm_rl.training.kernel_selection import select_kernels
 from mm_rl.training.lora import Lora
 from mm_rl.training.micro_batches import RankBatch
 from mm_rl.training.objective import Objective
@@ -54,6 +56,7 @@ class Actor:
         self._config, self._architecture, self._platform = config, architecture, platform
         self._stage_layers = stage_layers(config, architecture)
         check_kernel(platform.attention, platform.device, torch.bfloat16 if config.model.bf16 else torch.float32)
+        self.kernels, self.warnings = select_kernels(config, architecture, platform)
         parallel_state.destroy_model_parallel()
         # Longer than the driver waits, so that it is the driver that names a hung rank.
         minutes = math.ceil(config.run.worker_timeout / 60) + 5
@@ -81,14 +84,17 @@ class Actor:
                 state.load_adapters(self.model, saved_adapters)
             elif config.lora.adapter:
                 state.load_adapters(self.model, PeftAdapter(config, architecture))
+        if "weight_gradient" in self.kernels.fused:
+            fused_weight_gradients(self.model, self.kernels.weight_gradient)
         self.optimizer = Optimizer(self.model, config)
+        self.warnings += self.optimizer.ddp.warnings
         self.weight_version = 0
         self._features = ImageFeatures(image_format, config.model, platform.device)
         self._routes = None
         if architecture.decoder.experts:
             replay = config.model.routing_replay != "none"
             self._routes = Routes(architecture.decoder, self.model.layer_span, replay, platform.device)
-        self._passes = Passes(config, architecture, self._features, self._routes, platform.device)
+        self._passes = Passes(config, architecture, self._features, self._routes, self.kernels, platform.device)
         # In fp32 the masters are views of the parameters, and leave with those.
         optimizer_tensors = (tensor for owned in self.optimizer.owned_state() for tensor in owned.tensors.values())
         self._parking = {
@@ -97,7 +103,8 @@ class Actor:
         }
 
     def _build(self, weights: WeightSource) -> VisionLanguageModel:
-        model = VisionLanguageModel(self._architecture, self._config.model, self._config.layout, self._stage_layers)
+        config = self._config
+        model = VisionLanguageModel(self._architecture, config.model, config.layout, self._stage_layers, self.kernels)
         state.load_weights(model, weights)
         return model
 

@@ -10,6 +10,7 @@ from mm_rl.data.image_format import ImageFormat
 from mm_rl.data.packing import ImageRun
 from mm_rl.errors import SelfCheckError
 from mm_rl.models.layers.model import ImageEncoder
+from mm_rl.platform.upload import upload
 
 
 class ImageFeatures:
@@ -34,14 +35,14 @@ class ImageFeatures:
                 encoded = encoder.projector(encoded) if all_frozen else encoded
             counts = [run.tokens for run in new.values()]
             features.update(zip(new, (encoded.cpu() if frozen else encoded).split(counts), strict=True))
-        joined = torch.cat([features[run.key] for run in runs]).to(self._device)
+        joined = upload(torch.cat([features[run.key] for run in runs]), self._device)
         return joined if all_frozen else encoder.projector(joined)
 
     def forget(self) -> None:
         self._kept.clear()
 
     def _tower(self, runs: Iterable[ImageRun], encoder: ImageEncoder) -> Tensor:
-        images = [torch.tensor(image, device=self._device) for run in runs for image in run.images]
+        images = [upload(torch.tensor(image), self._device) for run in runs for image in run.images]
         return encoder.encoder([self._format.model_inputs(image) for image in images])
 
     @torch.no_grad()

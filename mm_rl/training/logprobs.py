@@ -4,15 +4,15 @@ Logits exist for one chunk of positions at a time and are computed again in the 
 their memory does not grow with the response length.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# Finite, so that probability times logit is 0 and not NaN.
-_NEVER = -1e30
+from mm_rl.platform.detect import CHUNK_LOGITS
+from mm_rl.platform.kernels import Kernels
 
 
 @dataclass(frozen=True)
@@ -26,62 +26,67 @@ class Distribution:
     """This rank's banned and padding rows."""
     group: dist.ProcessGroup | None
     """None without tensor parallelism."""
-    chunk_logits: int
+    chunk_logits: int = CHUNK_LOGITS["cpu"]
+    kernels: Kernels = field(default_factory=Kernels)
 
-    def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
-        logits = (hidden @ head.T).float()
-        return (logits if self.temperature == 1 else logits.div_(self.temperature)).index_fill_(
-            1, self.excluded, _NEVER
-        )
+    def chunks(self, hidden: Tensor, head: Tensor) -> list[slice]:
+        rows = max(self.chunk_logits // len(head), 1)
+        return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
     def reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
-        if self.group is not None:
+        if self.group is not None and tensor.numel():
             dist.all_reduce(tensor, op, self.group)
         return tensor
-
-
-def _chunks(hidden: Tensor, head: Tensor, policy: Distribution) -> list[slice]:
-    rows = max(policy.chunk_logits // len(head), 1)
-    return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
 
 class _TokenLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, policy: Distribution) -> tuple[Tensor, Tensor]:
-        local = targets[:, None] - policy.first_id
-        owned, local = (local >= 0) & (local < len(head)), local.clamp(0, len(head) - 1)
-        logprobs, entropy, normalizers = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
-        for chunk in _chunks(hidden, head, policy):
-            logits = policy.logits(hidden[chunk], head)
-            peak = policy.reduce(logits.amax(1), dist.ReduceOp.MAX)
-            logits -= peak[:, None]
-            chosen, mass = (logits.gather(1, local[chunk]) * owned[chunk]).squeeze(1), logits.exp()
-            total, chosen, weighted = policy.reduce(torch.stack([mass.sum(1), chosen, logits.mul_(mass).sum(1)]))
-            logprobs[chunk], entropy[chunk] = chosen - total.log(), total.log() - weighted / total
-            normalizers[chunk] = peak + total.log()
-        ctx.save_for_backward(hidden, head, local, owned, normalizers, entropy)
+        columns, statistics = targets - policy.first_id, hidden.new_empty(4, len(hidden), dtype=torch.float32)
+        for chunk in policy.chunks(hidden, head):
+            statistics[:, chunk] = policy.kernels.logprobs.statistics(
+                hidden[chunk] @ head.T, policy.excluded, policy.temperature, columns[chunk]
+            )
+        # The ranks meet once for all chunks, and move their sums to the common maximum.
+        own_peak, mass, weighted, chosen = statistics
+        peak = policy.reduce(own_peak.clone(), dist.ReduceOp.MAX)
+        shift = own_peak - peak
+        moved = [mass * shift.exp(), (weighted + mass * shift) * shift.exp(), chosen]
+        mass, weighted, chosen = policy.reduce(torch.stack(moved))
+        entropy = mass.log() - weighted / mass
+        ctx.save_for_backward(hidden, head, columns, peak + mass.log(), entropy)
         ctx.policy = policy
         ctx.set_materialize_grads(False)
-        return logprobs, entropy
+        return chosen - peak - mass.log(), entropy
 
     @staticmethod
     def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, head, local, owned, normalizers, entropy = ctx.saved_tensors
+        hidden, head, columns, normalizers, entropy = ctx.saved_tensors
         policy: Distribution = ctx.policy
-        d_hidden = torch.empty_like(hidden)
-        d_head = torch.zeros_like(head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for chunk in _chunks(hidden, head, policy):
-            log_p = policy.logits(hidden[chunk], head).sub_(normalizers[chunk, None])
-            factor = -d_logprobs[chunk, None]
-            if d_entropy is not None:
-                factor = factor - d_entropy[chunk, None] * (log_p + entropy[chunk, None])
-            d_logits = log_p.exp_().mul_(factor).scatter_add_(1, local[chunk], d_logprobs[chunk, None] * owned[chunk])
-            d_logits = d_logits.div_(policy.temperature).to(hidden.dtype)
+        kernels, trained, d_hidden = policy.kernels, ctx.needs_input_grad[1], torch.empty_like(hidden)
+        in_place = trained and "weight_gradient" in kernels.fused
+        d_head = head.main_grad if in_place else torch.zeros_like(head, dtype=torch.float32) if trained else None
+        for chunk in policy.chunks(hidden, head):
+            d_logits = kernels.logprobs.gradients(
+                hidden[chunk] @ head.T, policy.excluded, policy.temperature, columns[chunk], normalizers[chunk],
+                entropy[chunk], d_logprobs[chunk], None if d_entropy is None else d_entropy[chunk],
+            )  # fmt: skip
             d_hidden[chunk] = d_logits @ head
             if d_head is not None:
-                d_head += d_logits.T @ hidden[chunk]
-        d_head = None if d_head is None else d_head.to(head.dtype)
-        return policy.reduce(d_hidden) if len(hidden) else d_hidden, d_head, None, None
+                kernels.weight_gradient(hidden[chunk], d_logits, d_head)
+            del d_logits
+        d_head = _placeholder_gradient(head) if in_place else None if d_head is None else d_head.to(head.dtype)
+        return policy.reduce(d_hidden), d_head, None, None
+
+
+def _placeholder_gradient(head: Any) -> Tensor | None:
+    """For autograd, once the true gradient is in `main_grad`."""
+    # Megatron's mark of a head that is also this stage's embedding, whose gradient is still to come.
+    if getattr(head, "zero_out_wgrad", False):
+        return None
+    # As in Megatron's fused layers: without a tensor, the DDP's hook would run on another thread.
+    head.grad_added_to_main_grad = True
+    return torch.empty_like(head)
 
 
 def token_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, policy: Distribution) -> tuple[Tensor, Tensor]:

@@ -40,7 +40,8 @@ class Objective:
     def __call__(self, slots: Tensor, logprobs: Tensor, entropy: Tensor) -> Tensor:
         batch, settings = self._batch, self._settings
         if self.weights_unchanged:
-            batch.old_logprobs[slots], self._compared[slots] = logprobs.detach(), True
+            batch.old_logprobs[slots] = logprobs.detach()
+            self._compared[slots] = torch.ones_like(slots, dtype=torch.bool)
         engine, weights = batch.engine_logprobs[slots], batch.weights[slots]
         old = engine if settings.engine_as_old else batch.old_logprobs[slots]
         if settings.algorithm == "gspo":

@@ -3,16 +3,19 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.optimizer import OptimizerConfig, clip_grads, get_megatron_optimizer
+import torch.distributed as dist
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
 
 from mm_rl.checkpoint.run_format import MOMENTS, Kind
 from mm_rl.config.schema import Config
 from mm_rl.models.layers.model import VisionLanguageModel
+from mm_rl.training.data_parallel import DataParallel
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,7 @@ class Optimizer:
     def __init__(self, model: VisionLanguageModel, config: Config) -> None:
         settings = self._settings = config.optimizer
         self._model = model
-        # Without overlap every rank runs the same collectives, whether or not it met an image.
-        ddp_config = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True, overlap_grad_reduce=False, use_distributed_optimizer=settings.distributed
-        )
-        self.ddp = DistributedDataParallel(model.config, ddp_config, model)
+        self.ddp = DataParallel(model, config)
         model.config.finalize_model_grads_func = finalize_model_grads
         min_lr = min(settings.min_lr, settings.lr)
         optimizer_config = OptimizerConfig(
@@ -103,15 +102,23 @@ class Optimizer:
     def step(self) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, on all ranks alike, nothing changes."""
         self._megatron.prepare_grads()
-        norm = math.hypot(*(float(part.get_grad_norm()) for part in self._parts))
+        norm = math.sqrt(float(sum(map(self._squared_norm, self._parts))))
         if math.isfinite(norm):
-            for part in self._parts:
-                if self._settings.max_grad_norm and (masters := part.get_parameters()):
-                    clip_grads.clip_grad_by_total_norm_fp32(masters, self._settings.max_grad_norm, norm)
+            gradients = [master.grad for part in self._parts for master in part.get_parameters()]
+            if gradients and 0 < (scale := (self._settings.max_grad_norm or 0) / (norm + 1e-6)) < 1:
+                torch._foreach_mul_(gradients, scale)
             self._megatron.step_with_ready_grads()
             self._schedule.step(1)
         self._megatron.zero_grad()
         return norm
+
+    def _squared_norm(self, part: Any) -> Tensor:
+        """Without Apex, Megatron's own norm reads each parameter's to the host."""
+        total = torch.zeros(1, device=next(self._model.parameters()).device)
+        if gradients := part.get_main_grads_for_grad_norm():
+            total += torch.stack(torch._foreach_norm(gradients)).square().sum()
+        dist.all_reduce(total, group=part.get_grad_stats_parallel_group())
+        return total
 
     def owned_state(self) -> Iterator[OwnedState]:
         for name, parameter in self._model.named_parameters():

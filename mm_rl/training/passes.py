@@ -14,6 +14,9 @@ from mm_rl.data.packing import Packed
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.layers.model import VisionLanguageModel
 from mm_rl.platform.attention import Segments
+from mm_rl.platform.kernels import Kernels
+from mm_rl.platform.upload import upload
+from mm_rl.training.data_parallel import DataParallel
 from mm_rl.training.image_features import ImageFeatures
 from mm_rl.training.logprobs import Distribution, logprobs_across
 from mm_rl.training.micro_batches import RankBatch
@@ -25,7 +28,13 @@ TokenLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 class Passes:
     def __init__(
-        self, config: Config, model: Architecture, features: ImageFeatures, routes: Routes | None, device: torch.device
+        self,
+        config: Config,
+        model: Architecture,
+        features: ImageFeatures,
+        routes: Routes | None,
+        kernels: Kernels,
+        device: torch.device,
     ) -> None:
         self._features, self._device, self._dp = features, device, config.layout.dp
         self._routes, self._context = routes, parallel_state.get_context_parallel_group()
@@ -38,6 +47,7 @@ class Passes:
             torch.tensor([n - first for n in excluded if 0 <= n - first < rows], dtype=torch.long, device=device),
             parallel_state.get_tensor_model_parallel_group() if config.layout.tp > 1 else None,
             config.chunk_logits,
+            kernels,
         )
 
     @torch.no_grad()
@@ -61,14 +71,16 @@ class Passes:
     def backward(
         self,
         model: VisionLanguageModel,
-        ddp: nn.Module,
+        ddp: DataParallel,
         batch: RankBatch,
         mini_batch: int,
         budget: int,
         loss: TokenLoss,
     ) -> None:
         """Leaves the gradient of the loss, summed over micro-batches and DP and CP ranks."""
-        self._run(model, ddp, self._level(batch, [mini_batch], budget), loss, of_policy=True)
+        micro_batches = self._level(batch, [mini_batch], budget)
+        ddp.begin_pass(len(micro_batches))
+        self._run(model, ddp, micro_batches, loss, of_policy=True)
 
     def _level(self, batch: RankBatch, mini_batches: list[int], budget: int) -> list[Packed]:
         """The same number of micro-batches on every rank."""
@@ -93,7 +105,7 @@ class Passes:
             packed = next(remaining)
 
             def on_device(field: str) -> Tensor:
-                return torch.from_numpy(getattr(packed, field)).to(self._device)
+                return upload(getattr(packed, field), self._device)
 
             def finish(hidden: Tensor) -> tuple[Tensor, None]:
                 head = model.shared_embedding_or_output_weight()

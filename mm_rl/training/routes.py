@@ -10,6 +10,7 @@ from mm_rl.data.packing import Packed, TokenRun
 from mm_rl.models.architecture import Stack
 from mm_rl.models.layers.context_parallel import own_tokens
 from mm_rl.models.layers.experts import Routing
+from mm_rl.platform.upload import upload
 
 
 class Routes:
@@ -34,7 +35,7 @@ class Routes:
         for run in packed.token_runs() if self._replay and of_policy else ():
             known = self._known(run)
             recorded[run.places][: len(known)] = known
-        own = torch.from_numpy(recorded[own_tokens(len(recorded), self._group)]).to(self._device, torch.int32)
+        own = upload(recorded[own_tokens(len(recorded), self._group)].astype(np.int32), self._device)
         return Routing(preferred=torch.empty_like(own), recorded=own)
 
     def record(self, packed: Packed, routing: Routing) -> None:

@@ -1,6 +1,7 @@
 """The Ascend and CUDA kernels through strict doubles, against the portable path. No device runs here."""
 
 import dataclasses
+import sys
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from mm_rl.platform.ascend import AscendPlatform
 from mm_rl.platform.attention import Segments, check_kernel, portable_attention
 from mm_rl.platform.cuda import CudaPlatform
 from mm_rl.platform.detect import platform_name
-from mm_rl.platform.kernels import Kernels, check_kernels
+from mm_rl.platform.kernel_checks import KernelSizes, kernel_faults
+from mm_rl.platform.kernels import Kernels
 
 pytestmark = pytest.mark.skipif(platform_name() != "cpu", reason="the doubles stand in for a device")
 CPU = torch.device("cpu")
@@ -153,21 +155,38 @@ def test_the_start_up_check_passes_both_and_catches_a_top_left_mask(ascend, cuda
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_fused_kernels_match_the_portable_ones(ascend, dtype):
-    check_kernels(ascend.kernels, CPU, dtype)
+    assert kernel_faults(ascend.kernels, CPU, dtype, KernelSizes()) == {}
     assert set(npu_operators.CALLS) == {"npu_rms_norm", "npu_swiglu", "npu_rotary_mul"}
     assert ascend.kernels.swiglu(torch.empty(0, 8)).shape == (0, 4)
 
 
+LOGITS = Kernels().logprobs
 WRONG = {
     "another epsilon": {"rms_norm": lambda hidden, weight, _: Kernels().rms_norm(hidden, weight, 1e-6)},
     "gate and up swapped": {"swiglu": lambda both: Kernels().swiglu(both.roll(both.shape[-1] // 2, -1))},
     "turned backwards": {"rotary": lambda heads, cos, sin: Kernels().rotary(heads, cos, -sin)},
     "only the gradient": {"swiglu": lambda both: 2 * (right := Kernels().swiglu(both)) - right.detach()},
     "not a number": {"swiglu": lambda both: Kernels().swiglu(both) * torch.nan},
+    "nothing excluded": {
+        "logprobs": LOGITS._replace(statistics=lambda x, ids, *rest: LOGITS.statistics(x, ids[:0], *rest))
+    },
+    "no temperature": {
+        "logprobs": LOGITS._replace(gradients=lambda x, ids, _, *rest: LOGITS.gradients(x, ids, 1, *rest))
+    },
+    "no entropy gradient": {"logprobs": LOGITS._replace(gradients=lambda *given: LOGITS.gradients(*given[:-1], None))},
+    "overwrites": {"weight_gradient": lambda x, d, into: into.copy_(d.float().T @ x.float())},
+    "rounds to bf16": {"weight_gradient": lambda x, d, into: into.add_(d.T @ x)},
 }
 
 
 @pytest.mark.parametrize("fault", WRONG)
 def test_the_start_up_check_catches_a_wrong_fused_kernel(fault):
-    with pytest.raises(SelfCheckError, match=f"fused {next(iter(WRONG[fault]))} kernel is wrong.*use_fused"):
-        check_kernels(Kernels(**WRONG[fault]), CPU, torch.bfloat16)
+    ((name, text),) = kernel_faults(Kernels(**WRONG[fault]), CPU, torch.bfloat16, KernelSizes()).items()
+    assert name in WRONG[fault] and f"fused {name} kernel is wrong" in text
+
+
+def test_without_triton_only_its_kernels_fail_the_check(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    faults = kernel_faults(CudaPlatform().kernels, CPU, torch.bfloat16, KernelSizes())
+    assert list(faults) == ["swiglu", "rotary", "logprobs"]
+    assert all("does not run on cpu (ModuleNotFoundError" in text for text in faults.values())

@@ -85,19 +85,13 @@ def in_workers(ascend, find_owner, name, value):
         ascend.last.run_on(BOTH, lambda worker: setattr(find_owner(), name, worker._replaced))
 
 
-def test_a_wrong_fused_kernel_stops_the_start(ascend, qwen):
-    def build_model(worker):
-        from mm_rl.models.layers.model import VisionLanguageModel
-
-        VisionLanguageModel(worker._assets.architecture, worker._config.model, worker._config.layout, [2])
-
+def test_a_wrong_fused_kernel_gives_way_to_the_portable_one(ascend, qwen):
     group = ascend.of(recipe(load=qwen(), **FUSED))
     swapped = lambda self, dim: self.chunk(2, dim)[0] * torch.nn.functional.silu(self.chunk(2, dim)[1])  # noqa: E731
-    with (
-        in_workers(ascend, lambda: npu_operators, "npu_swiglu", swapped),
-        pytest.raises(SelfCheckError, match="fused swiglu kernel is wrong"),
-    ):
-        group.run_on([0], build_model)
+    with in_workers(ascend, lambda: npu_operators, "npu_swiglu", swapped):
+        group.call("build_trainer", None, False)
+    for fused, (warning,) in group.call("kernel_report"):
+        assert fused == ["rms_norm", "rotary"] and "fused swiglu kernel is wrong" in warning
 
 
 def test_parameters_that_miss_the_device_stop_the_start(ascend, qwen):
@@ -108,7 +102,7 @@ def test_parameters_that_miss_the_device_stop_the_start(ascend, qwen):
         platform, config = current_platform(), worker._config
         platform.device = torch.device("meta")
         try:
-            VisionLanguageModel(worker._assets.architecture, config.model, config.layout, [2])
+            VisionLanguageModel(worker._assets.architecture, config.model, config.layout, [2], platform.kernels)
         finally:
             platform.device = torch.device("cpu")
 

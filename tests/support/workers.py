@@ -27,8 +27,8 @@ def _has_engine(worker):
 
 
 class SharedWorkers:
-    def __init__(self, log_folder):
-        self._log_folder, self._groups = log_folder, {}
+    def __init__(self, log_folder, **variables):
+        self._log_folder, self._variables, self._groups = log_folder, variables, {}
         self._cluster = contextlib.ExitStack()
 
     def start_ray(self):
@@ -49,7 +49,7 @@ class SharedWorkers:
                 self.discard()
             self.start_ray()
             path = os.pathsep.join(filter(None, [TESTS, os.environ.get("PYTHONPATH")]))
-            environment = worker_environment(config, current_platform(), print) | {"PYTHONPATH": path}
+            environment = worker_environment(config, current_platform(), print) | {"PYTHONPATH": path} | self._variables
             self._groups[key] = WorkerGroup(config, environment, self._log_folder / "x".join(map(str, key))).__enter__()
         group = self.last = self._groups[key]
         group.run_on(range(config.layout.ranks), _empty)

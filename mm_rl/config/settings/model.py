@@ -7,6 +7,10 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 from mm_rl.config.settings.declaration import ACTOR, GENERATE, MEGATRON, Settings, key
 
 
+def _fused(kernel: str) -> str:
+    return f"Use the platform's fused {kernel}, if it has one; default: true on CUDA, false on Ascend"
+
+
 class ModelSettings(Settings):
     """Model"""
 
@@ -27,10 +31,18 @@ class ModelSettings(Settings):
         ACTOR + "recompute_method", "uniform", "With `full`: all layers in chunks (`uniform`) or the first (`block`)"
     )
     recompute_layers: PositiveInt = key(ACTOR + "recompute_num_layers", 1, "Layers per chunk, or in the block")
-    fused_norm: bool = key(MEGATRON + "use_fused_rmsnorm", False, "Use the platform's fused RMSNorm, if it has one")
-    fused_swiglu: bool = key(MEGATRON + "use_fused_swiglu", False, "Use the platform's fused SwiGLU, if it has one")
-    fused_rotary: bool = key(
-        MEGATRON + "use_fused_rotary_pos_emb", False, "Use the platform's fused rotary embedding, if it has one"
+    fused_norm: bool | None = key(MEGATRON + "use_fused_rmsnorm", None, _fused("RMSNorm"))
+    fused_swiglu: bool | None = key(MEGATRON + "use_fused_swiglu", None, _fused("SwiGLU"))
+    fused_rotary: bool | None = key(MEGATRON + "use_fused_rotary_pos_emb", None, _fused("rotary embedding"))
+    fused_logprobs: bool | None = key(MEGATRON + "use_fused_logprobs", None, _fused("log-probs and entropy"))
+    fused_weight_gradient: bool | None = key(
+        MEGATRON + "use_fused_weight_gradient", None, _fused("accumulation of weight gradients in fp32")
+    )
+    overlap_reduction: bool = key(
+        MEGATRON + "overlap_grad_reduce", True, "Reduce gradients over the DP ranks during the backward pass"
+    )
+    bucket_size: PositiveInt | None = key(
+        MEGATRON + "ddp_bucket_size", None, "Gradients per overlapped reduction; default: 40 million, more above DP 40"
     )
     routing_replay: Literal["none", "trainer", "engine"] = key(
         ACTOR + "routing_replay", "none", "The update reuses the experts of the old-log-prob pass or of the rollout"
@@ -43,6 +55,17 @@ class ModelSettings(Settings):
     @property
     def freezes_image_encoder(self) -> bool:
         return self.freeze_tower and self.freeze_projector
+
+    @property
+    def kernel_wishes(self) -> dict[str, bool | None]:
+        """By the fields of `Kernels`. None leaves the choice to the platform."""
+        return {
+            "rms_norm": self.fused_norm,
+            "swiglu": self.fused_swiglu,
+            "rotary": self.fused_rotary,
+            "logprobs": self.fused_logprobs,
+            "weight_gradient": self.fused_weight_gradient,
+        }
 
 
 class LoraSettings(Settings):

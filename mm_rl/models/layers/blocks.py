@@ -51,7 +51,7 @@ class Bounds(PackedSeqParams):
 
 def rotation_by(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Each token's angles [T, 1, 1, D] -> their cosines and sines, which all layers share."""
-    return angles.cos().to(dtype), angles.sin().to(dtype)
+    return angles.cos().to(dtype).contiguous(), angles.sin().to(dtype).contiguous()
 
 
 class _Attention(nn.Module):

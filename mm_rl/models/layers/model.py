@@ -22,7 +22,7 @@ from mm_rl.models.layers.rotary import Angles
 from mm_rl.models.weight_map import stage_weights
 from mm_rl.platform.attention import Segments
 from mm_rl.platform.detect import current_platform
-from mm_rl.platform.kernels import Kernels, check_kernels
+from mm_rl.platform.kernels import Kernels
 
 
 class ImageEncoder(nn.Module):
@@ -76,14 +76,15 @@ class VisionLanguageModel(MegatronModule):
     model_type = ModelType.encoder_or_decoder
 
     def __init__(
-        self, model: Architecture, settings: ModelSettings, layout: LayoutSettings, stage_layers: Sequence[int]
+        self,
+        model: Architecture,
+        settings: ModelSettings,
+        layout: LayoutSettings,
+        stage_layers: Sequence[int],
+        kernels: Kernels,
     ) -> None:
         dtype = torch.bfloat16 if settings.bf16 else torch.float32
         platform = current_platform()
-        kernels = platform.kernels.only(
-            rms_norm=settings.fused_norm, swiglu=settings.fused_swiglu, rotary=settings.fused_rotary
-        )
-        check_kernels(kernels, platform.device, dtype)
         super().__init__(_decoder_config(model, settings, layout, stage_layers, dtype, kernels))
         stage = parallel_state.get_pipeline_model_parallel_rank()
         self.pre_process, self.post_process = stage == 0, stage == layout.pp - 1

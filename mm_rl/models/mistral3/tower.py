@@ -12,6 +12,7 @@ from mm_rl.models.layers.blocks import Bounds, Norm, empty_parameter, parallel_l
 from mm_rl.models.layers.model import ImageEncoder
 from mm_rl.models.mistral3.architecture import Mistral3
 from mm_rl.platform.attention import Segments
+from mm_rl.platform.upload import upload
 
 
 class _Tower(nn.Module):
@@ -31,7 +32,7 @@ class _Tower(nn.Module):
         half = model.tower.head_dim // 2
         frequencies = 1 / model.tower_rope_theta ** (torch.arange(half, device=kernel.device) / half)
         # The even frequencies follow a patch's row, and the odd ones its column.
-        angles = torch.from_numpy(np.concatenate(places)).to(kernel.device)[..., None] * frequencies.view(-1, 2).T
+        angles = upload(np.concatenate(places), kernel.device)[..., None] * frequencies.view(-1, 2).T
         rotation = rotation_by(angles.flatten(1).repeat(1, 2)[:, None, None], kernel.dtype)
         lengths = np.array([len(own) for own in places])
         bounds = Bounds(segments=Segments(lengths, lengths, causal=False), rotation=rotation)

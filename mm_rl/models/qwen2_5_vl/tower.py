@@ -13,6 +13,7 @@ from mm_rl.models.layers.blocks import Bounds, Norm, empty_parameter, parallel_l
 from mm_rl.models.layers.model import ImageEncoder
 from mm_rl.models.qwen2_5_vl.architecture import Qwen25VL
 from mm_rl.platform.attention import Segments
+from mm_rl.platform.upload import upload
 
 _ROPE_THETA = 10_000.0
 
@@ -46,18 +47,18 @@ class _Tower(nn.Module):
 
         # A convolution whose stride is its kernel is a matrix product.
         hidden = torch.cat([image["pixel_values"].to(kernel.dtype) for image in images]) @ kernel.flatten(1).T
-        hidden = hidden.view(len(order), -1)[torch.from_numpy(order).to(kernel.device)].view(-1, 1, model.tower.hidden)
+        hidden = hidden.view(len(order), -1)[upload(order, kernel.device)].view(-1, 1, model.tower.hidden)
 
         quarter = model.tower.head_dim // 4
         frequencies = 1 / _ROPE_THETA ** (torch.arange(quarter, device=kernel.device) / quarter)
-        angles = (torch.from_numpy(np.concatenate(places)).to(kernel.device)[..., None] * frequencies).flatten(1)
+        angles = (upload(np.concatenate(places), kernel.device)[..., None] * frequencies).flatten(1)
         windows, whole = (
             Segments(n, n, causal=False) for n in (np.concatenate(window_lengths), tokens * model.merge**2)
         )
         rotation = rotation_by(angles.repeat(1, 2)[:, None, None], kernel.dtype)
         bounds = Bounds(segments=windows, by_layer=dict.fromkeys(model.full_attention_layers, whole), rotation=rotation)
         hidden = self.blocks(hidden, None, packed_seq_params=bounds)
-        return hidden.view(len(order), -1)[torch.from_numpy(np.argsort(order)).to(kernel.device)]
+        return hidden.view(len(order), -1)[upload(np.argsort(order), kernel.device)]
 
 
 class _Merger(nn.Module):

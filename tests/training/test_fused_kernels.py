@@ -1,0 +1,239 @@
+"""CUDA's kernels in the trainer. Where there is no GPU, Triton interprets them."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import yaml
+from support.families import write_family
+from support.material import COIN, ROOT, recipe, reference, settings, write_mixed_rows
+from support.oracle import load_model
+from support.updates import assert_same_update, fixed_rollout, run_update
+from support.workers import SharedWorkers
+
+from mm_rl.platform.detect import current_platform, platform_name
+from mm_rl.platform.kernels import CUDA_KERNELS, Kernels
+from mm_rl.trainer.team import Team
+from mm_rl.training.logprobs import Distribution, token_logprobs
+
+pytestmark = pytest.mark.skipif(platform_name() == "ascend", reason="Ascend has other kernels")
+ALL, BOTH = ["swiglu", "rotary", "logprobs", "weight_gradient"], [0, 1]
+PORTABLE = {f"use_fused_{name}": False for name in ("swiglu", "rotary_pos_emb", "logprobs", "weight_gradient")}
+TP2 = {"num_npus": 2, "tensor_model_parallel_size": 2}
+
+
+@pytest.fixture(scope="module")
+def interpreting(workers, tmp_path_factory):
+    """Other workers than the shared ones, since Triton reads the variable as it is imported."""
+    if platform_name() == "cuda":
+        yield workers
+        return
+    workers.start_ray()
+    own = SharedWorkers(tmp_path_factory.mktemp("interpreted_logs"), TRITON_INTERPRET="1")
+    yield own
+    own.close()
+
+
+@pytest.fixture
+def fused(interpreting, workers):
+    return interpreting
+
+
+@pytest.fixture
+def group(fused, qwen):
+    return fused.of(recipe(load=qwen(), **TP2))
+
+
+def assert_close(found, wanted, dtype):
+    for own, true in zip(found, wanted, strict=True):
+        assert (own.cpu() - true).abs().max() <= (2e-5 if dtype == torch.float32 else 0.02) * true.abs().max()
+
+
+def assert_passes(group, check, ranks=(0,)):
+    assert group.run_on(ranks, lambda _: check() or "passed") == ["passed"] * len(ranks)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_logprobs_of_the_real_vocabulary_at_tp2(group, dtype):
+    def check():
+        torch.manual_seed(0)
+        size, device, first = 152_064, current_platform().device, 76_032 * dist.get_rank()
+        # Eighths, whose products bf16 holds exactly.
+        hidden, head = torch.randint(-2, 3, (5, 16)).double(), torch.randint(-8, 9, (size, 16)) / 8.0
+        targets, weights = torch.tensor([0, 76_031, 76_032, 151_642, 9]), torch.randn(2, 5)
+        banned = torch.cat([torch.arange(151_643, size), (hidden @ head.double().T).argmax(1)])
+        whole = [tensor.double().requires_grad_() for tensor in (hidden, head)]
+        log_p = (whole[0] @ whole[1].T / 0.7).index_fill(1, banned, -1e9).log_softmax(1)
+        values = torch.stack([log_p[range(5), targets], -(log_p.exp() * log_p).sum(1)])
+        d_hidden, d_head = torch.autograd.grad(values, whole, weights)
+
+        own, excluded = slice(first, first + size // 2), banned[banned // (size // 2) == dist.get_rank()] - first
+        for kernels in (Kernels(), CUDA_KERNELS):
+            inputs = [tensor.detach().to(device, dtype).requires_grad_() for tensor in (hidden, head[own])]
+            inputs[1].main_grad = torch.ones_like(inputs[1], dtype=torch.float32)
+            policy = Distribution(0.7, first, excluded.to(device), dist.group.WORLD, 3 * size // 2, kernels)
+            found = torch.stack(token_logprobs(*inputs, targets.to(device), policy))
+            found.backward(weights.to(device))
+            assert_close(found, values, torch.float32)
+            head_gradient = inputs[1].main_grad - 1 if kernels.fused else inputs[1].grad
+            assert_close([inputs[0].grad, head_gradient], [d_hidden, d_head[own]], dtype)
+            assert not head_gradient[excluded].any()
+
+    assert_passes(group, check, BOTH)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_swiglu_and_rotary_at_the_published_sizes(group, dtype):
+    def check():
+        from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import rotate_half
+
+        def compare(kernel, definition, shape, *fixed):
+            values, device = torch.randn(shape).to(dtype), current_platform().device
+            own, true = values.to(device, copy=True).requires_grad_(), values.double().requires_grad_()
+            outputs = kernel(own, *(one.to(device) for one in fixed)), definition(true, *fixed)
+            cotangent = torch.randn(outputs[1].shape).to(dtype)
+            for output in outputs:
+                output.backward(cotangent.to(output))
+            assert_close([outputs[0], own.grad], [outputs[1], true.grad], dtype)
+
+        torch.manual_seed(0)
+        for n in (11_008, 3_420 // 2):
+            compare(CUDA_KERNELS.swiglu, lambda x, n=n: x[..., :n] * x[..., :n].sigmoid() * x[..., n:], (5, 1, 2 * n))
+        for heads, size in ((28, 128), (1, 128), (16, 80)):
+            angles = (9 * torch.randn(5, 1, 1, size // 2)).repeat(1, 1, 1, 2)
+            rotation = angles.cos().to(dtype), angles.sin().to(dtype)
+            compare(CUDA_KERNELS.rotary, lambda x, c, s: x * c + rotate_half(x) * s, (5, 1, heads, size), *rotation)
+
+    assert_passes(group, check)
+
+
+def test_rows_beyond_two_to_the_31_entries_and_a_nan(group):
+    def check():
+        device, stride = current_platform().device, 2**30 + 64
+        # On a CPU only the three pages that are touched take memory.
+        far = torch.empty(2 * stride + 64, dtype=torch.bfloat16, device=device).as_strided((3, 64), (stride, 1))
+        near, ones = torch.randn(3, 64).to(far), torch.ones(3, device=device)
+        policy = torch.tensor([1], device=device), 1.0, torch.tensor([0, 5, 63], device=device)
+        angles = torch.full((3, 1, 1, 64), 0.5).to(far)
+        for kernel in (
+            CUDA_KERNELS.swiglu,
+            lambda rows: CUDA_KERNELS.rotary(rows[:, None, None], angles, angles),
+            lambda rows: CUDA_KERNELS.logprobs.statistics(rows, *policy),
+            lambda rows: CUDA_KERNELS.logprobs.gradients(rows, *policy, ones, ones, ones, ones),
+        ):
+            assert torch.equal(kernel(far.copy_(near)), kernel(near.clone()))
+        # It must reach the gradient's norm, so that the step is skipped.
+        near[1, 7] = torch.nan
+        assert CUDA_KERNELS.logprobs.statistics(near, *policy)[1].isnan().tolist() == [False, True, False]
+
+    assert_passes(group, check)
+
+
+slow = pytest.mark.slow
+OVERLAPPED = {"num_npus": 2, "ddp_bucket_size": 2000}
+
+
+@pytest.mark.parametrize(
+    ("tied", "layout"),
+    [
+        pytest.param(True, TP2 | {"sequence_parallel": True}, id="tied-tp2-sp"),
+        pytest.param(False, OVERLAPPED | {"recompute_granularity": "full"}, id="dp2-recompute", marks=slow),
+        pytest.param(True, OVERLAPPED | {"micro_batch_size": 1}, id="tied-dp2", marks=slow),
+        pytest.param(False, TP2, id="tp2", marks=slow),
+        pytest.param(True, {"num_npus": 2, "pipeline_model_parallel_size": 2}, id="tied-pp2", marks=slow),
+        pytest.param(False, OVERLAPPED | {"context_parallel_size": 2}, id="cp2", marks=slow),
+    ],
+)
+def test_the_update_is_the_oracles(fused, qwen, tmp_path, tied, layout):
+    rows = write_mixed_rows(tmp_path, (1, 0, 0, 0, 0, 0))
+    case = fixed_rollout(qwen(tied=tied), rows, entropy_coeff=0.1, temperature=0.7)
+    assert_same_update(run_update(fused, case, **layout), case.expected)
+    assert fused.last.call("kernel_report") == [(ALL, [])] * 2
+
+
+@slow
+@pytest.mark.parametrize("layout", [OVERLAPPED, OVERLAPPED | {"expert_model_parallel_size": 2}], ids=["dp2", "ep2"])
+def test_idle_experts_on_a_rank_with_only_filler(fused, tmp_path, layout):
+    model, rows = write_family("qwen3_moe", tmp_path / "model"), write_mixed_rows(tmp_path, (0,) * 6)
+    case = fixed_rollout(model, rows, mini_batch_size=1, lr=0.003)
+    assert_same_update(run_update(fused, case, **layout), case.expected)
+
+
+@slow
+@pytest.mark.parametrize("layout", [OVERLAPPED, TP2 | {"sequence_parallel": True}], ids=["dp2", "tp2-sp"])
+def test_lora_learns_as_on_the_portable_path(fused, qwen, tmp_path, layout):
+    case = fixed_rollout(qwen(tied=True), write_mixed_rows(tmp_path, (1, 0, 0, 0, 0, 0)))
+    keys = layout | {"lora_rank": 4, "recompute_granularity": "full"}
+    portable = run_update(fused, case, **keys, **PORTABLE, overlap_grad_reduce=False)[0]
+    assert min(portable.norms) > 0
+    assert_same_update(run_update(fused, case, **keys), portable)
+
+
+@slow
+@pytest.mark.parametrize("tied", [False, True])
+def test_bf16_follows_fp32(fused, qwen, tmp_path, tied):
+    case = fixed_rollout(qwen(tied=tied), write_mixed_rows(tmp_path, (1, 0, 0, 0, 0, 0)))
+    found = run_update(fused, case, **OVERLAPPED, bf16=True)[0].gradients[0]
+    own, true = (torch.cat([side[name].flatten() for name in found]) for side in (found, case.expected.gradients[0]))
+    assert (own - true).norm() < 0.05 * true.norm()
+
+
+def test_a_key_keeps_a_kernel_portable_and_a_fault_on_one_rank_reaches_all_and_the_console(fused, qwen):
+    def break_rotary(worker):
+        def fail(*_):
+            raise RuntimeError("at 3:9:\nptxas fatal")
+
+        worker._platform.kernels = dataclasses.replace(CUDA_KERNELS, rotary=fail)
+
+    group = fused.of(recipe(load=qwen(), **TP2, use_fused_swiglu=False))
+    group.run_on([1], break_rotary)
+    group.call("build_trainer", None, False)
+    group.run_on([1], lambda worker: setattr(worker._platform, "kernels", CUDA_KERNELS))
+    assert [kernels for kernels, _ in group.call("kernel_report")] == [["logprobs", "weight_gradient"]] * 2
+    team, notes, warnings = Team.__new__(Team), [], []
+    team.workers = group
+    team.report_kernels(notes.append, warnings.append)
+    assert notes == ["Fused kernels: logprobs, weight_gradient."]
+    assert len(warnings) == 1 and warnings[0].startswith("Rank 1: The fused rotary kernel does not run")
+    assert "RuntimeError: ptxas fatal" in warnings[0]
+
+
+@slow
+@pytest.mark.timeout(1200)
+def test_the_main_job_makes_the_same_update_with_and_without_them(qwen, tmp_path):
+    data, model = reference("data/geometry3k/train.jsonl"), qwen(tied=True)
+    values = {"load": model, "data_path": data, "verifier_function": [COIN], "temperature": 0.8, "train_iters": 1}
+    values |= {"lr": 0.02, "adam_eps": 0.01, "entropy_coeff": 0.05, "mini_batch_size": 2, "freeze_vision_tower": False}
+    nested = {}
+    for key, value in settings(**values).items():
+        section = nested
+        for name in key.split(".")[:-1]:
+            section = section.setdefault(name, {})
+        section[key.rpartition(".")[2]] = value
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(nested))
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    environment |= {"TRITON_INTERPRET": "1"} if platform_name() == "cpu" else {}
+
+    def train(name, *changes):
+        command = ["bash", ROOT / "examples/rl/run_dapo.sh", tmp_path / "recipe.yaml", *changes]
+        command += [f"{key}={value}" for key, value in settings(save=tmp_path / name).items() if key.endswith(".save")]
+        ended = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert ended.returncode == 0, ended.stderr
+        metrics = json.loads((tmp_path / name / "metrics.jsonl").read_text().splitlines()[-1])
+        return ended.stdout, metrics, load_model(tmp_path / name / "hf").state_dict()
+
+    said, metrics, weights = train("fused")
+    plain_said, plain_metrics, plain = train("portable", *(f"megatron_training.{key}=false" for key in PORTABLE))
+    assert f"Fused kernels: {', '.join(ALL)}." in said and "Fused kernels" not in plain_said
+    for name in ("actor/grad_norm", "actor/entropy"):
+        assert metrics[name] == pytest.approx(plain_metrics[name], rel=1e-4)
+    start = load_model(model).state_dict()
+    moved, apart = (max(float((weights[name] - other[name]).abs().max()) for name in start) for other in (start, plain))
+    print(f"The weights moved by up to {moved:.3g}, and the two paths differ by up to {apart:.3g}.")
+    assert moved > 0.01 and apart < 1e-5

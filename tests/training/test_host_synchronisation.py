@@ -1,0 +1,74 @@
+"""An update's transfers between host and device do not grow with the layers or the logits chunks."""
+
+import collections
+import contextlib
+import dataclasses
+from unittest import mock
+
+import torch
+from support.updates import fixed_rollout, run_update
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# On a device these read values to the host, or (`lift_fresh`) make a tensor from the host's.
+_OPERATORS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount", "lift_fresh"}
+# On a CPU these reach no operator.
+_METHODS = ("tolist", "numpy", "cpu", "to")
+
+
+class Transfers(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        name = operator.overloadpacket.__name__
+        masked = name in ("index", "index_put_") and any(getattr(i, "dtype", 0) == torch.bool for i in arguments[1])
+        if name in _OPERATORS or masked:
+            self.counts[name] += 1
+        return operator(*arguments, **options or {})
+
+    @contextlib.contextmanager
+    def counting(self):
+        def counted(name, method):
+            def call(tensor, *arguments, **options):
+                places = (isinstance(given, torch.device | str) for given in (*arguments, *options.values()))
+                self.counts[name] += name != "to" or any(places)
+                return method(tensor, *arguments, **options)
+
+            return call
+
+        methods = {name: counted(name, getattr(torch.Tensor, name)) for name in _METHODS}
+        with mock.patch.multiple(torch.Tensor, **methods), self:
+            yield
+
+
+def transfers(workers, case, chunk_logits, also=lambda actor: None):
+    def count(worker):
+        actor, update, worker.transfers = worker.actor, worker.actor.update, Transfers()
+        # The recording of gradients is no part of an update.
+        del actor.optimizer.step
+        actor._passes._policy = dataclasses.replace(actor._passes._policy, chunk_logits=chunk_logits)
+        also(actor)
+
+        def counted(*arguments):
+            with worker.transfers.counting():
+                return update(*arguments)
+
+        actor.update = counted
+
+    layout = {"num_npus": 2, "tensor_model_parallel_size": 2, "sequence_parallel": True}
+    run_update(workers, case, count, **layout, recompute_granularity="full", micro_batch_size=16)
+    return workers.last.run_on([0], lambda worker: worker.transfers.counts)[0]
+
+
+def test_more_layers_and_chunks_make_no_more_transfers(workers, qwen, mixed_rows):
+    def read_in_every_layer(actor):
+        for layer in actor.model.text_decoder.decoder.layers:
+            layer.input_layernorm.weight.register_hook(lambda gradient: gradient * bool(gradient.to("cpu").numel()))
+
+    shallow = fixed_rollout(qwen(tied=True), mixed_rows)
+    deep = fixed_rollout(qwen(tied=True, num_hidden_layers=5), mixed_rows)
+    least = transfers(workers, shallow, chunk_logits=2**24)
+    assert transfers(workers, deep, chunk_logits=1000) == least
+    # The count sees the backward pass too.
+    assert transfers(workers, shallow, 2**24, read_in_every_layer)["to"] > least["to"] > 0
