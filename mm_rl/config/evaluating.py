@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mm_rl.config.function_names import split_name
 from mm_rl.config.loading import build_config
 from mm_rl.config.schema import Config
 from mm_rl.config.settings.data import DataSettings
@@ -35,6 +36,8 @@ def evaluation_config(
         changes[DataSettings.key_of("validation_sets")] = {path: path for path in files}
     if verifier:
         reset(RewardSettings, "weights", *([] if verifier == "by_data_source" else ["routes"]))
+        if not split_name(verifier) and verifier != "by_data_source":
+            reset(RewardSettings, "function_kwargs")
         reset(FilterSettings, "verifier")
         changes[RewardSettings.key_of("verifiers")] = [verifier]
     config = build_config({name: value for name, value in recipe.items() if name != STAGES}, overrides, changes=changes)

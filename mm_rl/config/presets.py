@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mm_rl.config.function_names import is_async
 from mm_rl.config.settings.declaration import ACTOR, AGENT, GENERATE, MEGATRON, RL
+from mm_rl.config.settings.reward import JUDGE
 
 _WITHOUT_DAPO = {RL + "filter_groups_enable": False, RL + "token_level_loss": False}
 _ALGORITHMS = {
@@ -15,6 +17,14 @@ _ALGORITHMS = {
 def asks_for_lora(values: Mapping[str, Any]) -> bool:
     """A reference to the environment gives the rank as text."""
     return str(values.get(ACTOR + "lora_rank", 0)).strip() not in ("0", "0.0")
+
+
+def _has_waiting_verifier(values: Mapping[str, Any]) -> bool:
+    """The values are not validated yet."""
+    listed, routes = values.get(RL + "verifier_function"), values.get(RL + "verifier_routes")
+    names = list(listed) if isinstance(listed, list | tuple) else []
+    names += routes.values() if isinstance(routes, dict) else []
+    return any(name == JUDGE or is_async(str(name)) for name in names)
 
 
 def preset_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,7 +40,7 @@ def preset_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
         defaults |= {ACTOR + "freeze_vision_tower": False, ACTOR + "freeze_projector": False}
     if values.get(GENERATE + "servers"):
         defaults[RL + "use_integrated_worker"] = False
-    if values.get(AGENT + "tools") or values.get(GENERATE + "servers"):
-        # Waiting for a tool by engine steps would idle the engine, and servers have no steps.
+    if values.get(AGENT + "tools") or values.get(GENERATE + "servers") or _has_waiting_verifier(values):
+        # Waiting for a tool or a judge by engine steps would idle the engine, and servers have no steps.
         defaults[RL + "guarantee_order"] = False
     return defaults

@@ -39,7 +39,7 @@ CHANGEABLE = frozenset(
         *_keys(ModelSettings, but=("bf16", "freeze_tower", "freeze_projector", "routing_replay")),
         *_keys(BatchSettings, "share_prompt", "longest_samples_per_pass", "token_budgets"),
         *_keys(BatchSettings, "update_tokens", "logprob_tokens", "reference_tokens"),
-        *_keys(RewardSettings, "timeout", "max_failure_share", "cores"),
+        *_keys(RewardSettings, "timeout", "max_failure_share", "cores", "concurrency"),
         *_keys(FilterSettings, "streaming"),
         *_keys(LossSettings, "gap_limit"),
     ]

@@ -80,7 +80,8 @@ class Cycle:
         draws = [Draw(n, n, config.batch.samples_per_prompt, seed=1000 * n) for n in range(config.groups_per_iteration)]
 
         workers.call("begin_rollout")
-        ticks = workers.wait(workers.send_each("advance", lambda rank: (Orders(draws).of_rank(rank, layout), 10_000)))
+        shares = Orders(draws).by_rank(layout)
+        ticks = workers.wait(workers.send_each("advance", lambda rank: (shares[rank], 10_000)))
         workers.call("end_rollout", ())
         return sorted((sampled for tick in ticks for _, sampled in tick.finished), key=lambda one: one.draw.number)
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from mm_rl.config.settings.reward import RewardSettings
+from mm_rl.config.settings.reward import JUDGE, RewardSettings
 from mm_rl.rewards.verifier import Verifier
 from mm_rl.rewards.verifiers import (
     by_value,
@@ -43,7 +43,7 @@ _FIXED = {
 _WITH_SETTINGS = {
     "length_penalty": hello_agents.length_penalty,
     "step_penalty": hello_agents.step_penalty,
-    llm_judge.JUDGE: llm_judge.llm_judge,
+    JUDGE: llm_judge.llm_judge,
 }
 
 

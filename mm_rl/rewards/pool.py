@@ -1,67 +1,58 @@
-"""Grading beside generation, in processes that are replaced when they hang or crash."""
+"""Grading beside generation: a group's calls go to the grading processes, and their results become grades."""
 
+import contextlib
 import math
 import pickle
+import sys
 import threading
-import time
-from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
-from mm_rl.config.settings.reward import RewardSettings
+from mm_rl.config.settings.reward import JUDGE, RewardSettings
 from mm_rl.errors import RunError
 from mm_rl.rewards.grade import Attempt, Grade
-from mm_rl.rewards.process import GradingProcess
+from mm_rl.rewards.lanes import Call, ConcurrentLane, Lane, SerialLane
 from mm_rl.rewards.registry import check_names
 from mm_rl.rewards.routing import reachable, resolve
-from mm_rl.rewards.verifier import Verdict
-from mm_rl.rewards.verifiers.llm_judge import JUDGE
+from mm_rl.rewards.verifier import Failure, Result, Traits, Verdict
 
-_CHUNK = 32
-"""Attempts sent at once: each exchange waits for the GIL, which a busy trainer gives up only every 5 ms."""
+_Results = dict[int, Result]
+"""By the attempt's index in its batch."""
 
 
 @dataclass
 class _Batch:
-    size: int
+    attempts: Sequence[Attempt]
     future: Future[list[Grade]] = field(default_factory=Future)
-    grades: dict[int, Grade] = field(default_factory=dict)
+    results: dict[str, _Results] = field(default_factory=dict)
+    """By the verifier's name in the recipe."""
 
 
-@dataclass(frozen=True)
-class _Job:
-    batch: _Batch
-    index: int
-    attempt: Attempt
-
-
-@dataclass(frozen=True)
-class _Failure:
-    kind: Literal["timeout", "error"]
-    detail: str
+def print_warning(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr, flush=True)
 
 
 class GradingPool:
-    """One thread per process feeds it, keeps its deadline and replaces it."""
-
-    def __init__(self, settings: RewardSettings) -> None:
+    def __init__(self, settings: RewardSettings, warn: Callable[[str], None] = print_warning) -> None:
         check_names(settings)
-        self._settings = settings
+        self._settings, self._warn, self._folder = settings, warn, Path.cwd()
         self._weights = settings.weights or (1.0,) * len(settings.verifiers)
-        self._folder = Path.cwd()
-        self._wrong_scores: dict[str, float] = {}
-        self._changed = threading.Condition()
-        self._queue: deque[_Job] = deque()
+        self._lock = threading.RLock()
+        self._traits: Future[dict[str, Traits]] = Future()
         self._open: dict[int, _Batch] = {}
-        self._processes: set[GradingProcess] = set()
         self._ended: Exception | None = None
-        count = math.ceil(settings.cores)
-        self._threads = [threading.Thread(target=self._serve, name="grading", daemon=True) for _ in range(count)]
-        for thread in self._threads:
-            thread.start()
+        self._ungrouped: set[str] = set()
+        """Functions that take a list but score only one response."""
+        self._warned: set[str] = set()
+        names = reachable(settings.verifiers, settings.routes)
+        self._lanes: dict[bool, Lane] = {False: SerialLane(names, settings, self._folder, self._loaded, self._end)}
+        """By whether their verifiers are concurrent."""
+        self._lanes[False].start()
 
     def __enter__(self) -> Self:
         return self
@@ -69,135 +60,165 @@ class GradingPool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def needs(self) -> frozenset[str]:
+        """The optional fields of `Attempt` that some verifier reads. Waits until the verifiers are loaded."""
+        return frozenset(need for traits in self._traits.result().values() for need in traits.needs)
+
+    @property
+    def grades_groups(self) -> bool:
+        return any(traits.grouped for traits in self._traits.result().values())
+
     def submit(self, attempts: Sequence[Attempt]) -> Future[list[Grade]]:
-        """The grades, in the order given. The future fails only if the pool is closed or cannot load its verifiers."""
-        batch = _Batch(len(attempts))
-        batch.future.set_running_or_notify_cancel()
-        with self._changed:
+        """The grades of one group, in the order given. Cancelling the future drops the calls that have not begun.
+
+        The future fails only if the pool is closed or cannot load its verifiers.
+        """
+        batch = _Batch(attempts)
+        self._traits.exception()
+        with self._lock:
             if self._ended:
                 batch.future.set_exception(self._ended)
-            elif not attempts:
-                batch.future.set_result([])
-            else:
-                self._open[id(batch)] = batch
-                self._queue.extend(_Job(batch, index, attempt) for index, attempt in enumerate(attempts))
-                self._changed.notify_all()
+                return batch.future
+            self._open[id(batch)] = batch
+        batch.future.add_done_callback(partial(self._forget, id(batch)))
+        calls: list[Call] = []
+        for name in self._settings.verifiers:
+            routed = defaultdict[str | None, list[int]](list)
+            for index, attempt in enumerate(attempts):
+                routed[resolve(name, attempt.data_source, self._settings.routes)].append(index)
+            gather = self._gatherer(len(attempts), partial(self._record, batch, name))
+            for target, indices in routed.items():
+                if target is None:
+                    gather({n: Failure("error", f"no route for {attempts[n].data_source!r}") for n in indices})
+                elif self._traits.result()[target].grouped and target not in self._ungrouped:
+                    calls += self._calls(batch, target, [indices], partial(self._after_group, batch, target, gather))
+                else:
+                    calls += self._calls(batch, target, [[index] for index in indices], gather)
+        if not attempts:
+            batch.future.set_result([])
+        self._queue(calls)
         return batch.future
 
     def close(self) -> None:
         """Ends the processes at once; futures that are still open fail with RunError."""
         self._end(RunError("The grading pool is closed."))
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join()
+        for lane in self._lanes.values():
+            lane.join()
+
+    def _loaded(self, traits: dict[str, Traits]) -> None:
+        with self._lock:
+            if self._traits.done():
+                return
+            if names := [name for name in traits if traits[name].concurrent]:
+                self._lanes[True] = ConcurrentLane(names, self._settings, self._folder, self._loaded, self._end)
+                self._lanes[True].start()
+            if len(names) == len(traits):
+                self._lanes[False].end()
+            self._traits.set_result(traits)
 
     def _end(self, reason: Exception) -> None:
-        with self._changed:
+        with self._lock:
             self._ended = self._ended or reason
-            abandoned, self._open = self._open, {}
-            self._queue.clear()
-            for process in self._processes:
-                process.interrupt()
-            self._changed.notify_all()
-        for batch in abandoned.values():
-            batch.future.set_exception(reason)
+            abandoned = list(self._open.values())
+            if not self._traits.done():
+                self._traits.set_exception(reason)
+        for batch in abandoned:
+            with contextlib.suppress(InvalidStateError):
+                batch.future.set_exception(reason)
+        for lane in self._lanes.values():
+            lane.end()
 
-    def _serve(self) -> None:
-        try:
-            while not self._ended:
-                self._use(GradingProcess(self._folder))
-        except Exception as error:  # whoever waits for a grade must hear of it
-            self._end(error)
+    def _forget(self, key: int, _: object) -> None:
+        with self._lock:
+            del self._open[key]
 
-    def _use(self, process: GradingProcess) -> None:
-        """Grades with one process until it fails or the pool ends."""
-        try:
-            with self._changed:
-                if self._ended:
-                    return
-                self._processes.add(process)
-            self._wrong_scores = process.load(
-                reachable(self._settings.verifiers, self._settings.routes), self._settings
-            )
-            while (jobs := self._take()) and self._grade(process, jobs):
-                pass
-        finally:
-            with self._changed:
-                self._processes.discard(process)
-            process.stop()
+    def _calls(
+        self, batch: _Batch, name: str, parts: Sequence[Sequence[int]], done: Callable[[_Results], None]
+    ) -> list[Call]:
+        """One call for each part of the batch. A part that cannot be sent is done at once."""
+        needs, calls = self._traits.result()[name].needs, []
+        seconds = self._settings.timeout + self._settings.judge_timeout * (name == JUDGE)
 
-    def _take(self) -> list[_Job]:
-        with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._ended)
-            count = 0 if self._ended else min(_CHUNK, math.ceil(len(self._queue) / len(self._threads)))
-            return [self._queue.popleft() for _ in range(count)]
+        def by_index(part: Sequence[int], results: list[Result]) -> None:
+            done(dict(zip(part, results, strict=True)))
 
-    def _grade(self, process: GradingProcess, jobs: list[_Job]) -> bool:
-        """Returns whether the process is still of use. If not, the jobs that it never began are queued again."""
-        sendable = [(job, request) for job in jobs if (request := self._request(job))]
-        try:
-            process.send([request for _, request in sendable])
-        except OSError:  # it died while idle, which is no attempt's fault
-            self._put_back([job for job, _ in sendable])
-            return False
-        for position, (job, (names, _)) in enumerate(sendable):
-            seconds = self._settings.timeout + self._settings.judge_timeout * names.count(JUDGE)
-            deadline = time.monotonic() + seconds
-            results: list[Verdict | _Failure] = []
+        for part in parts:
             try:
-                for _ in names:
-                    message = process.receive(deadline)
-                    results.append(_Failure("error", message["error"]) if "error" in message else Verdict(**message))
-            except TimeoutError:
-                failure = _Failure("timeout", f"no score within {seconds:g} s")
-            except ConnectionError:
-                failure = _Failure("error", f"the grading process {process.stop()}")
+                pickled = pickle.dumps([batch.attempts[index].keeping(needs) for index in part])
+            except Exception as error:
+                done(dict.fromkeys(part, Failure("error", f"the row cannot be sent to a grading process: {error}")))
             else:
-                self._finish(job, results)
-                continue
-            self._put_back([job for job, _ in sendable[position + 1 :]])
-            self._finish(job, results + [failure] * (len(names) - len(results)))
-            return False
-        return True
+                calls.append(
+                    Call(name, pickled, len(part), seconds * len(part), partial(by_index, part), batch.future.done)
+                )
+        return calls
 
-    def _request(self, job: _Job) -> tuple[list[str], bytes] | None:
-        """What the process needs for a job; a job that cannot be sent is finished here."""
-        try:
-            return [name for name in self._targets(job.attempt) if name], pickle.dumps(job.attempt)
-        except Exception as error:
-            failure = _Failure("error", f"the row cannot be sent to a grading process: {error}")
-            self._finish(job, [failure] * len(self._settings.verifiers))
-            return None
+    def _queue(self, calls: Sequence[Call], first: bool = False) -> None:
+        traits = self._traits.result()
+        for concurrent, lane in self._lanes.items():
+            lane.put([call for call in calls if traits[call.name].concurrent == concurrent], first)
 
-    def _targets(self, attempt: Attempt) -> list[str | None]:
-        return [resolve(name, attempt.data_source, self._settings.routes) for name in self._settings.verifiers]
+    def _gatherer(self, count: int, done: Callable[[_Results], None]) -> Callable[[_Results], None]:
+        """Collects results from several threads, and passes them on when there are `count`."""
+        gathered: _Results = {}
 
-    def _put_back(self, jobs: list[_Job]) -> None:
-        with self._changed:
-            self._queue.extendleft(reversed(jobs))
-            self._changed.notify_all()
+        def gather(results: _Results) -> None:
+            with self._lock:
+                gathered.update(results)
+                complete = len(gathered) == count
+            if complete:
+                done(gathered)
 
-    def _finish(self, job: _Job, results: list[Verdict | _Failure]) -> None:
-        batch, grade = job.batch, self._combine(job.attempt, results)
-        with self._changed:
-            batch.grades[job.index] = grade
-            complete = len(batch.grades) == batch.size and self._open.pop(id(batch), None) is not None
+        return gather
+
+    def _after_group(self, batch: _Batch, name: str, done: Callable[[_Results], None], results: _Results) -> None:
+        """Where a call on a group failed as a whole, finds the responses at fault and grades the rest together."""
+        failure = next(iter(results.values()))
+        if not isinstance(failure, Failure) or not failure.retry or len(results) == 1:
+            return done(results)
+        if failure.retry == "always_apart":
+            self._ungrouped.add(name)
+        elif not self._traits.result()[name].divisible:
+            return done(results)
+
+        def after_singles(singles: _Results) -> None:
+            sound = sorted(index for index, result in singles.items() if isinstance(result, Verdict))
+            if len(sound) < 2 or name in self._ungrouped:
+                return done(singles)
+            self._queue(self._calls(batch, name, [sound], partial(after_rest, singles)), first=True)
+
+        def after_rest(singles: _Results, rest: _Results) -> None:
+            if not all(isinstance(result, Failure) for result in rest.values()):
+                return done(singles | rest)
+            if name not in self._warned:
+                self._warned.add(name)
+                self._warn(f"{name} fails on a group ({failure.detail!r}), so it gets one response at a time.")
+            done(singles)
+
+        gather = self._gatherer(len(results), after_singles)
+        self._queue(self._calls(batch, name, [[index] for index in results], gather), first=True)
+
+    def _record(self, batch: _Batch, name: str, results: _Results) -> None:
+        with self._lock:
+            batch.results[name] = results
+            complete = len(batch.results) == len(self._settings.verifiers)
         if complete:
-            batch.future.set_result([batch.grades[index] for index in range(batch.size)])
+            with contextlib.suppress(InvalidStateError):  # cancelled, or the pool has ended
+                batch.future.set_result([self._combine(batch, index) for index in range(len(batch.attempts))])
 
-    def _combine(self, attempt: Attempt, results: list[Verdict | _Failure]) -> Grade:
-        """One grade from the results of the verifiers that had a route."""
-        names, remaining = self._settings.verifiers, iter(results)
-        verdicts, failures = [], []
-        for name, target in zip(names, self._targets(attempt), strict=True):
-            result = next(remaining) if target else _Failure("error", f"no route for {attempt.data_source!r}")
-            if isinstance(result, _Failure):
-                failures.append(_Failure(result.kind, f"{target or name}: {result.detail}"))
-                result = Verdict(self._wrong_scores[target] if target else min(self._wrong_scores.values()), False)
+    def _combine(self, batch: _Batch, index: int) -> Grade:
+        names, verdicts, failures = self._settings.verifiers, [], []
+        for name in names:
+            if isinstance(result := batch.results[name][index], Failure):
+                target = resolve(name, batch.attempts[index].data_source, self._settings.routes)
+                failures.append(Failure(result.kind, f"{target or name}: {result.detail}"))
+                wrong = {known: traits.wrong_score for known, traits in self._traits.result().items()}
+                result = Verdict(wrong[target] if target else min(wrong.values()), False)
             verdicts.append(result)
         return Grade(
-            score=math.fsum(weight * verdict.score for weight, verdict in zip(self._weights, verdicts, strict=True)),
-            correct=verdicts[0].correct,
+            score=math.fsum(weight * (each.score or 0) for weight, each in zip(self._weights, verdicts, strict=True)),
+            correct=next((verdict.correct for verdict in verdicts if verdict.score is not None), False),
             scores={name: verdict.score for name, verdict in zip(names, verdicts, strict=True)},
             extras={key: value for verdict in reversed(verdicts) for key, value in verdict.extras.items()},
             failure=failures[0].kind if failures else None,

@@ -15,6 +15,7 @@ from typing import Any
 
 from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.errors import InputError, RunError
+from mm_rl.rewards.verifier import Traits
 
 _WARM_UP_SECONDS = 300
 _SEND_SECONDS = 60
@@ -82,11 +83,11 @@ class GradingProcess(ChildProcess):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, "mm_rl.rewards.worker")
 
-    def load(self, names: Sequence[str], settings: RewardSettings) -> dict[str, float]:
-        """Waits until the process has these verifiers ready, and returns the wrong score of each."""
+    def load(self, names: Sequence[str], settings: RewardSettings, width: int = 0) -> dict[str, Traits]:
+        """Waits until the process has these verifiers ready. With a `width`, it runs that many calls at once."""
         deadline = time.monotonic() + _WARM_UP_SECONDS
         try:
-            self.send((list(names), settings))
+            self.send((list(names), settings, width))
             message = self.receive(deadline)
         except TimeoutError:
             raise RunError(f"Loading the verifiers {', '.join(names)} took over {_WARM_UP_SECONDS} s.") from None
@@ -94,4 +95,4 @@ class GradingProcess(ChildProcess):
             raise RunError(f"A grading process {self.stop()} while loading {', '.join(names)}.") from None
         if "error" in message:
             raise InputError(message["error"])
-        return dict(message["wrong_scores"])
+        return {name: Traits(**traits) for name, traits in message["traits"].items()}

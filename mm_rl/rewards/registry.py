@@ -4,13 +4,13 @@ import difflib
 from collections.abc import Iterable
 from pathlib import Path
 
-from mm_rl.config.settings.reward import RewardSettings
+from mm_rl.config.function_names import split_name
+from mm_rl.config.settings.reward import JUDGE, RewardSettings
 from mm_rl.errors import InputError, RunError
 from mm_rl.rewards.catalog import BUILT_IN
 from mm_rl.rewards.process import GradingProcess
 from mm_rl.rewards.routing import ROUTER, reachable, resolve
-from mm_rl.rewards.user_function import split_name
-from mm_rl.rewards.verifiers.llm_judge import JUDGE, Endpoint
+from mm_rl.rewards.verifiers.llm_judge import Endpoint
 
 _LEFT_OUT = {"acc": "MindSpeed's `acc` is not supported; `acc_for_dapo` and `math_17k_acc` grade the same answers"}
 
@@ -25,15 +25,21 @@ def check_verifiers(settings: RewardSettings, data_sources: Iterable[str] = ()) 
                 f"{ROUTER} has no verifier for the data_source {', '.join(map(repr, unrouted[:10]))}. "
                 f"Add a route to {settings.key_of('routes')}; the route `default` takes every source without one."
             )
+    unused = set(settings.function_kwargs)
     if functions := [name for name in reachable(settings.verifiers, settings.routes) if split_name(name)]:
         # In a process of its own, so that what the user's files import or change stays out of the trainer.
         process = GradingProcess(Path.cwd())
         try:
-            process.load(functions, settings)
+            unused -= {key for traits in process.load(functions, settings).values() for key in traits.keywords}
         except RunError as error:
             raise InputError(f"{error} Fix what the file does when imported.") from None
         finally:
             process.stop()
+    if unused:
+        raise InputError(
+            f"{settings.key_of('function_kwargs')} has {', '.join(sorted(unused))}, which no function of yours in "
+            f"{settings.key_of('verifiers')} takes. Correct the name, or remove it."
+        )
 
 
 def check_names(settings: RewardSettings) -> None:

@@ -1,5 +1,6 @@
 """The program of a grading process. Pickles come in over a socket and JSON lines go back; see `process`."""
 
+import asyncio
 import contextlib
 import ctypes
 import json
@@ -9,39 +10,68 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from mm_rl.config.settings.reward import RewardSettings
+from mm_rl.config.function_names import split_name
+from mm_rl.config.settings.reward import JUDGE, RewardSettings
 from mm_rl.errors import InputError
 from mm_rl.rewards.catalog import built_in
-from mm_rl.rewards.user_function import describe, load_function, split_name
-from mm_rl.rewards.verifier import Verifier
+from mm_rl.rewards.forms.base import Form
+from mm_rl.rewards.forms.loading import load_function
+from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.user_function import describe, event_loop
+from mm_rl.rewards.verifier import Failure, Result, Traits
 
 _MEMORY_ALLOWANCE = 2 << 30
 """Bytes that grading may take beyond what the loaded verifiers hold."""
+_THREAD_STACK = 8 << 20
 _PR_SET_PDEATHSIG = 1
+_BEAT_SECONDS = 0.05
+
+_Send = Callable[[dict[str, Any]], None]
+_Request = tuple[int, str, bytes, float]
+
+
+class _BuiltIn:
+    def __init__(self, name: str, settings: RewardSettings) -> None:
+        self._verifier = built_in(settings)[name]
+        self.traits = Traits(self._verifier.wrong_score, concurrent=name == JUDGE)
+        if self._verifier.symbolic:
+            try:
+                from mm_rl.rewards.symbolic import warm_up
+            except ModuleNotFoundError as error:
+                raise InputError(f"{name} needs {error.name}, which is not installed. Run `mm-rl setup`.") from None
+            warm_up()
+
+    async def grade(self, attempts: Sequence[Attempt]) -> list[Result]:
+        judge, (attempt,) = self._verifier.judge, attempts
+        return [await asyncio.to_thread(judge, attempt) if self.traits.concurrent else judge(attempt)]
 
 
 def main(descriptor: int, parent: int) -> None:
     requests, send = connect(descriptor, parent)
     with contextlib.suppress(EOFError, ConnectionError):
         try:
-            names, settings = pickle.load(requests)
+            names, settings, width = pickle.load(requests)
             verifiers = {name: _load(name, settings) for name in names}
         except InputError as error:
             send({"error": str(error)})
             return
-        limit_memory()
-        send({"wrong_scores": {name: verifier.wrong_score for name, verifier in verifiers.items()}})
+        limit_memory(beyond=width * _THREAD_STACK)
+        send({"traits": {name: vars(verifier.traits) for name, verifier in verifiers.items()}})
+        if width:
+            event_loop().run_until_complete(_serve_concurrently(verifiers, requests, send, width))
         while True:
-            for names, pickled in pickle.load(requests):
-                for name in names:
-                    send(_judge(verifiers[name], pickled))
+            for _, name, pickled, _ in pickle.load(requests):
+                send(_without_loop(_reply(verifiers[name], pickled)))
 
 
-def connect(descriptor: int, parent: int) -> tuple[BinaryIO, Callable[[dict[str, Any]], None]]:
+def connect(descriptor: int, parent: int) -> tuple[BinaryIO, _Send]:
     """The stream of the parent's requests, and the function that answers it."""
     _follow(parent)
     # A scheduler may signal every process of a job; the trainer decides when grading ends.
@@ -58,25 +88,63 @@ def connect(descriptor: int, parent: int) -> tuple[BinaryIO, Callable[[dict[str,
     return requests, send
 
 
-def _load(name: str, settings: RewardSettings) -> Verifier:
-    if target := split_name(name):
-        return load_function(*target, settings.function_kwargs)
-    verifier = built_in(settings)[name]
-    if verifier.symbolic:
-        try:
-            from mm_rl.rewards.symbolic import warm_up
-        except ModuleNotFoundError as error:
-            raise InputError(f"{name} needs {error.name}, which is not installed. Run `mm-rl setup`.") from None
-        warm_up()
-    return verifier
+def _load(name: str, settings: RewardSettings) -> Form | _BuiltIn:
+    target = split_name(name)
+    return load_function(*target, settings.function_kwargs) if target else _BuiltIn(name, settings)
 
 
-def _judge(verifier: Verifier, pickled: bytes) -> dict[str, Any]:
+async def _reply(verifier: Form | _BuiltIn, pickled: bytes) -> dict[str, Any]:
     try:
-        # Unpickled per verifier, so that one that edits its arguments cannot affect the next.
-        return vars(verifier.judge(pickle.loads(pickled)))
+        return {"results": [vars(result) for result in await verifier.grade(pickle.loads(pickled))]}
     except BaseException as error:  # a user's function may call `sys.exit` or be cancelled
-        return {"error": describe(error)}
+        return {"failure": vars(Failure("error", describe(error), "apart"))}
+
+
+def _without_loop(reply: Coroutine[Any, Any, dict[str, Any]]) -> dict[str, Any]:
+    """Runs a coroutine that never suspends. Inside an event loop, a user's `asyncio.run` would fail."""
+    try:
+        reply.send(None)
+    except StopIteration as end:
+        return dict(end.value)
+    raise AssertionError("a serial verifier suspended")
+
+
+async def _serve_concurrently(
+    verifiers: Mapping[str, Form | _BuiltIn], requests: BinaryIO, send: _Send, width: int
+) -> None:
+    """Time for which a call blocks the loop does not count towards the deadlines of the others."""
+    loop, clock = asyncio.get_running_loop(), 0.0
+    threading.stack_size(_THREAD_STACK)
+    loop.set_default_executor(ThreadPoolExecutor(width))
+    running: dict[asyncio.Task[Any], tuple[int, float, float]] = {}
+
+    async def answer(number: int, name: str, pickled: bytes) -> None:
+        task, reply = asyncio.current_task(), await _reply(verifiers[name], pickled)
+        if task and running.pop(task, None):
+            send({"id": number} | reply)
+
+    def begin(calls: Sequence[_Request]) -> None:
+        for number, name, pickled, seconds in calls:
+            running[loop.create_task(answer(number, name, pickled))] = number, clock, seconds
+
+    def read() -> None:
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                loop.call_soon_threadsafe(begin, pickle.load(requests))
+        os._exit(0)
+
+    threading.Thread(target=read, daemon=True).start()
+    while True:
+        before = time.monotonic()
+        await asyncio.sleep(_BEAT_SECONDS)
+        clock += min(time.monotonic() - before, 2 * _BEAT_SECONDS)
+        for task, (number, begun, seconds) in list(running.items()):
+            if clock > begun + seconds:
+                del running[task]
+                task.cancel()
+                send({"id": number, "failure": vars(Failure.late(seconds))})
+        if running:
+            send({})
 
 
 def _follow(parent: int) -> None:
@@ -87,11 +155,11 @@ def _follow(parent: int) -> None:
         sys.exit()
 
 
-def limit_memory() -> None:
+def limit_memory(beyond: int = 0) -> None:
     if sys.platform != "linux":
         return
     # Not the address space, of which device runtimes reserve terabytes.
     held = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = held + _MEMORY_ALLOWANCE
+    limit = held + _MEMORY_ALLOWANCE + beyond
     resource.setrlimit(resource.RLIMIT_DATA, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard))

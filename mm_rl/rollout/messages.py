@@ -77,13 +77,19 @@ class Orders:
     admit: list[Draw] = field(default_factory=list)
     abort: list[Draw] = field(default_factory=list)
     replies: list[ToolReply] = field(default_factory=list)
+    needs: frozenset[str] = frozenset()
+    """The optional fields of `Attempt` that the verifiers read."""
 
-    def of_rank(self, rank: int, layout: LayoutSettings) -> "Orders":
-        def is_own(draw: Draw) -> bool:
-            return draw.replica(layout) == rank // layout.engine_tp
-
-        replies = [reply for reply in self.replies if is_own(reply.draw)]
-        return Orders(list(filter(is_own, self.admit)), list(filter(is_own, self.abort)), replies)
+    def by_rank(self, layout: LayoutSettings) -> list["Orders"]:
+        """Each engine rank's share. The ranks of one replica get the same."""
+        shares = [Orders(needs=self.needs) for _ in range(layout.replicas)]
+        for draw in self.admit:
+            shares[draw.replica(layout)].admit.append(draw)
+        for draw in self.abort:
+            shares[draw.replica(layout)].abort.append(draw)
+        for reply in self.replies:
+            shares[reply.draw.replica(layout)].replies.append(reply)
+        return [share for share in shares for _ in range(layout.engine_tp)]
 
 
 @dataclass(frozen=True)

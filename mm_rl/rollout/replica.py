@@ -74,6 +74,7 @@ class Replica:
         self._requests: dict[int, tuple[Draw, int | None]] = {}
         """Each request's draw, and in an episode its sample."""
         self._request_numbers = itertools.count()
+        self._needs = frozenset[str]()
 
     def load_ahead(self, rows: Iterable[int]) -> None:
         """Start on training rows that are about to be drawn."""
@@ -82,7 +83,7 @@ class Replica:
         }
 
     def advance(self, orders: Orders, steps: int) -> Tick:
-        tick = Tick()
+        tick, self._needs = Tick(), orders.needs
         self._abort(orders.abort)
         for draw in orders.admit:
             ready = None if draw.held_out else self._ahead.pop(draw.row, None)
@@ -175,8 +176,14 @@ class Replica:
                 resized_image_sizes=prompt.image_sizes,
                 prompt=row.question,
                 num_turns=turns,
-            )
-            for token_ids, turns in graded
+                response_length=len(response.token_ids),
+                is_chat=row.is_chat,
+                token_ids=list(map(int, token_ids)) if "token_ids" in self._needs else [],
+                images=row.images,
+                messages=row.messages,
+                columns=row.columns,
+            ).keeping(self._needs)
+            for (token_ids, turns), response in zip(graded, responses, strict=True)
         ]
         return Sampled(
             draw=draw,

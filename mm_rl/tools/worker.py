@@ -13,9 +13,10 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from mm_rl.config.function_names import split_name
 from mm_rl.data.row import Row
 from mm_rl.errors import InputError
-from mm_rl.rewards.user_function import describe, event_loop, find_function, split_name
+from mm_rl.rewards.user_function import describe, event_loop, find_function
 from mm_rl.rewards.worker import connect, limit_memory
 from mm_rl.tools.signature import BadArguments, ToolSignature
 

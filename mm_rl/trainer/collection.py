@@ -119,8 +119,14 @@ class Collector:
     def _verdict(self, group: Graded) -> Verdict:
         if not self._config.filter.enabled:
             return "kept"
-        scores = [grade.scores[self._config.filter_verifier] for grade in group.grades]
-        return judge_group(scores, [grade.correct for grade in group.grades], self._config.filter.min_spread)
+        name = self._config.filter_verifier
+        judged = [(score, grade.correct) for grade in group.grades if (score := grade.scores[name]) is not None]
+        # Where that verifier abstained on the whole group, the sum of the others decides.
+        judged = judged or [(grade.score, grade.correct) for grade in group.grades if grade.is_scored]
+        if not judged:
+            return "all_equal"
+        scores, correct = zip(*judged, strict=True)
+        return judge_group(scores, correct, self._config.filter.min_spread)
 
     def _sure_to_keep(self, window: dict[Draw, Outcome | None]) -> list[Draw]:
         return [draw for draw, group in window.items() if isinstance(group, Graded) and self._verdict(group) == "kept"]

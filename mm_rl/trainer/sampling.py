@@ -1,11 +1,18 @@
 """Draws go in, graded groups come out. The replicas work in ticks of a few engine steps."""
 
+import itertools
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
+import numpy as np
+
+from mm_rl.algorithms.advantages import group_advantages
 from mm_rl.cluster.worker_group import WorkerGroup
 from mm_rl.config.schema import Config
 from mm_rl.data.skips import Skip
@@ -16,6 +23,7 @@ from mm_rl.rollout.messages import Draw, Orders, Sampled, Tick, ToolReply
 from mm_rl.trainer.tool_calls import ToolCalls
 
 _STEPS_PER_TICK = 8
+_LONG_WAIT_SECONDS, _LONG_WAIT_SHARE = 5.0, 0.25
 
 
 @dataclass(frozen=True)
@@ -23,26 +31,75 @@ class Graded:
     sampled: Sampled
     grades: list[Grade]
     rewards: list[float]
-    """The scores with the length penalty."""
+    """The scores with the length penalty. A response on which every verifier abstained has the others' mean."""
 
     @property
     def data_source(self) -> str:
         return self.sampled.attempts[0].data_source
 
+    def advantages(self, divide_by_std: bool) -> np.ndarray:
+        """As in TRL, a response without a score has no advantage, and no part in the others'."""
+        scored, advantages = np.array([grade.is_scored for grade in self.grades]), np.zeros(len(self.grades))
+        if scored.any():
+            advantages[scored] = group_advantages(np.array(self.rewards)[scored].tolist(), divide_by_std)
+        return advantages
+
 
 Outcome = Graded | Skip
 
 
-class Sampling:
-    """For one turn of the engine."""
+class GradeWaits:
+    """Times the driver's waits for grades, and warns once if they take much of a rollout."""
 
-    def __init__(self, workers: WorkerGroup, grader: GradingPool, tools: ToolCalls, config: Config) -> None:
+    def __init__(
+        self, config: Config, warn: Callable[[str], None], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._config, self._warn, self._clock, self._warned = config, warn, clock, False
+        self.restart()
+
+    def restart(self) -> None:
+        self.seconds, self._begun = 0.0, self._clock()
+
+    def wait_for_any(self, grades: Sequence[Future[list[Grade]]]) -> None:
+        # In short steps, so that the warning comes during a long wait and not after it.
+        while not any(future.done() for future in grades):
+            before = self._clock()
+            futures.wait(grades, 1.0, futures.FIRST_COMPLETED)
+            self.seconds += self._clock() - before
+            elapsed = self._clock() - self._begun
+            if not self._warned and self.seconds > max(_LONG_WAIT_SECONDS, _LONG_WAIT_SHARE * elapsed):
+                self._warned = True
+                self._warn(
+                    f"The engines have waited for grades for {self.seconds:.0f} of this rollout's {elapsed:.0f} s "
+                    f"(timing/grading_wait). {self._cure()}"
+                )
+
+    def _cure(self) -> str:
+        run, reward = self._config.run, self._config.reward
+        order = f" {run.key_of('reproducible')}: false lets them generate meanwhile." if run.reproducible else ""
+        processes, concurrency = reward.key_of("cores"), reward.key_of("concurrency")
+        return f"Raise {processes}, or {concurrency} for a judge or an `async` reward.{order}"
+
+
+class Sampling:
+    """For one turn of the engine. `step` gives the iterations that the run has finished."""
+
+    def __init__(
+        self,
+        workers: WorkerGroup,
+        grader: GradingPool,
+        tools: ToolCalls,
+        config: Config,
+        waits: GradeWaits,
+        step: Callable[[], int],
+    ) -> None:
         self._workers, self._grader, self._tools, self._config = workers, grader, tools, config
+        self._waits, self._step, self._needs = waits, step, grader.needs
         self._ticks: deque[list[Any]] = deque()
         self._tick, self._idle, self._gave_work = 0, False, False
         self._lag = -(-config.run.grading_lag // _STEPS_PER_TICK)
         self._generating: set[Draw] = set()
-        self._grading: deque[tuple[int, Sampled, Future[list[Grade]]]] = deque()
+        self._grading: list[tuple[int, Sampled, Future[list[Grade]]]] = []
 
     def advance(self, admit: Sequence[Draw] = (), abort: Sequence[Draw] = ()) -> list[tuple[Draw, Outcome]]:
         if abort := [draw for draw in abort if draw in self._generating]:
@@ -65,37 +122,55 @@ class Sampling:
             if draw in self._generating:
                 self._generating.remove(draw)
                 if isinstance(finished, Sampled):
-                    self._grading.append((self._tick, finished, self._grader.submit(finished.attempts)))
+                    self._grade(finished)
                 else:
                     outcomes.append((draw, finished))
-        while self._grading and self._is_due(*self._grading[0]):
-            _, sampled, future = self._grading.popleft()
-            outcomes.append((sampled.draw, self._with_penalty(sampled, future.result())))
-        return outcomes
+        return outcomes + [(graded.sampled.draw, graded) for graded in self._due_grades()]
 
     def finish(self) -> None:
         self._tools.keep_only(())
+        for _, _, future in self._grading:
+            future.cancel()
         while self._ticks:
             self._workers.wait(self._ticks.popleft())
 
     def _send(self, orders: Orders) -> None:
-        layout, self._gave_work = self._config.layout, bool(orders.admit or orders.replies)
-        self._ticks.append(
-            self._workers.send_each("advance", lambda rank: (orders.of_rank(rank, layout), _STEPS_PER_TICK))
-        )
+        self._gave_work = bool(orders.admit or orders.replies)
+        shares = replace(orders, needs=self._needs).by_rank(self._config.layout)
+        self._ticks.append(self._workers.send_each("advance", lambda rank: (shares[rank], _STEPS_PER_TICK)))
 
     def _tool_replies(self, idle: bool) -> list[ToolReply]:
         if self._config.run.reproducible:
             return self._tools.made_until(self._tick - (0 if idle else self._lag))
         return self._tools.arrived(idle)
 
-    def _is_due(self, tick: int, _: Sampled, future: Future[list[Grade]]) -> bool:
-        if not self._generating:
-            return True
-        return self._tick - tick >= self._lag if self._config.run.reproducible else future.done()
+    def _grade(self, sampled: Sampled) -> None:
+        step, steps = self._step(), self._config.run.iterations
+        future = self._grader.submit([replace(attempt, step=step, max_steps=steps) for attempt in sampled.attempts])
+        # The driver keeps a group until its iteration ends, and has no use for its images or token ids.
+        kept = replace(sampled, attempts=[attempt.keeping(()) for attempt in sampled.attempts])
+        self._grading.append((self._tick, kept, future))
+
+    def _due_grades(self) -> list[Graded]:
+        """With `guarantee_order`, those of groups that finished enough ticks ago; without, those that have arrived."""
+        if self._config.run.reproducible:
+            due = [self._tick - tick >= self._lag or not self._generating for tick, _, _ in self._grading]
+        else:
+            if self._grading and not self._generating:
+                self._waits.wait_for_any([future for _, _, future in self._grading])
+            due = [future.done() for _, _, future in self._grading]
+        graded = []
+        for _, sampled, future in itertools.compress(self._grading, due):
+            self._waits.wait_for_any([future])
+            graded.append(self._with_penalty(sampled, future.result()))
+        self._grading = [entry for entry, taken in zip(self._grading, due, strict=True) if not taken]
+        return graded
 
     def _with_penalty(self, sampled: Sampled, grades: list[Grade]) -> Graded:
         limit, settings = self._config.sampling.max_tokens, self._config.reward
         lengths = sampled.shape.response_lengths
         rewards = [grade.score + overlong_penalty(n, limit, settings) for grade, n in zip(grades, lengths, strict=True)]
+        scored = [reward for reward, grade in zip(rewards, grades, strict=True) if grade.is_scored] or [0.0]
+        mean = scored[0] if len(set(scored)) == 1 else fmean(scored)
+        rewards = [reward if grade.is_scored else mean for reward, grade in zip(rewards, grades, strict=True)]
         return Graded(sampled, grades, rewards)

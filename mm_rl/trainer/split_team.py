@@ -46,7 +46,7 @@ class SplitTeam(Team):
     def rollout(self, metrics: Metrics, carry_over: bool = False) -> Iterator[Sampling]:
         """With the weights of the last `sync`. What is carried over goes on in the next such turn."""
         sampling = self._sampling = self._sampling or self._new_sampling()
-        with timed(metrics, "rollout"):
+        with self._timed_rollout(metrics):
             yield sampling
             metrics.update(self._end_rollout(abort=False) if carry_over else self.drop_unfinished())
 

@@ -35,6 +35,8 @@ def check_grading(groups: Iterable[Graded], config: Config, warn: Callable[[str]
         if len(failed) > config.reward.max_failure_share * len(grades):
             raise GradingFailed(f"{message}\nMend the verifier, or raise {config.reward.key_of('max_failure_share')}.")
         warn(message)
+    if unscored := sum(not grade.is_scored for grade in grades):
+        warn(f"Every verifier returned None on {unscored} of {len(grades)} responses, which are not learned from.")
 
 
 def collection_metrics(collection: Collection, config: Config) -> Metrics:
@@ -46,7 +48,7 @@ def collection_metrics(collection: Collection, config: Config) -> Metrics:
             values[name].append(verdict == "kept")
         for grade in group.grades:
             named = {"train/accuracy": grade.correct, f"source/{group.data_source}/accuracy": grade.correct}
-            scores = {f"{name}_rewards/mean": score for name, score in grade.scores.items()}
+            scores = {f"{name}_rewards/mean": score for name, score in grade.scores.items() if score is not None}
             for name, value in (
                 named | scores | {f"reward/extra/{name}": v for name, v in grade.extras.items()}
             ).items():

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from mm_rl.algorithms.advantages import group_advantages
 from mm_rl.checkpoint.companions import copy_companions, record_training_settings
 from mm_rl.checkpoint.disk import new_folder, write_json
 from mm_rl.checkpoint.run_folder import ASSETS
@@ -21,11 +20,11 @@ from mm_rl.errors import InputError
 from mm_rl.models.assets import Assets
 from mm_rl.planning.batches import plan_update
 from mm_rl.reporting.metrics import Metrics, timed
-from mm_rl.rewards.pool import GradingPool
+from mm_rl.rewards.pool import GradingPool, print_warning
 from mm_rl.rollout.messages import Draw, Orders, Sampled
 from mm_rl.tools.pool import ToolPool
 from mm_rl.trainer.preflight import Inputs
-from mm_rl.trainer.sampling import Graded, Sampling
+from mm_rl.trainer.sampling import Graded, GradeWaits, Sampling
 from mm_rl.trainer.starting_point import StartingPoint
 from mm_rl.trainer.tool_calls import ToolCalls
 
@@ -57,6 +56,8 @@ class Team:
         self.workers = self.engines = workers
         self._helpers, self._inputs, self._config = helpers, inputs, inputs.config
         self._rollout_config = rollout_side(inputs.config)
+        self._grade_waits = GradeWaits(inputs.config, print_warning)
+        self._progress = Progress()
         self.upcoming: Sequence[Draw] = ()
         """Draws whose rows the workers load when the present rollout ends."""
         self.weight_version = 0
@@ -66,6 +67,8 @@ class Team:
     def build_trainer(self, start: StartingPoint, run_folder: Path) -> None:
         tflops, ranks = self._config.run.device_tflops, self._config.layout.ranks
         self.peak_flops = tflops * 1e12 * ranks if tflops else sum(self.workers.call("matmul_rate", starting=True))
+        # The loop advances this object, and rewards read the step from it.
+        self._progress = start.progress
         self._adapters = start.adapters
         self._disks = Disks(self.workers, run_folder, self._config.run.separate_disks)
         nowhere = contextlib.nullcontext([None] * self._config.layout.ranks)
@@ -103,7 +106,7 @@ class Team:
                 metrics.update(self._end_rollout(abort=True))
 
         try:
-            with timed(metrics, "rollout"):
+            with self._timed_rollout(metrics):
                 yield sampling
         except InputError:
             # Bad data, with healthy workers: the trainer comes back so that it can be saved.
@@ -126,7 +129,7 @@ class Team:
         metrics, settings = Metrics(), self._config.loss
         with timed(metrics, "adv"):
             members = [group.sampled for group in groups]
-            advantages = [group_advantages(group.rewards, settings.divide_by_std) for group in groups]
+            advantages = [group.advantages(settings.divide_by_std) for group in groups]
             rewards = [group.rewards for group in groups] if settings.reward_kl_weight else ()
             running = self.send_groups("update", members, advantages, iteration, rewards)
 
@@ -189,15 +192,23 @@ class Team:
                     f"The node of rank {rank} has {sizes} rows of data, and this one {own}. Copy the same files."
                 )
 
+    @contextlib.contextmanager
+    def _timed_rollout(self, metrics: Metrics) -> Iterator[None]:
+        self._grade_waits.restart()
+        with timed(metrics, "rollout"):
+            yield
+        metrics["timing/grading_wait"] = self._grade_waits.seconds
+
     def _new_sampling(self) -> Sampling:
         tools = ToolCalls(self._helpers.tools, self._inputs.dataset, self._config.agent)
-        return Sampling(self.engines, self._helpers.grader, tools, self._rollout_config)
+        grader, config = self._helpers.grader, self._rollout_config
+        return Sampling(self.engines, grader, tools, config, self._grade_waits, lambda: self._progress.iteration)
 
     def _end_rollout(self, abort: bool) -> Metrics:
-        upcoming, layout = Orders(list(self.upcoming)), self._rollout_config.layout
+        upcoming = Orders(list(self.upcoming)).by_rank(self._rollout_config.layout)
 
         def arguments(rank: int) -> tuple[list[int], bool]:
-            return [draw.row for draw in upcoming.of_rank(rank, layout).admit], abort
+            return [draw.row for draw in upcoming[rank].admit], abort
 
         ranks = self.engines.wait(self.engines.send_each("end_rollout", arguments))
         return {name: max(own[name] for own in ranks) for name in ranks[0]}

@@ -6,6 +6,8 @@ from pydantic import PositiveFloat, PositiveInt
 
 from mm_rl.config.settings.declaration import RL, Settings, key
 
+JUDGE = "llm_judge"
+
 
 class RewardSettings(Settings):
     """Rewards"""
@@ -19,11 +21,14 @@ class RewardSettings(Settings):
         RL + "verifier_routes", {}, "For the verifier `by_data_source`: a map of `data_source` pattern to verifier"
     )
     function_kwargs: dict[str, Any] = key(RL + "reward_kwargs", {}, "Keyword arguments for your own reward functions")
-    timeout: PositiveFloat = key(RL + "verifier_timeout", 10.0, "Seconds that grading one response may take")
+    timeout: PositiveFloat = key(RL + "verifier_timeout", 10.0, "Seconds that one verifier may take for one response")
     max_failure_share: float = key(
         RL + "max_verifier_failure_share", 0.5, "Share of an iteration's gradings that may fail or time out", ge=0, le=1
     )
     cores: PositiveFloat = key(RL + "num_cpus_for_local_task", 1.0, "Grading processes, rounded up")
+    concurrency: PositiveInt = key(
+        RL + "verifier_concurrency", 64, "Responses that `llm_judge` and `async` functions grade at once", le=4096
+    )
     overlong_enabled: bool = key(RL + "overlong_buffer_enable", False, "Penalise responses near the length limit")
     overlong_limit: PositiveInt | None = key(RL + "rollout_max_tokens", None, "The limit; must equal `max_tokens`")
     overlong_buffer: PositiveInt = key(RL + "overlong_buffer", 512, "Tokens before the limit where the penalty starts")

@@ -33,7 +33,8 @@ class RunSettings(Settings):
     reproducible: bool = key(
         RL + "guarantee_order",
         True,
-        "Act on grades and tool results by engine step; false, the default with tools or servers: as they arrive",
+        "Act on grades and tool results by engine step; false: as they arrive, the default with tools, servers, "
+        "a judge or an `async` reward",
     )
     grading_lag: PositiveInt = key(
         RL + "grading_lag_steps", 24, "With `guarantee_order`, engine steps that pass before a grade is waited for"

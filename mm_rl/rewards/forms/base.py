@@ -1,0 +1,149 @@
+"""What all forms share: a function's signature, the values offered to it, and reading its scores."""
+
+import ast
+import contextlib
+import functools
+import inspect
+import math
+import reprlib
+import textwrap
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mm_rl.errors import InputError
+from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.user_function import event_loop, find_function, import_file
+from mm_rl.rewards.verifier import Failure, Result, Traits, Verdict
+
+# Parameters, and the field of `Attempt` that fills each. `**kwargs` receives all of these.
+ALWAYS = {
+    name: name
+    for name in (
+        "response", "answer", "raw_response", "data_source", "extra_info", "image_sizes", "resized_image_sizes",
+        "prompt", "num_turns",
+    )
+} | {"solution_str": "response", "ground_truth": "answer"}  # fmt: skip
+# These are passed only to a function that asks for them.
+ON_REQUEST = {name: name for name in ("token_ids", "response_length", "images", "step", "messages", "columns")}
+TRL_ONLY = {"prompts", "completion_ids", "trainer_state", "log_metric", "log_extra"}
+
+
+class UserFunction:
+    """A function with its `reward_kwargs` bound, and what its signature and source show that it wants."""
+
+    def __init__(self, path: Path, name: str, kwargs: Mapping[str, Any]) -> None:
+        self.label, self.plain = f"{path}:{name}", find_function(path, name)
+        self.module: ModuleType = import_file(path.resolve())
+        self.signature = inspect.signature(self.plain)
+        parameters = self.signature.parameters.values()
+        self.takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        named = {each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+        self.kwargs = {key: value for key, value in kwargs.items() if self.takes_any or key in named}
+        self.parameters = {key: each for key, each in named.items() if key not in self.kwargs}
+        self.required = [key for key, each in self.parameters.items() if each.default is each.empty]
+        self.is_async = any(map(inspect.iscoroutinefunction, (self.plain, type(self.plain).__call__)))
+        self.own_code = {ast.unparse(n) for n in _syntax(self.plain) if isinstance(n, ast.Subscript | ast.Call)}
+        """Each subscript and call in the function's source."""
+        nodes = [node for part in {self.module, inspect.getmodule(self.plain)} for node in _syntax(part)]
+        self.mentions: set[Any] = {node.value for node in nodes if isinstance(node, ast.Constant)}
+        """The literals and parameter names in the function's file."""
+        self.mentions |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+
+    def asks_for(self, name: str) -> bool:
+        """A parameter with a default other than None is the function's own setting, as in `step=0.1`."""
+        if parameter := self.parameters.get(name):
+            return parameter.default is parameter.empty or parameter.default is None or name in TRL_ONLY
+        return self.takes_any and name in self.mentions
+
+    def check(self, *positional: None, named: Iterable[str] = (), gets_response: bool = True) -> None:
+        try:
+            self.signature.bind(*positional, **dict.fromkeys(named) | self.kwargs)
+            if not gets_response:
+                raise TypeError("no parameter receives the response")
+        except TypeError as error:
+            raise InputError(
+                f"{self.label} cannot be called by keyword ({error}). Name its parameters from "
+                f"{', '.join([*ALWAYS, *ON_REQUEST])}, or give values in reward_kwargs. "
+                "TRL's form has `completions`, and EasyR1's `reward_inputs` or `reward_input`."
+            ) from None
+
+    async def __call__(self, *positional: Any, **named: Any) -> Any:
+        """Suspends only if the function is `async`, so others may run an event loop of their own."""
+        result = self.plain(*positional, **named | self.kwargs)
+        if self.is_async:
+            return await result
+        return event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+
+
+class Form(ABC):
+    def __init__(self, function: UserFunction, needs: Iterable[str], grouped: bool, divisible: bool = False) -> None:
+        wrong_score = _as_float(getattr(function.plain, "wrong_score", 0.0))
+        if wrong_score is None:
+            raise InputError(f"{function.label}.wrong_score must be a finite number.")
+        self._function = function
+        wanted = sorted(ON_REQUEST.keys() & set(needs))
+        self.traits = Traits(wrong_score, function.is_async, grouped, divisible, wanted, list(function.kwargs))
+
+    @abstractmethod
+    async def grade(self, attempts: Sequence[Attempt]) -> list[Result]:
+        """One result for each attempt. There is one attempt unless the form is grouped."""
+
+
+def _syntax(code: Any) -> list[ast.AST]:
+    """The nodes of a function's or module's source, where there is one."""
+    with contextlib.suppress(OSError, TypeError, SyntaxError):
+        return list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
+    return []
+
+
+def lists_of(attempts: Sequence[Attempt], fields: Mapping[str, str]) -> dict[str, list[Any]]:
+    """Each parameter's value for each attempt. A group's images are decoded once."""
+    lists = {name: [value_of(attempt, field) for attempt in attempts] for name, field in fields.items()}
+    if names := [name for name, field in fields.items() if field == "images"]:
+        from mm_rl.data.images import decode_image
+
+        decode = functools.cache(lambda source: decode_image(source, "The row"))
+        for name in names:
+            decoded = [list(map(decode, sources)) for sources in lists[name]]
+            lists[name] = [next(iter(images), None) for images in decoded] if name == "image" else decoded
+    return lists
+
+
+def value_of(attempt: Attempt, field: str) -> Any:
+    if field == "raw_response":
+        return attempt.raw_response or attempt.response
+    return attempt.chat if field == "messages" else getattr(attempt, field)
+
+
+def as_list(returned: Any) -> list[Any]:
+    returned = returned.tolist() if hasattr(returned, "tolist") else returned
+    return list(returned) if isinstance(returned, Iterable) and not isinstance(returned, str | Mapping) else [returned]
+
+
+def miscount(returned: Any, count: int) -> str:
+    return f"returned {reprlib.repr(returned)} for {count} response(s); return a list with one score for each"
+
+
+def read_score(returned: Any, keys: Sequence[str] = ("score", "overall"), logged: Mapping[str, Any] = {}) -> Result:
+    values = returned if isinstance(returned, Mapping) else {keys[0]: returned}
+    numbers, key = numbers_in(values), next((key for key in keys if key in values), keys[0])
+    if key not in numbers:
+        cure = f"return a finite number, or a dict with one as `{key}`"
+        return Failure("error", f"returned {reprlib.repr(returned)}; {cure}")
+    score = numbers.pop(key)
+    verdict = numbers.pop("correct", next((numbers[name] for name in ("acc", "accuracy") if name in numbers), score))
+    return Verdict(score, verdict > 0.5, numbers_in(logged) | numbers)
+
+
+def numbers_in(values: Mapping[Any, Any]) -> dict[str, float]:
+    return {str(key): number for key, value in values.items() if (number := _as_float(value)) is not None}
+
+
+def _as_float(value: Any) -> float | None:
+    if getattr(value, "ndim", None) == 0:  # a NumPy or torch scalar
+        value = value.item()
+    return float(value) if isinstance(value, Real) and math.isfinite(value) else None

@@ -1,0 +1,129 @@
+"""How the driver hands groups to the verifiers, and what it does with their grades."""
+
+import itertools
+import json
+import runpy
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+import pytest
+import transformers
+from support.material import ROOT, recipe
+from support.runs import column
+
+from mm_rl.config.settings.layout import LayoutSettings
+from mm_rl.rewards.grade import Attempt, Grade
+from mm_rl.rollout.messages import Draw, Orders, Sampled, Tick, ToolReply
+from mm_rl.trainer.sampling import GradeWaits, Sampling
+from mm_rl.trainer.tool_calls import ToolCalls
+
+EXAMPLES = ROOT / "examples" / "rewards"
+
+
+def test_each_draw_is_dealt_once_to_the_ranks_of_its_replica():
+    asked = []
+
+    class Counted(Draw):
+        def replica(self, layout):
+            asked.append(self.number)
+            return super().replica(layout)
+
+    draws = [Counted(number, 0, 1, None) for number in range(8)]
+    orders = Orders(draws[:6], [draws[6]], [ToolReply(draws[7], 0, None)], frozenset(["images"]))
+    shares = orders.by_rank(LayoutSettings(ranks=6, engine_tp=2))
+    assert [[draw.number for draw in share.admit] for share in shares] == [[0, 3]] * 2 + [[1, 4]] * 2 + [[2, 5]] * 2
+    assert [(len(share.abort), len(share.replies)) for share in shares] == [(1, 0)] * 2 + [(0, 1)] * 2 + [(0, 0)] * 2
+    assert ({share.needs for share in shares}, asked) == ({orders.needs}, list(range(8)))
+
+
+class Workers:
+    """Finish each draw in the tick that admits it."""
+
+    def send_each(self, _, arguments):
+        shape, attempts = SimpleNamespace(response_lengths=[1] * 3), [Attempt("", "", token_ids=[1])] * 3
+        return [Tick([(draw, Sampled(draw, shape, attempts, [], None)) for draw in arguments(0)[0].admit])]
+
+    def wait(self, ticks):
+        return ticks
+
+
+def sampling_with(futures, **keys):
+    config, submitted = recipe(load="unused", num_npus=1, **keys), []
+    grader = SimpleNamespace(needs=frozenset(), submit=lambda group: submitted.append(group) or futures.pop(0))
+    tools = ToolCalls(None, None, config.agent)
+    return Sampling(Workers(), grader, tools, config, GradeWaits(config, print), lambda: 5), submitted
+
+
+def arrived(*scores):
+    future = Future()
+    future.set_result([Grade(score or 0, False, {"f": score}) for score in scores])
+    return future
+
+
+def test_without_order_a_slow_grade_holds_back_no_other_and_is_dropped_at_the_end():
+    slow = Future()
+    sampling, submitted = sampling_with([slow, arrived(1, 0, 0)], guarantee_order=False)
+    ((draw, graded),) = sampling.advance([Draw(number, 0, 3, 0) for number in range(2)])
+    sampling.finish()
+    assert (draw.number, slow.cancelled()) == (1, True)
+    assert (submitted[0][0].step, submitted[0][0].token_ids, graded.sampled.attempts[0].token_ids) == (5, [1], [])
+
+
+def test_a_response_without_any_score_has_no_advantage():
+    sampling, _ = sampling_with([arrived(3, None, 1), arrived(None, None, None)])
+    (_, some), (_, none) = sampling.advance([Draw(number, 0, 3, 0) for number in range(2)])
+    assert some.rewards == [3, 2, 1]
+    assert some.advantages(divide_by_std=True) == pytest.approx([0.5**0.5, 0, -(0.5**0.5)], abs=1e-5)
+    assert none.advantages(divide_by_std=True).tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize(("generating", "count"), [(0, 1), (1000, 0)])
+def test_a_long_wait_for_grades_is_warned_of_once(generating, count):
+    class Late(Future):
+        """Not done when first asked."""
+
+        asked = itertools.count()
+
+        def done(self):
+            return next(self.asked) % 2
+
+    warnings, times, late = [], itertools.chain([0], itertools.count(generating, 10)), Late()
+    late.set_result([])
+    waits = GradeWaits(recipe(load="unused"), warnings.append, times.__next__)
+    for _ in range(3):
+        waits.wait_for_any([late])
+    assert (waits.seconds, len(warnings)) == (30, count)
+    assert all("guarantee_order: false" in warning for warning in warnings)
+
+
+def test_rewards_of_each_form_train_with_the_scores_of_direct_calls(train, qwen, tmp_path):
+    (tmp_path / "seen.py").write_text("""
+async def f(completions, completion_ids, trainer_state, images, problem, **kwargs):
+    assert all(len(own) == text.count("<image>") and all(i.width for i in own) for own, text in zip(images, problem))
+    return [{"score": 0, "tokens": len(ids), "step": trainer_state.global_step} for ids in completion_ids]
+""")
+    file = EXAMPLES / "other_trainers.py"
+    names = [f"{file}:{name}" for name in ("trl_brevity_rank", "easyr1_batch", "verl_score")]
+    keys = {"verifier_function": [*names, f"{tmp_path}/seen.py:f"], "reward_kwargs": {"length_weight": 0.25}}
+    run = train(**keys, filter_groups_enable=False, max_verifier_failure_share=0).folder
+    functions, tokenizer = runpy.run_path(str(file)), transformers.AutoTokenizer.from_pretrained(qwen())
+    for path in sorted((run / "rollouts").iterdir()):
+        for group in json.loads(path.read_text())["groups"]:
+            texts, answer = [sample["response"] for sample in group["samples"]], group["answer"]
+            for token in (token.content for token in tokenizer.added_tokens_decoder.values() if token.special):
+                texts = [text.replace(token, "") for text in texts]
+            inputs = [
+                {"response": text, "response_length": sample["length"], "ground_truth": answer}
+                for text, sample in zip(texts, group["samples"], strict=True)
+            ]
+            direct = zip(
+                functions["trl_brevity_rank"]([""] * 4, [[{"content": text}] for text in texts]),
+                [score["overall"] for score in functions["easyr1_batch"](inputs, length_weight=0.25)],
+                [functions["verl_score"]("", text, answer, length_weight=0.25)["score"] for text in texts],
+                strict=True,
+            )
+            assert [sample["score"] for sample in group["samples"]] == pytest.approx(list(map(sum, direct)))
+    assert column(run, "reward/extra/step") == [0, 1]
+    assert column(run, "reward/extra/tokens") == column(run, "response_length/mean")
+    assert min(column(run, "actor/grad_norm")) > 0
+    assert len(column(run, "timing/grading_wait")) == 2
