@@ -1,7 +1,7 @@
 """Rewards as they are written for TRL, EasyR1 and verl. Each runs here unchanged:
 
 mm-rl score examples/rewards/responses.jsonl --verifier examples/rewards/other_trainers.py:verl_score \
-    --reward-kwarg length_weight=0.2
+    --reward-kwargs length_weight=0.2
 """
 
 import re

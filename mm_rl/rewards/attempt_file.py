@@ -1,31 +1,70 @@
 """Reading responses with their answers from a file, for `mm-rl score`."""
 
+import functools
+import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from mm_rl.config.settings.data import DataSettings
+from mm_rl.data.image_cells import image_sources
 from mm_rl.data.readers.csv_rows import open_csv
 from mm_rl.data.readers.json_rows import open_json
-from mm_rl.data.record import ABSENT, CellError, Record, Records, as_text, is_empty, structured
+from mm_rl.data.record import ABSENT, CellError, Record, Records, as_text, is_empty, plain_name, structured
+from mm_rl.data.row import IMAGE_MARKER
+from mm_rl.data.schemas import RECOGNISED, Schema
 from mm_rl.errors import InputError
 from mm_rl.rewards.grade import Attempt
 
-_ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model.ground_truth")
-_OWN_COLUMNS = ("response", "raw_response", "data_source", "extra_info", "image_sizes", "resized_image_sizes")
+_ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model.ground_truth", "solution")
+_PROMPT_COLUMNS = tuple(name for names in RECOGNISED["prompt"] for name in names)
+_RESPONSE_COLUMNS = ("response", "raw_response", "image_sizes", "resized_image_sizes")
+_OWN_COLUMNS = (*_RESPONSE_COLUMNS, "data_source", "extra_info")
+_TEXT_FORMATS = (".csv", ".tsv")
+_WHOLE_FLOAT = re.compile(r"-?(0|[1-9]\d{0,14})\.0")
 
 
-def read_attempts(path: Path) -> Iterator[tuple[str, Attempt]]:
-    """Each row's place in the file, for messages, and its attempt."""
-    records = _open(path)
+class FileAttempt(NamedTuple):
+    origin: str
+    """File and row, for messages."""
+    attempt: Attempt
+    group: str | None
+    """Equal for the responses to one prompt. None where the row names neither a prompt nor a group."""
+
+
+def read_attempts(
+    path: Path, for_functions: bool, needs: Collection[str], warn: Callable[[str], None]
+) -> Iterator[FileAttempt]:
+    """`for_functions` reads each row as training does, which built-in rules need only for a worked answer."""
+    records, warned = _open(path), set[str]()
     if not len(records):
         raise InputError(f"{path} has no rows. Give a file with at least one.")
+
+    def warn_once(origin: str, text: str) -> None:
+        if text not in warned:
+            warned.add(text)
+            warn(f"{origin}: {text}")
+
     for index in range(len(records)):
         origin, cells = records.read(index)
         try:
             if not isinstance(cells, dict):
                 raise CellError('the row is not an object. Write it as {"response": ..., "answer": ...}.')
-            yield origin, _attempt(Record(cells))
+            record = Record(cells)
+            attempt, column = _attempt(record, path.suffix.lower() in _TEXT_FORMATS)
+            if for_functions or column == "solution" or "####" in str(attempt.answer):
+                try:
+                    attempt = _as_in_training(attempt, record, column, path.parent)
+                except CellError as error:
+                    if "images" in needs:
+                        raise
+                    warn_once(origin, f"training would refuse such a row, so its cells are passed unread: {error}")
+            if "images" in needs and not attempt.images and IMAGE_MARKER in attempt.prompt:
+                warn_once(origin, "a function reads the prompt's images, but the row has none. Add a column `images`.")
+            group = _group(record, attempt) if for_functions else None
+            yield FileAttempt(origin, _with_request(attempt, record, needs), group)
         except CellError as error:
             raise InputError(f"{origin}: {error}") from None
 
@@ -38,7 +77,7 @@ def _open(path: Path) -> Records:
             from mm_rl.data.readers.parquet import ParquetRecords
 
             return ParquetRecords(path)
-        if path.suffix.lower() in (".csv", ".tsv"):
+        if path.suffix.lower() in _TEXT_FORMATS:
             return open_csv(path, ["response", *_ANSWER_COLUMNS], _ANSWER_COLUMNS)
         return open_json(path)
     except ModuleNotFoundError as error:
@@ -47,14 +86,15 @@ def _open(path: Path) -> Records:
         raise InputError(f"{path} cannot be read ({error.strerror}). Check its permissions.") from None
 
 
-def _attempt(record: Record) -> Attempt:
+def _attempt(record: Record, all_text: bool) -> tuple[Attempt, str]:
+    """The attempt from the cells as they are, and the answer's column."""
     response, answer_column = record.get("response"), record.first_present(_ANSWER_COLUMNS)
     if response is ABSENT or answer_column is None:
         missing = "response" if response is ABSENT else "answer"
         raise CellError(f"the row needs a column named {missing}. {record.describe(missing)}")
     if response is None or isinstance(response, list | dict):
         raise CellError(f"the response is {reprlib.repr(response)}. Give one text per row.")
-    answer = record.get(answer_column)
+    answer = _typed(record.get(answer_column)) if all_text else record.get(answer_column)
     if is_empty(answer) and not isinstance(answer, str):
         raise CellError("the answer is empty. Fill it in, or remove the row.")
     extra_info = structured(_optional(record, "extra_info", {}))
@@ -64,7 +104,7 @@ def _attempt(record: Record) -> Attempt:
     sizes, resized = _sizes(record, "image_sizes"), _sizes(record, "resized_image_sizes")
     if resized and len(resized) != len(sizes):
         raise CellError("resized_image_sizes needs image_sizes, with one size for each image in both.")
-    return Attempt(
+    attempt = Attempt(
         response=as_text(response),
         answer=answer,
         raw_response=as_text(_optional(record, "raw_response", response)),
@@ -73,7 +113,79 @@ def _attempt(record: Record) -> Attempt:
         image_sizes=sizes,
         resized_image_sizes=resized or sizes,
         prompt=as_text(_optional(record, "prompt", _optional(record, "question", ""))),
+        columns=dict(record.cells),
     )
+    return attempt, answer_column
+
+
+def _typed(cell: str) -> Any:
+    """The value that a CSV writer spelt out. A list of numbers stays text, since `[1, 2]` may be an interval."""
+    value = structured(cell)
+    if isinstance(value, list) and value and all(isinstance(item, str | dict) for item in value):
+        return value
+    if isinstance(value, dict) and value:
+        return value
+    return float(cell) if _WHOLE_FLOAT.fullmatch(cell) else cell
+
+
+@functools.cache
+def _schema(answer_column: str, folder: Path) -> Schema:
+    return Schema(DataSettings.model_validate({"columns": {"answer": answer_column}}), folder, "")
+
+
+def _as_in_training(attempt: Attempt, record: Record, answer_column: str, folder: Path) -> Attempt:
+    """A file of responses may lack the prompt, the images or the answer's text, so placeholders fill those gaps."""
+    left_out = set(map(plain_name, _RESPONSE_COLUMNS))
+    own = {name: cell for name, cell in record.cells.items() if plain_name(name) not in left_out}
+    own |= {name: attempt.answer for name in own if plain_name(name) == plain_name(answer_column)}
+    prompt_column = record.first_present(_PROMPT_COLUMNS) or "prompt"
+    prompt, gaps = record.get(prompt_column), dict[str, Any]()
+    if is_empty(prompt):
+        gaps["prompt"] = "?"
+    elif (markers := as_text(prompt).count(IMAGE_MARKER)) and not _has_images(record, folder):
+        gaps["images"] = [b"?"] * markers
+    if is_empty(attempt.answer):
+        gaps[answer_column] = "?"
+    row = _schema(answer_column, folder).row(Record(own | gaps), "")
+    return replace(
+        attempt,
+        answer=attempt.answer if answer_column in gaps else row.answer,
+        prompt="" if "prompt" in gaps else row.question,
+        messages=[] if "prompt" in gaps else row.messages,
+        is_chat=row.is_chat,
+        images=() if "images" in gaps else row.images,
+        extra_info=row.extra_info,
+        columns={name: own[name] if name in gaps else cell for name, cell in row.columns.items() if name in own},
+    )
+
+
+def _has_images(record: Record, folder: Path) -> bool:
+    return any(image_sources(record.get(name), folder) for name in RECOGNISED["images"][0])
+
+
+def _group(record: Record, attempt: Attempt) -> str | None:
+    if name := next((name for name in ("group", "uid") if not is_empty(record.get(name))), None):
+        return as_text(record.get(name))
+    shared = (attempt.messages or attempt.prompt, attempt.answer, attempt.data_source, hash(attempt.images))
+    return repr((*shared, _optional(record, "step", 0))) if attempt.prompt else None
+
+
+def _with_request(attempt: Attempt, record: Record, needs: Collection[str]) -> Attempt:
+    """What training knows of a response beyond its text, from the row's own columns."""
+    if not needs:
+        return attempt.keeping(needs)
+    ids = structured(_optional(record, "token_ids", _optional(record, "completion_ids", [])))
+    numbers = {}
+    for name in {"step", "response_length"}.intersection(needs):
+        if not (text := as_text(_optional(record, name, 0))).isdecimal():
+            raise CellError(f"{name} is {reprlib.repr(text)}. Give a whole number.")
+        numbers[name] = int(text)
+    if {"token_ids", "response_length"}.isdisjoint(needs):
+        ids = []
+    if not isinstance(ids, list) or any(type(token) is not int for token in ids):
+        raise CellError(f"the token ids are {reprlib.repr(ids)}. Give a list of whole numbers.")
+    length = numbers.get("response_length") or len(ids)
+    return replace(attempt.keeping(needs), token_ids=ids, response_length=length, step=numbers.get("step", 0))
 
 
 def _optional(record: Record, name: str, default: Any) -> Any:

@@ -18,13 +18,7 @@ _LEFT_OUT = {"acc": "MindSpeed's `acc` is not supported; `acc_for_dapo` and `mat
 def check_verifiers(settings: RewardSettings, data_sources: Iterable[str] = ()) -> None:
     """Raises InputError unless every verifier loads and each of these data sources has one."""
     check_names(settings)
-    if ROUTER in settings.verifiers:
-        unrouted = sorted({source for source in data_sources if not resolve(ROUTER, source, settings.routes)})
-        if unrouted:
-            raise InputError(
-                f"{ROUTER} has no verifier for the data_source {', '.join(map(repr, unrouted[:10]))}. "
-                f"Add a route to {settings.key_of('routes')}; the route `default` takes every source without one."
-            )
+    check_routes(settings, data_sources)
     unused = set(settings.function_kwargs)
     if functions := [name for name in reachable(settings.verifiers, settings.routes) if split_name(name)]:
         # In a process of its own, so that what the user's files import or change stays out of the trainer.
@@ -40,6 +34,16 @@ def check_verifiers(settings: RewardSettings, data_sources: Iterable[str] = ()) 
             f"{settings.key_of('function_kwargs')} has {', '.join(sorted(unused))}, which no function of yours in "
             f"{settings.key_of('verifiers')} takes. Correct the name, or remove it."
         )
+
+
+def check_routes(settings: RewardSettings, data_sources: Iterable[str]) -> None:
+    if ROUTER in settings.verifiers:
+        unrouted = sorted({source for source in data_sources if not resolve(ROUTER, source, settings.routes)})
+        if unrouted:
+            raise InputError(
+                f"{ROUTER} has no verifier for the data_source {', '.join(map(repr, unrouted[:10]))}. "
+                f"Add a route to {settings.key_of('routes')}; the route `default` takes every source without one."
+            )
 
 
 def check_names(settings: RewardSettings) -> None:

@@ -151,6 +151,21 @@ def test_only_what_a_function_asks_for_travels(call):
     assert ROW.keeping(["columns"]) == replace(ROW, images=(), messages=[])
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def g(completion_ids, **_): return map(len, completion_ids)\ndef f(completions, **kw): return g(**kw)",
+        "KEY = 'completion_ids'\ndef f(completions, **kw): return [len(kw.get(KEY)[i]) for i in range(3)]",
+        "class F:\n def ids(self, kw): return kw['completion_ids']\n"
+        " def __call__(self, completions, **kw): return map(len, self.ids(kw))\nf = F()",
+        "def make(key): return lambda completions, **kw: map(len, kw[key])\nf = make('completion_ids')",
+    ],
+)
+def test_what_a_function_takes_from_its_kwargs_is_found_in_its_own_code(call, source):
+    assert call(source + "\ndef neighbour(completions, images): ...") == [1, 2, 0]
+    assert call.needs == {"token_ids", "messages", "columns"}
+
+
 def test_none_abstains_only_in_a_list_of_trl(call):
     for source in ("def f(response): pass", "def f(completions): pass", "def f(reward_inputs): return [None] * 3"):
         assert all("returned None" in detail for detail in call(source))

@@ -1,8 +1,10 @@
+import csv
 import json
 import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from mm_rl.cli.main import main
 
@@ -56,6 +58,55 @@ def test_errors_are_shown_as_text_and_counted(score, tmp_path):
     assert "errors: 4" in messages
 
 
+def write_rows(path, rows):
+    with path.open("w", newline="") as file:
+        if path.suffix == ".jsonl":
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+        else:
+            cells = ([cell if isinstance(cell, str) else json.dumps(cell) for cell in row.values()] for row in rows)
+            csv.writer(file).writerows([rows[0], *cells])
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_csv_and_jsonl_hold_the_same_answers(score, tmp_path, suffix):
+    cases = [("#### 15", 15.0), ("#### 7", ["6", "7"]), ("#### 2", {"answer": "2"}), ("#### 1", "[1, 2]")]
+    rows = write_rows(tmp_path / f"rows.{suffix}", [{"response": text, "answer": answer} for text, answer in cases])
+    assert [line["score"] for line in score(rows, "--verifier", "gsm8k")[1]] == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_a_function_gets_groups_and_rows_as_in_training(score, tmp_path, suffix):
+    (tmp_path / "f.py").write_text("""
+def f(prompts, completions, completion_ids, trainer_state, images, solution, answer, scale):
+    assert prompts[0][0]["content"].startswith("<image>Q") and solution[0] == r"So \\boxed{4}" and answer[0] == "4"
+    lengths = sorted(map(len, completion_ids))
+    return [
+        {"score": scale * lengths.index(len(ids)), "step": trainer_state.global_step, "width": own[0].width}
+        for ids, own in zip(completion_ids, images)
+    ]
+""")
+    Image.new("RGB", (5, 2)).save(tmp_path / "a.png")
+    shared = {"response": "r", "solution": r"So \boxed{4}", "image": "a.png", "step": 3}
+    rows = [
+        shared | {"prompt": [{"role": "user", "content": question}], "token_ids": [1] * length}
+        for question, length in [("Q1", 3), ("Q2", 1), ("Q1", 1), ("Q2", 5), ("Q1", 2)]
+    ]
+    options = ["--verifier", tmp_path / "f.py:f", "--reward-kwargs", "scale=1e1"]
+    _, lines, messages = score(write_rows(tmp_path / f"rows.{suffix}", rows), *options)
+    assert [line["score"] for line in lines] == [20, 0, 0, 10, 10], messages
+    assert lines[0]["extras"] == {"step": 3, "width": 5}
+    assert messages.startswith("groups: 2, of up to 3 responses")
+
+
+def test_token_counts_come_from_a_tokenizer_or_with_a_warning(score, tmp_path, qwen):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "<image>?", "response": "<|im_end|>", "answer": 1}])
+    options = ["--verifier", EXAMPLES / "other_trainers.py:easyr1_batch", "--reward-kwargs", '{"length_weight": 100}']
+    for more, length in (([], 10), (["--tokenizer", qwen()], 1)):
+        _, [line], messages = score(rows, *options, *more)
+        assert (line["score"], "warning" in messages) == (-length, not more)
+
+
 GOOD = '{"response": "a", "answer": "a"}\n'
 
 
@@ -75,6 +126,8 @@ GOOD = '{"response": "a", "answer": "a"}\n'
         (GOOD, ["--route", "a"], "PATTERN=NAME"),
         (GOOD, ["--timeout", "0"], "--timeout"),
         (GOOD, ["--weight", "nan"], "--weight"),
+        (GOOD, ["--reward-kwargs", "a"], "KEY=VALUE"),
+        (GOOD, ["--reward-kwargs", "a=1"], "--reward-kwargs has a"),
     ],
 )
 def test_bad_input_exits_with_2_before_any_grade(score, tmp_path, content, options, message):

@@ -1,12 +1,9 @@
 """What all forms share: a function's signature, the values offered to it, and reading its scores."""
 
-import ast
-import contextlib
 import functools
 import inspect
 import math
 import reprlib
-import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
@@ -15,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from mm_rl.errors import InputError
+from mm_rl.rewards.forms.inspection import expressions, mentions
 from mm_rl.rewards.grade import Attempt
 from mm_rl.rewards.user_function import event_loop, find_function, import_file
 from mm_rl.rewards.verifier import Failure, Result, Traits, Verdict
@@ -46,12 +44,7 @@ class UserFunction:
         self.parameters = {key: each for key, each in named.items() if key not in self.kwargs}
         self.required = [key for key, each in self.parameters.items() if each.default is each.empty]
         self.is_async = any(map(inspect.iscoroutinefunction, (self.plain, type(self.plain).__call__)))
-        self.own_code = {ast.unparse(n) for n in _syntax(self.plain) if isinstance(n, ast.Subscript | ast.Call)}
-        """Each subscript and call in the function's source."""
-        nodes = [node for part in {self.module, inspect.getmodule(self.plain)} for node in _syntax(part)]
-        self.mentions: set[Any] = {node.value for node in nodes if isinstance(node, ast.Constant)}
-        """The literals and parameter names in the function's file."""
-        self.mentions |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+        self.own_code, self.mentions = expressions(self.plain), mentions(self.plain)
 
     def asks_for(self, name: str) -> bool:
         """A parameter with a default other than None is the function's own setting, as in `step=0.1`."""
@@ -91,13 +84,6 @@ class Form(ABC):
     @abstractmethod
     async def grade(self, attempts: Sequence[Attempt]) -> list[Result]:
         """One result for each attempt. There is one attempt unless the form is grouped."""
-
-
-def _syntax(code: Any) -> list[ast.AST]:
-    """The nodes of a function's or module's source, where there is one."""
-    with contextlib.suppress(OSError, TypeError, SyntaxError):
-        return list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
-    return []
 
 
 def lists_of(attempts: Sequence[Attempt], fields: Mapping[str, str]) -> dict[str, list[Any]]:

@@ -68,7 +68,7 @@ class TrlForm(Form):
     def __init__(self, function: UserFunction) -> None:
         function.check(named=function.parameters)
         self._asked = {name: field for name, field in _ON_REQUEST.items() if function.asks_for(name)}
-        needs = [*self._asked.values(), "messages", "columns"]
+        needs = [*self._asked.values(), "messages", "columns", *["step"] * function.asks_for("trainer_state")]
         super().__init__(function, needs, grouped=True, divisible=TRL_ONLY.isdisjoint(function.required))
         self._may_read_messages = any(map(_READS_MESSAGE.match, function.own_code))
         self._fails_on_text = False
