@@ -12,7 +12,7 @@ _COMMAND = re.compile(
     r"|\f(?:rac|orall|lat|rown|box|ootnote)(?![a-z])"
     r"|\v(?:ec|ar[a-z]+|dots|ee|ert|dash|space)(?![a-z])"
     r"|\r(?:ight(?:arrow|leftharpoons)?|ho|angle|floor|ceil|vert|brace|m)(?![a-z])"
-    r"|\t(?:imes|heta|riangle[a-z]*|ilde|frac|binom|herefore|ext(?:bf|it|rm|tt|sf|style|color))(?![a-z])"
+    r"|\t(?:imes|heta|riangle[a-z]*|ilde|frac|binom|herefore|ext(?:bf|it|rm|tt|sf|style|color|degree|circled|superscript))(?![a-z])"
     r"|\t(?:ext|ag)(?= ?\{)"
     r"|\n(?:abla|otin|exists|subseteq|parallel(?= *[A-Z]{2}\b)|ewline|onumber)(?![a-z])"
 )
@@ -21,6 +21,7 @@ _SHORT_COMMAND = re.compile(
     r"(?:(?<=[ (={$])|\A)\t(?:anh?|o|au|op)(?![a-z])"
     r"|(?<=[\w)}])\t(?:anh?|o)(?= ?[(^\d]| [a-zA-Z]\b)"
     r"|(?:(?<=[\w)}|] )|(?<=[\w)}|])|\A)\n(?:eq|leq|geq)(?= ?-?\w)(?![a-z]| ?\w+ ?[:=)])"
+    r"|(?<=[\w)}|] )\ne(?= -?\w)|\A\n(?:u|eg)\Z"
 )
 _INLINE_MATH = re.compile(r"(?<![$\w])\$(?![$\d]|\s\s)[^$]{0,200}(?<!\s)\$(?![$\d])")
 _COMMAND_IN_MATH = re.compile(r"\n(?:eq?|eg|u|ot|i|mid)(?![a-z).:])|\t(?:anh?|o|au|op)(?![a-z])")

@@ -22,6 +22,7 @@ _OTHER_MEDIA = re.compile(
 )
 _IMAGE_FILE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*")
 _LINKED_IMAGE = re.compile(r"!\[[^\[\]]{0,200}\]\([^)\s]|<img\s[^<>]{0,200}src=|data:image/\w+;base64,")
+_FILE_NAME = re.compile(r"(?:name|path|file|id|source)s?\Z")
 _LONGEST_PATH = 1024
 
 _PROMPT_PART = re.compile(
@@ -34,6 +35,7 @@ _NOT_FOR_THE_MODEL = re.compile(
     r"solution|answer|response|completion|output|explanation|rationale|reason|think|cot|truth|label|target|reference"
     r"|rubric|test|reward|source|licen[sc]e|title|note|comment|categor|topic|subject|skill|type|name|tags|meta|info"
 )
+_INNER_PART = re.compile(r"choices|options|context|passage")
 _WORDS = re.compile(r"[\u3040-\u9fff]|\w+")
 _PROSE_WORDS = 6
 
@@ -44,9 +46,9 @@ def unread_images(
     """The columns and entries, other than `read`, with an image not among `shown`, and whether it surely is one."""
     for name, value in _unread(record.cells, {plain_name(name) for name in read}):
         if _is_image(name, value, folder):
-            if not _is_shown(value, folder, shown):
+            if not _is_shown(name, value, folder, shown):
                 yield name, not str(value).startswith("http") or bool(_NAMES_IMAGE.search(name))
-        elif not shown and _IS_IMAGE.fullmatch(plain_name(name)) and not _is_shown(value, folder, ()):
+        elif not shown and _IS_IMAGE.fullmatch(plain_name(name)) and not _is_shown(name, value, folder, ()):
             yield name, False
 
 
@@ -64,10 +66,21 @@ def warn_of_left_out(
     for name, value in _unread(record.cells, known):
         if isinstance(value, str) and _OTHER_MEDIA.match(value):
             warn(f"the audio, video or document in {name:.60} is left out of the prompt. Only images are supported.")
-    for name, cell in record.cells.items():
-        if plain_name(name) in known or name in images or not _may_belong_in_prompt(name, cell):
+    inner = {
+        f"{column}.{name}": entry
+        for column, cell in record.cells.items()
+        if isinstance(entries := structured(cell), dict) and plain_name(column) not in known
+        for name, entry in entries.items()
+        if _INNER_PART.fullmatch(plain_name(str(name)))
+    }
+    for name, cell in (record.cells | inner).items():
+        if plain_name(name) in known or name in images or not (name in inner or _may_belong_in_prompt(name, cell)):
             continue
-        if not holds_nothing(cell) and not _words(cell) <= _words([prompt, row.response]):
+        # The question may name every choice and still lack their letters.
+        lettered = plain_name(name).endswith(("choices", "options")) and re.fullmatch("[A-J]", str(row.answer))
+        if not holds_nothing(cell) and not _words([cell, row.answer] if lettered else cell) <= _words(
+            [prompt, row.response]
+        ):
             warn(
                 f"text of the column {name:.60} is left out of the prompt. "
                 f"If the model needs it, put {{{name:.60}}} in prompt_template (--template)."
@@ -140,7 +153,7 @@ def _is_image(name: str, value: Any, folder: Path) -> bool:
     return named and os.path.isfile(folder / text)  # noqa: PTH113
 
 
-def _is_shown(value: Any, folder: Path, shown: Sequence[ImageSource]) -> bool:
+def _is_shown(name: str, value: Any, folder: Path, shown: Sequence[ImageSource]) -> bool:
     """Data sets often keep an image's name or address, or a second copy, beside it."""
     if isinstance(value, bool):
         return True
@@ -150,7 +163,9 @@ def _is_shown(value: Any, folder: Path, shown: Sequence[ImageSource]) -> bool:
             return True
         if isinstance(other := sources[0], Path) and not other.is_file():
             names = [image.name for image in shown if isinstance(image, Path)]
-            return other.name in names or len(names) < len(shown)
+            return other.name in names or (len(names) < len(shown) and bool(_FILE_NAME.search(plain_name(name))))
+        # Two files are two images, even with the same content.
+        shown = [image for image in shown if isinstance(image, bytes) or isinstance(other, bytes)]
         return any(
             0 < _size(image) == _size(other) <= MAX_ROW_BYTES and _content(image) == _content(other) for image in shown
         )

@@ -33,7 +33,8 @@ _IMAGE_TYPES = ("image", "image_url", "input_image")
 # These say how an API is to treat a message, and hold nothing for the model.
 _API_KEYS = ("type", "id", "tool_call_id", "cache_control")
 _PRINTED_CHAT = re.compile(
-    r"""\s*(?:array\()?[\[(]["'\s]*\{(?=.*?["'](?:role|from)\\?["']\s*:)(?=.*?["'](?:content|value)\\?["']\s*:)""", re.S
+    r"""\s*(?:array\(|")?[\[(]["'\s]*\{(?=.*?["'](?:role|from)\\?["']\s*:)(?=.*?["'](?:content|value)\\?["']\s*:)""",
+    re.S,
 )
 
 
@@ -65,6 +66,8 @@ class MessageReader:
     def _bare_prompt(self, cell: Any) -> str:
         if _is_parts(structured(cell)):
             return self._content(cell)
+        if isinstance(cell, list) and any(isinstance(turn, dict) for turn in cell):
+            raise CellError("a message of the prompt lacks its role or its content. Give each message both.")
         if isinstance(cell, list | dict):
             raise CellError("the prompt is neither text nor a list of {role, content} messages. Make it one of them.")
         text = as_text(cell)

@@ -292,12 +292,19 @@ class Schema:
     def _answer(self, record: Record, column: str | None, warn: Warn) -> Any:
         value = self._filled(record, "answer", column, warn)
         if isinstance(value, list | dict):
-            for item in value.values() if isinstance(value, dict) else value:
-                check_latex(item if isinstance(item, str) else "", f"the answer (column {column})")
+            _check_texts(value, f"the answer (column {column})")
             return _json_value(value)
         if isinstance(value, float) and math.isinf(value):
             raise CellError(f"the answer (column {column}) is not a finite number. Write it as text.")
         return final_answer(as_text(value), str(column), plain_name(str(column)).endswith("solution"), warn)
+
+
+def _check_texts(value: Any, subject: str) -> None:
+    if isinstance(value, str):
+        check_latex(value, subject)
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_texts(item, subject)
 
 
 def _ignore(_: str) -> None:

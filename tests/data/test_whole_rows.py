@@ -82,6 +82,9 @@ def test_an_image_in_another_column_is_never_dropped_silently(read, base, name, 
         (GOOD | {"problem": "What is ![this](a.png)?"}, "links to an image"),
         (GOOD | {"clip": "a b.mp4"}, "in clip"),
         (GOOD | {"choices": ["cat", "dog"]}, "column choices"),
+        ({"problem": "2 or 3?", "answer": "B", "options": [2, 3]}, "column options"),
+        (GOOD | {"meta": {"choices": ["cat", "dog"]}}, "column meta.choices"),
+        (GOOD | {"image": BASE64, "image_right": "gone.png"}, "image in image_right"),
         (GOOD | {"Option A": 7}, "column Option A"),
         (GOOD | {"system": "Be brief."}, "column system"),
         (GOOD | {"question": "Which one?"}, "column question"),
@@ -169,6 +172,9 @@ def test_earlier_tool_calls_are_written_out(read, entries, expected):
         (chat(user([{"type": "text", "body": "Q"}])), "has 'body' but no text"),
         (chat(user([{"type": "input_audio", "input_audio": {}}, "Q"])), "audio"),
         (chat(user("Q", videos=["a.mp4"])), "video"),
+        (GOOD | {"problem": json.dumps(json.dumps(user("Q")))}, "printed list"),
+        (chat([{"content": "Q"}]), "lacks its role"),
+        (GOOD | {"answer": [["\frac12"]]}, "Double each backslash"),
         (GOOD | {"audio": "a.wav"}, "audio"),
         (chat([*user("Q"), {"role": "assistant", "tool_calls": [{"a": 1}]}, *user("R")]), "tool call has no name"),
         (GOOD | {"problem": "[{'role': 'user', 'content': 'What is"}, "printed list of messages"),
@@ -218,6 +224,8 @@ def test_what_numpy_prints_is_read_back():
         r"5\text{ cm}",
         r"x \neq y",
         r"\tan x",
+        r"x \ne 3",
+        r"5\textdegree",
         r"$a+\nu$",
         r"A\rightarrow B",
     ],
@@ -277,6 +285,8 @@ def test_quotes_that_are_text(rows):
     assert [row.question for row in plain] == ['"Hi" has?', '"Open']
     with pytest.raises(RowError, match="joins 2 lines"):
         rows("a.tsv", 'question\tanswer\nA\t"\nB\t"\nC\t1\n')[0]
+    with pytest.raises(RowError, match="joins 2 lines"):
+        rows("a.tsv", 'question\tanswer\tn\n"A\t1\nB"\t2\t1\n')[0]
     assert "joins several lines" in rows("a.csv", 'question,answer\n"Call me,1\nIs it 5",3\n')[0].warnings[0]
     with pytest.raises(InputError, match="quoting is broken"):
         rows("a.tsv", 'question\tanswer\n"Two\nlines"\t1\n"Hi" has?\t2\n')

@@ -86,7 +86,12 @@ def _unnamed(header: list[str], cells: list[str]) -> str:
 def _joins_rows(lines: list[str], delimiter: str, width: int) -> bool:
     """Whether the lines of one record are as well whole rows, between two quotes that were meant as text."""
     rows = [line.split(delimiter) for line in lines if line.strip()]
-    if len(rows) < 2 or len(rows[0]) != width or not all(row[0].strip() and 1 < len(row) <= width for row in rows):
+    if (
+        len(rows) < 2
+        or sum(len(row) - 1 for row in rows) < width
+        or max(map(len, rows)) != width
+        or not all(row[0].strip() and 1 < len(row) <= width for row in rows)
+    ):
         return False
     text = "".join(lines)
     if delimiter == "\t":
@@ -125,7 +130,8 @@ def _filled_rows(path: Path, skip: int, delimiter: str, quoted: bool) -> Iterato
         reader = csv.reader(lines(file), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
         try:
             for cells in reader:
-                cells = [cell.strip() for cell in cells]
+                # Stripped of its form feed, a spoiled \frac could no longer be found.
+                cells = [cell if cell.startswith("\frac") else cell.strip() for cell in cells]
                 if any(cells):
                     yield line, cells, taken
                 line, taken = skip + reader.line_num + 1, []
