@@ -32,6 +32,7 @@ def _blobs(path: Path, names: set[str]) -> Iterator[Blob]:
         start = file.read(_CHUNK)
         file.seek(0)
         array = bool(_ARRAY.match(start))
+        blobs: Iterator[Blob]
         if array or _is_document(start, path):
             blobs = (row_blob(text, line) for text, line in _values(file, path, array))
         else:
