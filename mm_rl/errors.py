@@ -15,3 +15,14 @@ class RowError(InputError):
 
 class SelfCheckError(RunError):
     """The engine and the trainer disagree, so training on would give wrong results."""
+
+
+class DefaultFailed(SelfCheckError):
+    """A default failed its start-up check on this device. New workers can run with `key` set to `value`."""
+
+    def __init__(self, cause: str, key: str, value: object) -> None:
+        super().__init__(cause, key, value)
+        self.cause, self.key, self.value = cause, key, value
+
+    def __str__(self) -> str:
+        return f"{self.cause} Setting {self.key} to {str(self.value).lower()} avoids that."

@@ -127,8 +127,14 @@ def engine(sources: Sources) -> Iterator[Check]:
         "the sampler has vLLM's sample and forward",
         not any(sampler("AscendSampler", n) for n in ("sample", "forward")),
     )
-    reads_mode = "self.logprobs_mode == 'processed_logprobs'" in ast.unparse(sampler("AscendTopKTopPSampler"))
-    yield "the sampler reads logprobs_mode at each call", reads_mode
+    yield (
+        "the sampler's own top-k and top-p",
+        "self.apply_top_k_top_p = " in ast.unparse(sampler("AscendTopKTopPSampler")),
+    )
+    yield (
+        "the runner counts each row's tokens",
+        "self.input_batch.num_tokens_no_spec[req_idx] = " in ast.unparse(runner),
+    )
 
     utilities = sources.text("vllm_ascend/utils.py")
     names = ("ASCEND_CUSTOM_OPP_PATH", *CUSTOM_OPERATORS.split("/"))
@@ -141,7 +147,7 @@ def engine(sources: Sources) -> Iterator[Check]:
     for key in arguments["additional_config"]:
         yield f"additional_config's {key}", f'"{key}"' in sources.text("vllm_ascend/ascend_config.py")
     yield "VLLM_ASCEND_ENABLE_NZ", '"VLLM_ASCEND_ENABLE_NZ"' in sources.text("vllm_ascend/envs.py")
-    yield "honour_logprobs_mode is still needed", "AscendSampler()" in ast.unparse(runner)
+    yield "the sampler still lacks the logprobs_mode", "AscendSampler()" in ast.unparse(runner)
     yield "keep_events is still needed", "torch.cuda.Event = _EventPlaceholder" in sources.text(file)
 
 

@@ -17,7 +17,7 @@ _PER_WORKER = re.compile(r"(LOCAL_)?RANK|WORLD_SIZE|MASTER_.*|RAY_EXPERIMENTAL_N
 
 def worker_environment(config: Config, platform: Platform, warn: Callable[[str], None]) -> dict[str, str]:
     """In rising priority: the platform's defaults, this shell, the recipe's file, and what the stack requires."""
-    required = REQUIRED | platform.environment(eager=config.engine.eager, deterministic=config.run.deterministic)
+    required = REQUIRED | platform.environment(eager=config.engine_eager, deterministic=config.run.deterministic)
     variables = {name: os.environ.get(name, value) for name, value in platform.default_environment.items()}
     variables |= {name: os.environ[name] for name in ("VLLM_API_KEY",) if name in os.environ}
     variables |= without_expandable_segments(os.environ)

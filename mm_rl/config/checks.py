@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from mm_rl.config.schema import Config
 from mm_rl.errors import InputError
+from mm_rl.platform.detect import platform_name
 
 
 def check_config(config: Config) -> None:
@@ -56,6 +57,8 @@ def _lengths(config: Config) -> Iterator[str]:
     engine = config.engine
     if (engine.max_batched_tokens or engine.max_sequences) < engine.max_sequences:
         yield f"{engine.key_of('max_batched_tokens')} must be at least max_num_seqs ({engine.max_sequences})."
+    if engine.async_scheduling and platform_name() == "ascend":
+        yield f"{engine.key_of('async_scheduling')} is not supported on Ascend, where it can corrupt responses."
     reward, limit = config.reward, config.sampling.max_tokens
     if reward.overlong_enabled and reward.overlong_limit not in (None, limit):
         yield f"rl_config.rollout_max_tokens ({reward.overlong_limit}) must equal sampling_config.max_tokens ({limit})."

@@ -88,6 +88,10 @@ class Config(BaseModel):
         return CHUNK_LOGITS[platform_name()]
 
     @property
+    def engine_eager(self) -> bool:
+        return platform_name() != "cuda" if self.engine.eager is None else self.engine.eager
+
+    @property
     def filter_verifier(self) -> str:
         return self.filter.verifier or self.reward.verifiers[0]
 

@@ -54,7 +54,7 @@ class Cycle:
         self._workers.call("configure", config, starting=True)
         self._dp_ranks = self._workers.call("build_trainer", None, False, starting=True)
         self._workers.call("build_engine", starting=True)
-        layout, mode = config.layout, "eager" if config.engine.eager else "with graphs"
+        layout, mode = config.layout, "eager" if config.engine_eager else "with graphs"
         return f"trainer of TP {layout.tp} x PP {layout.pp} x DP {layout.dp}, engine of TP {layout.engine_tp}, {mode}"
 
     def sleep_and_wake(self) -> str:

@@ -97,9 +97,6 @@ class AscendPlatform(Accelerator):
             "additional_config": {"weight_nz_mode": 0, "enable_cpu_binding": False},
         }
 
-    def adapt_engine(self, model_runner: Any) -> None:
-        vllm_on_ascend.honour_logprobs_mode(model_runner)
-
     def waking_engine(self, model_runner: Any) -> contextlib.AbstractContextManager[None]:
         return vllm_on_ascend.keep_expert_layout(model_runner.get_model())
 

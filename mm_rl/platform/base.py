@@ -19,6 +19,8 @@ class Platform(ABC):
     ray_resource: str | None
     """The Ray resource that stands for one device; None where ranks share the cores."""
     engine_sleeps: bool
+    sleep_level = 1
+    """vLLM's, unless the recipe names one. Level 1 copies the engine's weights to the host, and level 2 drops them."""
     pins_host_memory: bool
     device: torch.device
     """On an accelerator, known from `activate` on."""

@@ -70,7 +70,6 @@ class CpuPlatform(Platform):
         }
 
     def adapt_engine(self, model_runner: Any) -> None:
-        vllm_on_cpu.sample_by_position(model_runner)
         vllm_on_cpu.unpacked_tied_head(model_runner.get_model())
         vllm_cpu_experts.capture_routes(model_runner)
         # In bf16 those kernels triple the gap to the trainer.

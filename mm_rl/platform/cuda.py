@@ -46,6 +46,7 @@ class CudaPlatform(Accelerator):
     name = "cuda"
     collective_backend = "nccl"
     ray_resource = "GPU"
+    sleep_level = 2
     device_type = "cuda"
     kernels = CUDA_KERNELS
     device_mask = "CUDA_VISIBLE_DEVICES"

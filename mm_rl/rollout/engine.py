@@ -1,13 +1,15 @@
 """vLLM in this process, driven by submit, abort and step."""
 
+import contextlib
 import hashlib
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from vllm import EngineArgs, SamplingParams
+from vllm import SamplingParams
 from vllm.inputs import mm_input, tokens_input
 from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
 from vllm.sampling_params import RequestOutputKind
@@ -20,10 +22,12 @@ from mm_rl.errors import SelfCheckError
 from mm_rl.models.assets import Assets
 from mm_rl.platform.base import Platform
 from mm_rl.platform.patches.vllm_image_features import KeptFeatures
-from mm_rl.platform.patches.vllm_logprobs import logprobs_before_truncation
+from mm_rl.platform.patches.vllm_sampler import RecordingSampler
+from mm_rl.rollout.engine_arguments import engine_arguments
+from mm_rl.rollout.engine_checks import check_engine, falling_back
 from mm_rl.rollout.weight_sync import load_and_verify
 
-_MAX_IMAGES = 999
+_SAMPLING_ON_HOST = "The sampler failed its check on this device, so tokens are chosen on the host, which is slow."
 
 
 class Engine:
@@ -38,53 +42,27 @@ class Engine:
         self.weight_version: int | None = None
         self.sleeping_bytes = 0
         """What sleep gave back to the device, which torch goes on counting."""
-        settings, decoder = config.engine, self._model.decoder
-        length = settings.max_length or config.longest_sample
-        token_bytes = 2 * decoder.layers * max(decoder.kv_heads // config.layout.engine_tp, 1) * decoder.head_dim
-        full_cache = (settings.max_sequences + 1) * (length + 128) * token_bytes * self._dtype.itemsize
-        arguments = EngineArgs(
-            model=str(assets.tokenizer_folder),
-            hf_config_path=str(assets.config_folder),
-            trust_remote_code=config.model.trust_remote_code,
-            load_format="dummy",
-            config_format="hf",
-            tokenizer_mode="hf",
-            # Where a config is silent, transformers may assume a tied head, and vLLM would drop the real one.
-            hf_overrides={"tie_word_embeddings": self._model.tied},
-            dtype=config.engine_dtype,
-            distributed_executor_backend="external_launcher",
-            tensor_parallel_size=config.layout.engine_tp,
-            enable_expert_parallel=config.layout.engine_ep > 1,
-            enable_return_routed_experts=config.model.routing_replay == "engine",
-            seed=config.sampling.seed % 2**31,
-            max_model_len=length,
-            max_num_seqs=settings.max_sequences,
-            max_num_batched_tokens=settings.max_batched_tokens or max(2048, settings.max_sequences),
-            enforce_eager=settings.eager,
-            enable_prefix_caching=True,
-            async_scheduling=False,
-            # Nothing is inherited from the checkpoint's generation_config.json.
-            generation_config="vllm",
-            logprobs_mode="processed_logprobs",
-            limit_mm_per_prompt={"image": _MAX_IMAGES, "video": 0},
-            # Images arrive processed. These settings only size vLLM's encoder budget.
-            mm_processor_kwargs=self._images.engine_processor_arguments(config.data.max_prompt_tokens),
-            mm_processor_cache_gb=0,
-            disable_log_stats=True,
-            **platform.engine_arguments(
-                memory_share=settings.memory_share,
-                full_cache_bytes=full_cache,
-                ranks_on_node=ranks_on_node,
-                weight_bytes=self._model.parameters * self._dtype.itemsize // config.layout.engine_tp,
-            ),
-        )
-        self._vllm = LLMEngine.from_engine_args(arguments)
+        self.sleep_level = (config.engine.sleep_level or platform.sleep_level) if platform.engine_sleeps else None
+        self._response_ids: dict[int, list[str]] = {}
+        self._spare_numbers = itertools.count(-1, -1)
+        arguments = engine_arguments(config, assets, self._images, platform, ranks_on_node)
+        # vLLM captures its graphs while it is built.
+        capturing = falling_back(config.engine, "eager", True, "Building the engine with graphs")
+        with contextlib.nullcontext() if config.engine_eager else capturing:
+            self._vllm = LLMEngine.from_engine_args(arguments)
         self._runner = self._vllm.model_executor.driver_worker.worker.model_runner
+        self._scheduler = self._vllm.engine_core.engine_core.scheduler
         platform.adapt_engine(self._runner)
-        keeps = self._model.tower and config.model.freezes_image_encoder and settings.feature_cache_mib
-        self._features = KeptFeatures(self._runner, settings.feature_cache_mib * 2**20) if keeps else None
-        if config.sampling.truncates:
-            logprobs_before_truncation(self._runner.sampler)
+        self._sampler = RecordingSampler(self._runner, self._scheduler, self._model.banned_ids)
+        self.warnings = [] if self._sampler.on_device else [_SAMPLING_ON_HOST]
+        cache_bytes = config.engine.feature_cache_mib * 2**20
+        keeps = self._model.tower and config.model.freezes_image_encoder and cache_bytes
+        self._features = KeptFeatures(self._runner, cache_bytes) if keeps else None
+        check_engine(self, config, self._model, platform.device)
+
+    def spare_request_number(self) -> int:
+        """Negative, so that it is none of a replica's."""
+        return next(self._spare_numbers)
 
     def submit(
         self, request: int, prompt: Prompt, samples: int, seed: int | None, max_tokens: int | None = None
@@ -101,27 +79,25 @@ class Engine:
             max_tokens=max_tokens or sampling.max_tokens,
             ignore_eos=sampling.ignore_eos,
             stop_token_ids=[] if sampling.ignore_eos else self._stop_ids,
-            logit_bias=dict.fromkeys(self._model.banned_ids, -1e30) or None,
-            logprobs=0,
-            flat_logprobs=True,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         self._vllm.add_request(str(request), self._engine_input(prompt), parameters)
+        # vLLM's names for the responses of a request.
+        self._response_ids[request] = (
+            [f"{index}_{request}" for index in range(samples)] if samples > 1 else [str(request)]
+        )
 
     def abort(self, requests: Iterable[int]) -> None:
-        self._vllm.abort_request([str(request) for request in requests])
+        requests = list(requests)
+        self._vllm.abort_request(list(map(str, requests)))
+        for request in requests:
+            for name in self._response_ids.pop(request, ()):
+                self._sampler.logprobs.pop(name, None)
 
     def step(self) -> list[tuple[int, tuple[Response, ...]]]:
         """The requests that finished in this step."""
-        finished = [output for output in self._vllm.step() if output.finished]
-        if self._config.model.routing_replay == "engine":
-            for output in finished:
-                _check_routes(output)
-        return [
-            (int(output.request_id), tuple(map(_response, sorted(output.outputs, key=lambda sample: sample.index))))
-            for output in finished
-        ]
+        return [(int(output.request_id), self._responses(output)) for output in self._vllm.step() if output.finished]
 
     def image_features(self, prompt: Prompt) -> Tensor | None:
         """Of a prompt that has run, if they are kept and in the trainer's precision."""
@@ -135,16 +111,17 @@ class Engine:
         load_and_verify(
             self._runner, ((name, t.to(self._platform.device, self._dtype)) for name, t in tensors), self._model
         )
-        self._reset_caches()
+        self.reset_caches()
         self._check_caches_empty()
         self.weight_version = version
 
     def sleep(self) -> None:
+        """At level 2 the weights are dropped, since a sync follows every waking."""
         if self._platform.engine_sleeps:
             weights = sum(parameter.nbytes for parameter in self._runner.get_model().parameters())
             cache = sum(tensor.size for tensor in self._runner.kv_cache_config.kv_cache_tensors)
             with self._platform.freeing(weights + cache, "The engine's sleep"):
-                self._vllm.sleep(level=1)
+                self._vllm.sleep(level=self.sleep_level)
             self.sleeping_bytes = weights + cache
 
     def wake(self, tag: str) -> None:
@@ -153,20 +130,35 @@ class Engine:
             with self._platform.waking_engine(self._runner):
                 self._vllm.wake_up([tag])
 
-    def _reset_caches(self) -> None:
+    def reset_caches(self) -> None:
         # Unfinished responses keep their tokens, and are computed again under the new weights.
         self._vllm.reset_prefix_cache(reset_running_requests=True)
         self._vllm.reset_mm_cache()
         self._vllm.reset_encoder_cache()
 
     def _check_caches_empty(self) -> None:
-        scheduler = self._vllm.engine_core.engine_core.scheduler
+        scheduler = self._scheduler
         for name, entries in (
             ("prefix", len(scheduler.kv_cache_manager.block_pool.cached_block_hash_to_block)),
             ("image encoder", len(scheduler.encoder_cache_manager.cached) + len(self._runner.encoder_cache)),
         ):
             if entries:
                 raise SelfCheckError(f"The engine's {name} cache still holds results of the previous weights.")
+
+    def _responses(self, output: Any) -> tuple[Response, ...]:
+        if self._config.model.routing_replay == "engine":
+            _check_routes(output)
+        names, samples = self._response_ids.pop(int(output.request_id)), sorted(output.outputs, key=lambda s: s.index)
+        return tuple(
+            Response(
+                np.array(sample.token_ids, np.int32),
+                np.array(self._sampler.logprobs.pop(name), np.float32),
+                np.ones(len(sample.token_ids), bool),
+                truncated=sample.finish_reason == "length",
+                routes=sample.routed_experts,
+            )
+            for name, sample in zip(names, samples, strict=True)
+        )
 
     def _engine_input(self, prompt: Prompt) -> Any:
         """Already tokenised, expanded and resized, so that the engine cannot see a prompt other than the trainer's."""
@@ -197,15 +189,3 @@ def _check_routes(output: Any) -> None:
             raise SelfCheckError(
                 "The engine did not return the experts of every token. Set actor_config.routing_replay to trainer."
             )
-
-
-def _response(sample: Any) -> Response:
-    token_ids = np.array(sample.token_ids, np.int32)
-    logprobs = np.array(sample.logprobs.logprobs, np.float32)[sample.logprobs.start_indices]
-    return Response(
-        token_ids,
-        logprobs,
-        np.ones(len(token_ids), bool),
-        truncated=sample.finish_reason == "length",
-        routes=sample.routed_experts,
-    )

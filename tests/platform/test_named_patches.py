@@ -5,7 +5,6 @@ import importlib.machinery
 import importlib.util
 import inspect
 import sys
-import types
 from unittest import mock
 
 import psutil
@@ -124,25 +123,6 @@ def test_no_dashboard_process(workers):
     commands = [child.as_dict(["cmdline"])["cmdline"] or [] for child in psutil.Process().children()]
     assert any("gcs_server" in word for command in commands for word in command[:1])
     assert not any(word.endswith("dashboard.py") for command in commands for word in command)
-
-
-def test_honour_logprobs_mode(in_worker):
-    def reported():
-        from vllm.v1.sample.logits_processor import LogitsProcessors
-        from vllm.v1.sample.sampler import Sampler
-
-        # Built without a mode and sampling natively, as vllm-ascend's subclass does.
-        runner = types.SimpleNamespace(sampler=Sampler(), model_config=mock.Mock(logprobs_mode="processed_logprobs"))
-        runner.sampler.topk_topp_sampler.forward = runner.sampler.topk_topp_sampler.forward_native
-        unused = "top_k top_p allowed_token_ids_mask bad_words_token_ids logprob_token_ids thinking_budget_state_holder"
-        request = mock.Mock(all_greedy=False, all_random=True, no_penalties=True, **dict.fromkeys(unused.split()))
-        request.configure_mock(temperature=torch.tensor([0.5]), max_num_logprobs=-1, generators={})
-        request.logitsprocs = LogitsProcessors()
-        without = runner.sampler(torch.tensor([[1.0, 2.0]]), request).logprobs_tensors.logprobs
-        vllm_on_ascend.honour_logprobs_mode(runner)
-        return torch.cat([without, runner.sampler(torch.tensor([[1.0, 2.0]]), request).logprobs_tensors.logprobs])
-
-    torch.testing.assert_close(in_worker(reported), torch.tensor([[1.0, 2.0], [2.0, 4.0]]).log_softmax(1))
 
 
 def test_keep_events(monkeypatch):

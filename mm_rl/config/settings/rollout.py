@@ -1,10 +1,50 @@
 """Settings of the engine and its sampling."""
 
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, cast
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from omegaconf import OmegaConf
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from mm_rl.config.settings.declaration import GENERATE, SAMPLING, Settings, key
+from mm_rl.config.settings.model import ModelSettings
+
+_SAME_NAMES = "dtype enforce_eager async_scheduling gpu_memory_utilization max_model_len max_num_seqs"
+_OWN_KEYS = {name: GENERATE + name for name in _SAME_NAMES.split()} | {
+    "max_num_batched_tokens": GENERATE + "max_num_batched_tokens",
+    "tensor_parallel_size": GENERATE + "infer_tensor_parallel_size",
+    "enable_expert_parallel": GENERATE + "infer_expert_parallel_size",
+    "seed": SAMPLING + "seed",
+    "enable_return_routed_experts": "actor_config.routing_replay",
+    "trust_remote_code": ModelSettings.key_of("trust_remote_code"),
+}
+_REASONS = {
+    "would give the engine another model than the trainer's": "model tokenizer hf_config_path revision code_revision "
+    "tokenizer_revision config_format tokenizer_mode skip_tokenizer_init hf_overrides model_impl runner convert "
+    "disable_sliding_window language_model_only enable_lora model_weights",
+    "would defeat the verified weight sync": "load_format model_loader_extra_config quantization quantization_config "
+    "cpu_offload_gb offload_backend offload_group_size enable_eplb moe_backend weight_transfer_config "
+    "kv_transfer_config ec_transfer_config kv_offloading_size kernel_config.moe_backend additional_config.weight_nz_mode",
+    "would change the sampler or its log-probs": "logprobs_mode generation_config override_generation_config "
+    "logits_processors speculative_config spec_method spec_model spec_tokens additional_config.enable_reduce_sample "
+    "additional_config.enable_async_exponential",
+    "would change the images that the engine sees": "limit_mm_per_prompt mm_processor_kwargs mm_processor_cache_gb "
+    "enable_mm_embeds mm_encoder_only video_pruning_rate",
+    "conflicts with how the workers hold their devices": "distributed_executor_backend pipeline_parallel_size "
+    "data_parallel_size decode_context_parallel_size prefill_context_parallel_size nnodes worker_cls "
+    "worker_extension_cls scheduler_cls enable_sleep_mode enable_cumem_allocator disable_custom_all_reduce "
+    "compilation_config.pass_config.fuse_allreduce_rms",
+}
+_RESERVED = {name: f"is set by {own}" for name, own in _OWN_KEYS.items()}
+_RESERVED |= {name: reason for reason, names in _REASONS.items() for name in names.split()}
+_NESTED = ("compilation_config", "additional_config")
+
+
+def _dotted_names(tree: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in tree.items():
+        yield f"{prefix}{name}"
+        if isinstance(value, dict):
+            yield from _dotted_names(value, f"{prefix}{name}.")
 
 
 class EngineSettings(Settings):
@@ -21,7 +61,20 @@ class EngineSettings(Settings):
         GENERATE + "max_num_batched_tokens", None, "Tokens per engine step; default: 2048"
     )
     memory_share: float = key(GENERATE + "gpu_memory_utilization", 0.8, "Share of the device's memory", gt=0, le=1)
-    eager: bool = key(GENERATE + "enforce_eager", True, "No compilation or graph capture")
+    eager: bool | None = key(
+        GENERATE + "enforce_eager",
+        None,
+        "True: no graphs. False: compilation and graphs. Default: graphs for decoding on CUDA, and none elsewhere",
+    )
+    async_scheduling: bool = key(
+        GENERATE + "async_scheduling", False, "On CUDA: prepare the next engine step while this one runs"
+    )
+    sleep_level: Annotated[int, Field(ge=1, le=2)] | None = key(
+        GENERATE + "sleep_level",
+        None,
+        "1 copies a sleeping engine's weights to the host, and 2 drops them. Default: 2 on CUDA, else 1",
+    )
+    vllm_arguments: dict[str, Any] = key(GENERATE + "engine_kwargs", {}, "Further arguments of vLLM's engine")
     sync_bucket_mib: PositiveFloat = key(GENERATE + "sync_bucket_mib", 256.0, "Weights in transit at once, in MiB")
     feature_cache_mib: float = key(
         GENERATE + "feature_cache_mib", 1024.0, "Host memory per rank for a frozen tower's and projector's output", ge=0
@@ -29,6 +82,20 @@ class EngineSettings(Settings):
     offload_optimizer: bool = key(GENERATE + "offload_train_optimizer", True, "Park optimizer state during rollout")
     offload_gradients: bool = key(GENERATE + "offload_train_grad", True, "Free the gradients during rollout")
     offload_parameters: bool = key(GENERATE + "offload_train_param", True, "Park the parameters during rollout")
+
+    @field_validator("vllm_arguments")
+    @classmethod
+    def _leave_correctness_alone(cls, given: dict[str, Any]) -> dict[str, Any]:
+        nested = OmegaConf.create()
+        for name, value in given.items():
+            # An override names a nested argument with dots.
+            OmegaConf.update(nested, name.lstrip("-").replace("-", "_"), value)
+        arguments = cast(dict[str, Any], OmegaConf.to_container(nested))
+        refused = [f"{name} {_RESERVED[name]}" for name in _dotted_names(arguments) if name in _RESERVED]
+        refused += [f"{name} must be a mapping" for name in _NESTED if not isinstance(arguments.get(name, {}), dict)]
+        if refused:
+            raise ValueError("; ".join(refused))
+        return arguments
 
 
 class SamplingSettings(Settings):

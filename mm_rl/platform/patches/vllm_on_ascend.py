@@ -2,15 +2,8 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-
-
-def honour_logprobs_mode(runner: Any) -> None:
-    """Its sampler is built without the engine's `logprobs_mode`, so it reports log-probs before ban and temperature."""
-    sampler = runner.sampler
-    sampler.logprobs_mode = sampler.topk_topp_sampler.logprobs_mode = runner.model_config.logprobs_mode
 
 
 @contextlib.contextmanager

@@ -15,8 +15,8 @@ from vllm.v1.serial_utils import MMF_CLASS_TO_FACTORY
 from mm_rl.checkpoint.hf_format import HfWeights
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.families import read_architecture
-from mm_rl.platform.detect import current_platform
-from mm_rl.platform.patches.vllm_logprobs import logprobs_before_truncation
+from mm_rl.platform.detect import current_platform, platform_name
+from mm_rl.platform.patches.vllm_sampler import BatchedSampler
 from mm_rl.platform.patches.vllm_sparse_placeholders import sparse_placeholders
 from mm_rl.rollout.served.requirements import Facts
 from mm_rl.rollout.weight_sync import load_and_verify
@@ -38,6 +38,8 @@ class Extension:
             "quantization": model.quantization,
             "speculative decoding": config.speculative_config,
             "LoRA": config.lora_config,
+            # vllm-ascend's next step can overwrite what this one still reads.
+            "async scheduling on Ascend": config.scheduler_config.async_scheduling and platform_name() == "ascend",
             "the V2 model runner": getattr(self, "use_v2_model_runner", False),
         }
         return Facts(
@@ -55,13 +57,14 @@ class Extension:
         return {"stamp": self._mm_rl_stamp}
 
     def mm_rl_load(self, folder: str, stamp: str, truncates: str) -> dict[str, Any]:
-        """Returns the stamp that it had. Arguments are strings, as vLLM's route passes nothing else."""
+        """Returns the stamp that it had. Arguments are strings, as vLLM's route passes nothing else.
+
+        `truncates` is unused here. Trainers send it because the first release's extension needs it.
+        """
         previous, self._mm_rl_stamp = self._mm_rl_stamp, None
         try:
             model = read_architecture(Path(folder))
             _adapt(self.model_runner, model.image_token_id)
-            if truncates == "True":
-                _report_before_truncation(self.model_runner)
             load_and_verify(self.model_runner, _tensors(Path(folder), model, self.model_runner), model)
         except Exception as error:  # Raised in one rank, it would leave the other ranks' replies unread.
             return {"error": f"{type(error).__name__}: {error}"}
@@ -95,8 +98,4 @@ def _image_fields(worker: Any) -> dict[str, tuple[str, bool]]:
 def _adapt(runner: Any, image_token_id: int) -> None:
     current_platform().adapt_engine(runner)
     sparse_placeholders(runner, image_token_id)
-
-
-@functools.cache
-def _report_before_truncation(runner: Any) -> None:
-    logprobs_before_truncation(runner.sampler)
+    BatchedSampler(runner)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from mm_rl.config.schema import Config
 from mm_rl.data.prompts import PromptEncoder
 from mm_rl.models.assets import Assets
+from mm_rl.platform.detect import platform_name
 from mm_rl.platform.variables import REQUIRED
 from mm_rl.rollout.served.client import BadStatus, Client, Failure
 
@@ -109,16 +110,28 @@ def _arguments(config: Config, assets: Assets, encoder: PromptEncoder) -> list[s
         }
     if assets.config_folder != assets.tokenizer_folder:
         options["hf-config-path"] = assets.config_folder.absolute()
+    if assets.architecture.decoder.experts and platform_name() == "cuda":
+        # Other back ends repack the experts' weights, which the sync must verify.
+        options["moe-backend"] = "triton"
+    given = {name.replace("_", "-"): value for name, value in config.engine.vllm_arguments.items() if value is not None}
+    options |= {name: _compact(value) if isinstance(value, dict) else value for name, value in given.items()}
     switches = {
         "--enable-expert-parallel": config.layout.engine_ep > 1,
-        "--enforce-eager": config.engine.eager,
+        "--enforce-eager": config.engine_eager,
+        "--async-scheduling" if config.engine.async_scheduling else "--no-async-scheduling": True,
         "--trust-remote-code": config.model.trust_remote_code,
     }
     return [
         str(assets.tokenizer_folder.absolute()),
-        *(word for name, value in options.items() for word in (f"--{name}", str(value))),
+        *(word for name, value in options.items() for word in _words(name, value)),
         *(name for name, on in switches.items() if on),
     ]
+
+
+def _words(name: str, value: Any) -> list[str]:
+    if isinstance(value, bool):
+        return [f"--{name}" if value else f"--no-{name}"]
+    return [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
 
 
 def _compact(content: dict[str, Any]) -> str:
