@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from speed import contender
-from speed.contender import OURS, TRL_PLAIN, TRL_VLLM
+from speed.contender import BARE_VLLM, OURS, TRL_PLAIN, TRL_VLLM
 from speed.record import Record, step_summary, warm
 from speed.workloads import PROMPTS, WORKLOADS, write_model, write_rows
 
@@ -21,7 +21,10 @@ def compare(name: str, model: Path, folder: Path, arguments: argparse.Namespace)
     rows.parent.mkdir()
     write_rows(rows, WORKLOADS[name], PROMPTS * (steps + 1), model, arguments.diagrams)
     runs: dict[str, list[Record]] = {OURS: [], TRL_VLLM: [], TRL_PLAIN: []}
+    bare: list[Record] = []
     for round_ in range(arguments.rounds):
+        if not WORKLOADS[name].images:
+            bare.append(contender.run(BARE_VLLM, name, model, rows, steps))
         for side, records in runs.items():
             if side == TRL_PLAIN and round_ >= arguments.plain_rounds:
                 continue
@@ -37,7 +40,12 @@ def compare(name: str, model: Path, folder: Path, arguments: argparse.Namespace)
     rate = max(line["perf/flops"] / line["timing/all"] / line["perf/mfu"] for line in lines)
     phases = {key: statistics.median(line[key] for line in lines) for key in lines[0] if key.startswith("timing/")}
     in_the_model = phases["timing/generate"] + phases["timing/old_log_p"] + phases["timing/update"]
-    return {
+    generation = {}
+    if bare:
+        assert bare[0].work["response_tokens"] == runs[OURS][0].work["response_tokens"]
+        sides[BARE_VLLM] = step_summary(bare)
+        generation["rollout_over_bare_vllm"] = phases["timing/rollout"] / sides[BARE_VLLM]["median_seconds"]
+    return generation | {
         "speedup": min(seconds[TRL_VLLM], seconds[TRL_PLAIN]) / seconds[OURS],
         "peak_memory_ratio": sides[OURS]["peak_bytes"] / sides[TRL_VLLM]["peak_bytes"],
         "fraction_of_limit": flops / rate / seconds[OURS],
@@ -73,6 +81,8 @@ def main() -> None:
     for name, result in results.items():
         line = "{speedup:.2f}x, {peak_memory_ratio:.2f} of TRL's memory, {fraction_of_limit:.0%} of the matmul limit"
         print(f"{name}: {line.format(**result)}")
+        if ratio := result.get("rollout_over_bare_vllm"):
+            print(f"  the rollout takes {ratio:.2f} times as long as vLLM alone")
         for side, summary in result["sides"].items():
             line = (
                 "{median_seconds:.2f} s a step ({min_seconds:.2f} to {max_seconds:.2f}), start {startup_seconds:.0f} s"

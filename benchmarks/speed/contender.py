@@ -1,17 +1,20 @@
 """Runs one contender in a process of its own, so that start-up and peak memory are its alone."""
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
+from mm_rl.platform.detect import current_platform
 from speed.record import Record
-from speed.workloads import WORKLOADS
+from speed.workloads import WORKLOADS, Workload
 
-OURS, TRL_VLLM, TRL_PLAIN = "mm_rl", "trl_with_vllm", "trl_without_vllm"
+OURS, TRL_VLLM, TRL_PLAIN, BARE_VLLM = "mm_rl", "trl_with_vllm", "trl_without_vllm", "vllm_alone"
 
 
 def _as_for_our_workers() -> dict[str, str]:
@@ -25,15 +28,27 @@ def _as_for_our_workers() -> dict[str, str]:
 
 
 def run(
-    contender: str, workload: str, model: Path, rows: Path, steps: int, options: Sequence[str] = (), **variables: str
+    contender: str,
+    workload: str | Workload,
+    model: Path,
+    rows: Path,
+    steps: int,
+    options: Sequence[str] = (),
+    **variables: str,
 ) -> Record:
     """`options` are overrides for mm_rl, and the micro-batch size for TRL."""
-    environment = os.environ | {"MM_RL_PLATFORM": "cpu"} | variables
-    if contender != OURS:
-        environment |= _as_for_our_workers()
+    work = WORKLOADS[workload] if isinstance(workload, str) else workload
+    environment = os.environ | variables
+    if not work.on_device:
+        environment |= {"MM_RL_PLATFORM": "cpu"} | ({} if contender == OURS else _as_for_our_workers())
+    elif contender != OURS:
+        # The first visible device, as mm_rl takes.
+        mask = current_platform().device_mask
+        environment |= {mask: environment.get(mask, "0").split(",")[0], "VLLM_HOST_IP": "127.0.0.1"}
+        environment |= {"VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
-        arguments = map(str, (contender, workload, model, rows, steps, folder, time.time(), *options))
+        arguments = map(str, (contender, json.dumps(asdict(work)), model, rows, steps, folder, time.time(), *options))
         command = [sys.executable, "-m", "speed.contender", *arguments]
         if subprocess.run(command, env=environment, stdout=log, stderr=log).returncode:
             sys.exit(f"{contender} failed on {workload}:\n{Path(log.name).read_text()[-4000:]}")
@@ -41,9 +56,9 @@ def run(
 
 
 def _main(
-    contender: str, name: str, model: str, rows: str, steps: str, folder: str, started: str, *options: str
+    contender: str, work: str, model: str, rows: str, steps: str, folder: str, started: str, *options: str
 ) -> None:
-    inputs = WORKLOADS[name], Path(model), Path(rows), int(steps)
+    inputs = Workload(**json.loads(work)), Path(model), Path(rows), int(steps)
     if contender == OURS:
         from speed import ours
 
@@ -56,12 +71,18 @@ def _main(
 
         torch.set_num_threads(int(os.environ.get("MM_RL_THREADS") or len(os.sched_getaffinity(0))))
         # Made here, since the group that vLLM would make listens on every interface.
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(current_platform().collective_backend, store=dist.HashStore(), rank=0, world_size=1)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
-        from speed import trl_side
+        if contender == BARE_VLLM:
+            from speed import bare_vllm
 
-        record = trl_side.run(*inputs, contender == TRL_VLLM, int(options[0]), float(started))
+            os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+            record = bare_vllm.run(*inputs, float(started))
+        else:
+            from speed import trl_side
+
+            record = trl_side.run(*inputs, contender == TRL_VLLM, int(options[0]), float(started))
     record.write(Path(folder, "record.json"))
 
 

@@ -19,7 +19,7 @@ from mm_rl.reporting.history import read_metrics
 from mm_rl.trainer.journal import Journal
 from mm_rl.trainer.team import Team
 from speed.record import Record, describe_work
-from speed.workloads import LEARNING_RATE, PROMPTS, REWARD, SAMPLES, Workload
+from speed.workloads import LEARNING_RATE, REWARD, Workload
 
 
 def recipe(workload: Workload, model: Path, rows: Path, steps: int, folder: Path, overrides: Sequence[str]) -> Config:
@@ -27,8 +27,8 @@ def recipe(workload: Workload, model: Path, rows: Path, steps: int, folder: Path
         "megatron_training": {
             "data_path": str(rows),
             "no_shuffle": True,
-            "bf16": False,
-            "global_batch_size": PROMPTS,
+            "bf16": workload.on_device,
+            "global_batch_size": workload.prompts,
             "train_iters": steps,
             "save_interval": steps,
         },
@@ -38,15 +38,16 @@ def recipe(workload: Workload, model: Path, rows: Path, steps: int, folder: Path
             "lr": LEARNING_RATE,
             "freeze_vision_tower": not workload.trains_tower,
             "freeze_projector": not workload.trains_tower,
-            "micro_batch_size": 3,
-        },
+        }
+        | ({} if workload.on_device else {"micro_batch_size": 3}),
         "rl_config": {
-            "n_samples_per_prompt": SAMPLES,
+            "n_samples_per_prompt": workload.samples,
+            "mini_batch_size": workload.prompts // workload.updates,
             "max_prompt_length": workload.prompt_tokens,
             "verifier_function": [REWARD],
         },
         "generate_config": {
-            "max_num_seqs": PROMPTS * SAMPLES,
+            "max_num_seqs": workload.prompts * workload.samples,
             "sampling_config": {"max_tokens": workload.response_tokens, "ignore_eos": True},
         },
     }
@@ -56,6 +57,10 @@ def recipe(workload: Workload, model: Path, rows: Path, steps: int, folder: Path
 def metrics_of_a_run(config: Config) -> list[dict[str, float]]:
     with contextlib.redirect_stdout(sys.stderr):
         return read_metrics(mm_rl.train(config).folder)
+
+
+class _Measured(Exception):
+    """Ends the run before its checkpoint, which for a 3B model would be 50 GB."""
 
 
 def _facts(worker: Any) -> dict[str, Any]:
@@ -84,10 +89,13 @@ def run(config: Config, started: float) -> Record:
         log(journal, metrics, *groups)
         record.metrics.append(metrics)
         stamps.append(time.time())
+        if len(record.metrics) == config.run.iterations:
+            raise _Measured
 
     Team.build_engine, Team.update, Journal.record = build_and_note, note_and_update, log_and_note
     try:
-        mm_rl.train(config)
+        with contextlib.suppress(_Measured):
+            mm_rl.train(config)
     finally:
         Team.build_engine, Team.update, Journal.record = build_engine, update, log
     record.startup_seconds = stamps[0] - started

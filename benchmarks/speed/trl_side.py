@@ -11,9 +11,10 @@ import transformers
 from datasets import Dataset, Image, List
 from trl import GRPOConfig, GRPOTrainer
 
-from mm_rl.platform.cpu import CpuPlatform
+from mm_rl.platform.detect import current_platform
+from speed.bare_vllm import cpu_engine_settings
 from speed.record import Record, describe_work
-from speed.workloads import LEARNING_RATE, PROMPTS, SAMPLES, Workload, checksum_reward
+from speed.workloads import LEARNING_RATE, Workload, checksum_reward
 
 
 def _dataset(rows: Path) -> Dataset:
@@ -26,20 +27,14 @@ def _dataset(rows: Path) -> Dataset:
     )
 
 
-def _fit_vllm_to_the_cpu(workload: Workload, image_token: int, seen_prompts: list[list[int]]) -> None:
-    """The engine gets mm_rl's arguments, though not its sampler and kernels, and each image's placeholder once."""
+def _fit_vllm(workload: Workload, image_token: int, seen_prompts: list[list[int]]) -> None:
+    """The engine gets each image's placeholder once, and on a CPU mm_rl's arguments, but not its sampler and kernels."""
     from trl.generation import vllm_generation
     from vllm.model_executor.layers import utils
 
-    from mm_rl.platform.patches.vllm_on_cpu import keep_linear_weights, no_eager_warm_up
-
-    keep_linear_weights()
-    no_eager_warm_up()
-    length = workload.prompt_tokens + workload.response_tokens
-    # 6 layers of keys and values, for 2 heads of 64 in fp32.
-    cache_bytes = (PROMPTS * SAMPLES + 1) * (length + 128) * 6 * 2 * 2 * 64 * 4
-    settings = {"enforce_eager": True, "block_size": 32, "kv_cache_memory_bytes": cache_bytes, "dtype": "float32"}
-    settings |= {"skip_mm_profiling": True, "limit_mm_per_prompt": {"image": 1, "video": 0}, "max_model_len": length}
+    settings = (
+        {"limit_mm_per_prompt": {"image": 1, "video": 0}} if workload.on_device else cpu_engine_settings(workload)
+    )
 
     class Engine(vllm_generation.LLM):
         def __init__(self, **arguments: Any) -> None:
@@ -69,14 +64,15 @@ def run(
     workload: Workload, model_folder: Path, rows: Path, steps: int, with_vllm: bool, micro_batch: int, started: float
 ) -> Record:
     processor = transformers.AutoProcessor.from_pretrained(model_folder, padding_side="left")
-    model = transformers.AutoModelForImageTextToText.from_pretrained(model_folder, dtype=torch.float32)
+    dtype = torch.bfloat16 if workload.on_device else torch.float32
+    model = transformers.AutoModelForImageTextToText.from_pretrained(model_folder, dtype=dtype)
     model.model.visual.requires_grad_(workload.trains_tower)
     banned = [model.config.image_token_id, model.config.video_token_id, model.config.vision_start_token_id]
     # TRL would end a response there, even with ignore_eos.
     banned.append(processor.tokenizer.eos_token_id)
     prompts, lengths, advantages, stamps = [], [], [], []
     if with_vllm:
-        _fit_vllm_to_the_cpu(workload, model.config.image_token_id, prompts)
+        _fit_vllm(workload, model.config.image_token_id, prompts)
         generation = {"ignore_eos": True, "logit_bias": dict.fromkeys(banned, -100.0), "detokenize": False}
     else:
         generation = {"suppress_tokens": banned}
@@ -94,31 +90,37 @@ def run(
     class Clock(transformers.TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
             # As for mm_rl, the peak of start-up does not count.
-            CpuPlatform().take_peak_memory()
+            current_platform().take_peak_memory()
             stamps.append(time.time())
 
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            stamps.append(time.time())
+        def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+            if state.global_step % workload.updates == 0:
+                if workload.on_device:
+                    current_platform().runtime.synchronize()
+                stamps.append(time.time())
 
     def reward(completions: list[Any], **_: Any) -> list[float]:
         return [checksum_reward(completion[0]["content"]) for completion in completions]
 
+    passes = workload.prompts * workload.samples // micro_batch
     settings = GRPOConfig(
         output_dir=str(rows.with_name("trl")),
-        use_cpu=True,
-        bf16=False,
-        max_steps=steps,
+        use_cpu=not workload.on_device,
+        bf16=workload.on_device,
+        max_steps=steps * workload.updates,
         learning_rate=LEARNING_RATE,
         lr_scheduler_type="constant",
         optim="adamw_torch_fused",
-        num_generations=SAMPLES,
+        num_generations=workload.samples,
         per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=PROMPTS * SAMPLES // micro_batch,
+        gradient_accumulation_steps=passes // workload.updates,
+        steps_per_generation=passes,
         max_completion_length=workload.response_tokens,
         generation_kwargs=generation,
         shuffle_dataset=False,
         epsilon_high=0.28,
         use_vllm=with_vllm,
+        vllm_max_model_length=workload.prompt_tokens + workload.response_tokens,
         # Each of these would cost TRL time.
         gradient_checkpointing=False,
         vllm_importance_sampling_correction=False,
@@ -134,7 +136,7 @@ def run(
     return Record(
         startup_seconds=stamps[0] - started,
         step_seconds=[after - before for before, after in itertools.pairwise(stamps)],
-        peak_bytes=CpuPlatform().take_peak_memory(),
+        peak_bytes=current_platform().take_peak_memory(),
         work=describe_work(
             prompts=prompts,
             response_lengths=lengths,

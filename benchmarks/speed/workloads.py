@@ -20,6 +20,11 @@ class Workload:
     prompt_tokens: int
     """With images, an upper bound."""
     response_tokens: int
+    prompts: int = PROMPTS
+    samples: int = SAMPLES
+    updates: int = 1
+    on_device: bool = False
+    """In bf16 on the accelerator, and not in fp32 on the CPU."""
 
 
 WORKLOADS = {
@@ -47,6 +52,40 @@ def write_model(folder: Path, vocabulary: int = 320) -> None:
     vision = {"depth": 6, "hidden_size": 128, "intermediate_size": 352, "num_heads": 4, "fullatt_block_indexes": [2, 5]}
     tiny_qwen(processor.tokenizer, seed=0, text=text, vision=vision).save_pretrained(folder)
     processor.save_pretrained(folder)
+
+
+def write_model_3b(folder: Path, tiny: bool = False) -> int:
+    """A random Qwen2.5-VL-3B, or with `tiny` a narrow one with its head sizes. Returns the number of parameters."""
+    import torch
+    from transformers.image_utils import SizeDict
+
+    from mm_rl.demo.tiny_model import tiny_processor, tiny_qwen
+
+    text = {"vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36}
+    text |= {"num_attention_heads": 16, "num_key_value_heads": 2}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
+    vision = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}
+    vision["fullatt_block_indexes"] = [7, 15, 23, 31]
+    if tiny:
+        text |= {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
+        text["num_attention_heads"] = 2
+        vision = {"hidden_size": 160}
+    processor = tiny_processor(["Find the measure of the angle."])
+    processor.image_processor.size = SizeDict(shortest_edge=IMAGE_AREA, longest_edge=IMAGE_AREA)
+    with torch.device("meta"):
+        model = tiny_qwen(processor.tokenizer, 0, text, vision, tied=True)
+    model = model.to(torch.bfloat16).to_empty(device="cpu").requires_grad_(False)
+    model.tie_weights()
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        weight.normal_(std=0.02, generator=generator) if weight.ndim > 1 else weight.fill_(not name.endswith("bias"))
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    # Every id must decode to text, or all responses would earn the same reward.
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"] |= {f"w{id_}": id_ for id_ in range(len(processor.tokenizer), text["vocab_size"])}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return sum(weight.numel() for weight in model.parameters())
 
 
 def write_rows(path: Path, workload: Workload, count: int, model: Path, diagrams: Path | None) -> None:

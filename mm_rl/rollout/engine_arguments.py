@@ -71,7 +71,10 @@ def engine_arguments(
     for name in settings.vllm_arguments.keys() - known:
         hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
         raise InputError(f"{settings.key_of('vllm_arguments')}: vLLM has no argument {name}.{hint}")
-    return EngineArgs(**_merged(arguments, settings.vllm_arguments))
+    try:
+        return EngineArgs(**_merged(arguments, settings.vllm_arguments))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"vLLM refuses its arguments; see {settings.key_of('vllm_arguments')}: {error}") from None
 
 
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,11 +24,12 @@ class Agent:
         data = config.data.model_copy(update={"files": (), "validation_sets": {}})
         reward = type(config.reward)()
         self._inputs = check_inputs(config.model_copy(update={"data": data, "reward": reward}), warn, trains=False)
-        self._stack, self._numbers = contextlib.ExitStack(), itertools.count()
+        self._stack, self._numbers, self._warn = contextlib.ExitStack(), itertools.count(), warn
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            self._sampling = stack.enter_context(stack.enter_context(engine_alone(self._inputs)).rollout({}))
+            team = stack.enter_context(engine_alone(self._inputs, self._warn))
+            self._sampling = stack.enter_context(team.rollout({}))
             self._stack = stack.pop_all()
         return self
 

@@ -21,6 +21,7 @@ from mm_rl.models.assets import initial_weights_folder
 from mm_rl.models.families import read_json
 from mm_rl.reporting.progress import progress_bar
 from mm_rl.reporting.terminal import printable
+from mm_rl.trainer.fallbacks import with_fallbacks
 from mm_rl.trainer.preflight import Inputs, check_inputs
 from mm_rl.trainer.statistics import check_grading
 from mm_rl.trainer.team import Team, start_helpers
@@ -39,18 +40,19 @@ def check_held_out(config: Config, warn: Callable[[str], None]) -> Inputs:
 
 
 @contextlib.contextmanager
-def engine_alone(inputs: Inputs) -> Iterator[Team]:
+def engine_alone(inputs: Inputs, warn: Callable[[str], None]) -> Iterator[Team]:
     open_weights(initial_weights_folder(inputs.config.model), inputs.assets.architecture)
     # Kept after a failure, whose message names it.
     logs = Path(tempfile.mkdtemp(prefix="mm_rl_eval_"))
-    with (
-        start_helpers(inputs) as helpers,
-        ray_cluster(),
-        WorkerGroup(inputs.config, inputs.environment, logs) as workers,
-    ):
-        team = Team(workers, helpers, inputs)
-        team.build_engine()
-        yield team
+    with start_helpers(inputs) as helpers, ray_cluster(), contextlib.ExitStack() as stack:
+
+        def start(inputs: Inputs) -> Team:
+            stack.close()
+            team = Team(stack.enter_context(WorkerGroup(inputs.config, inputs.environment, logs)), helpers, inputs)
+            team.build_engine()
+            return team
+
+        yield with_fallbacks(inputs, start, warn)
     shutil.rmtree(logs)
 
 
@@ -79,7 +81,7 @@ def evaluate(config: Config, samples: int | None, warn: Callable[[str], None]) -
     skips, failures = SkipLedger(len(rows), config.data, warn), Counter[str | None]()
     scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     modes = [None, samples] if samples else [None]
-    with engine_alone(inputs) as team, progress_bar("Scoring", len(rows) * len(modes)) as advance:
+    with engine_alone(inputs, warn) as team, progress_bar("Scoring", len(rows) * len(modes)) as advance:
         for mode in modes:
             groups = []
             with team.rollout({}) as sampling:

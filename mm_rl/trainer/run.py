@@ -1,6 +1,7 @@
 """A whole run: checks, workers, restarts after faults, and the export."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from mm_rl.reporting.console import RunDisplay
 from mm_rl.reporting.trackers import check_trackers
 from mm_rl.trainer.dapo import DapoLoop
 from mm_rl.trainer.evaluation import check_held_out, evaluate_as_stage
+from mm_rl.trainer.fallbacks import with_fallbacks
 from mm_rl.trainer.journal import open_journal
 from mm_rl.trainer.loop import Ending, Loop
 from mm_rl.trainer.overlapped import OverlappedLoop
@@ -88,7 +90,8 @@ def _train_with_restarts(
         for restarts in itertools.count():
             try:
                 wait_for_nodes()
-                return _train_once(inputs, folder, start, display, helpers, signals)
+                attempt = functools.partial(_train_once, folder, start, display, helpers, signals)
+                return with_fallbacks(inputs, attempt, display.warn)
             except WorkerLost as fault:
                 if signals():
                     raise RunError(f"{fault} Stopping as asked, without a new checkpoint.") from None
@@ -101,12 +104,12 @@ def _train_with_restarts(
 
 
 def _train_once(
-    inputs: Inputs,
     folder: RunFolder,
     start: StartingPoint,
     display: RunDisplay,
     helpers: Helpers,
     signals: StopSignals,
+    inputs: Inputs,
 ) -> tuple[int, Ending]:
     config, resume_after = inputs.config, start.progress.iteration if start.own_checkpoint else None
     if resume_after is not None:

@@ -1,6 +1,8 @@
 """The preflight of external engines."""
 
 import re
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 from aiohttp import web
@@ -90,3 +92,40 @@ def test_a_proxy_needs_only_to_be_there(server, served_recipe, closing):
     assert "Start the proxy" in refusal(served_recipe(proxy, behind=pair))
     pair[1].facts["context"] = 1
     assert refusal(served_recipe(proxy, behind=pair)).startswith(pair[1].address)
+
+
+def test_the_servers_command_follows_the_engines_keys(served_recipe, served_model, monkeypatch):
+    from mm_rl.rollout.served import requirements
+
+    def command(assets=served_model[0], **values):
+        return requirements.serve_command(served_recipe("a:1", **values), assets, served_model[1], "127.0.0.1", 1)
+
+    assert " --no-async-scheduling" in command() and "moe-backend" not in command()
+    assert " --async-scheduling" in command(async_scheduling=True)
+    given = {"block_size": 64, "enable_prefix_caching": False, "compilation_config": {"mode": 0}}
+    assert """--block-size 64 --no-enable-prefix-caching --compilation-config '{"mode":0}'""" in command(
+        engine_kwargs=given
+    )
+    monkeypatch.setattr(requirements, "platform_name", lambda: "cuda")
+    model = served_model[0].architecture
+    with_experts = mock.Mock(wraps=served_model[0], **vars(served_model[0]))
+    with_experts.architecture = replace(model, decoder=replace(model.decoder, experts=mock.Mock()))
+    assert "--moe-backend triton" in command(with_experts)
+
+
+def test_a_server_on_ascend_reports_async_scheduling_as_unsupported(workers, served_recipe):
+    def unsupported(_):
+        from mm_rl.rollout.served import extension
+
+        server, found = extension.Extension(), []
+        server.vllm_config = config = mock.Mock(speculative_config=None, lora_config=None)
+        config.parallel_config.pipeline_parallel_size = config.parallel_config.data_parallel_size = 1
+        config.model_config.quantization = None
+        for name, on in (("ascend", True), ("ascend", False), ("cuda", True)):
+            config.scheduler_config.async_scheduling = on
+            with mock.patch.multiple(extension, platform_name=name.lower, _image_fields=id, Facts=mock.DEFAULT) as new:
+                server.mm_rl_facts()
+            found.append(new["Facts"].call_args.kwargs["unsupported"])
+        return found
+
+    assert workers.of(served_recipe("a:1")).run_on([0], unsupported) == [[["async scheduling on Ascend"], [], []]]

@@ -67,8 +67,10 @@ class SharedWorkers:
 
 
 def _empty(worker):
+    # Else the next engine would share the last one's rotary tables, and fill them with its dummy weights.
+    if rotary := sys.modules.get("vllm.model_executor.layers.rotary_embedding"):
+        rotary._ROPE_DICT.clear()
     if hasattr(worker, "engine"):
-        # Else the next engine would share this one's rotary tables, and fill them with its dummy weights.
         worker.engine._runner.shutdown()
         # vLLM makes its groups once, and that of the experts only if its first model has any.
         groups = sys.modules["vllm.distributed.parallel_state"]

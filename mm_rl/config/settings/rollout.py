@@ -24,7 +24,8 @@ _REASONS = {
     "disable_sliding_window language_model_only enable_lora model_weights",
     "would defeat the verified weight sync": "load_format model_loader_extra_config quantization quantization_config "
     "cpu_offload_gb offload_backend offload_group_size enable_eplb moe_backend weight_transfer_config "
-    "kv_transfer_config ec_transfer_config kv_offloading_size kernel_config.moe_backend additional_config.weight_nz_mode",
+    "kv_transfer_config ec_transfer_config kv_offloading_size kernel_config.moe_backend "
+    "additional_config.weight_nz_mode",
     "would change the sampler or its log-probs": "logprobs_mode generation_config override_generation_config "
     "logits_processors speculative_config spec_method spec_model spec_tokens additional_config.enable_reduce_sample "
     "additional_config.enable_async_exponential",

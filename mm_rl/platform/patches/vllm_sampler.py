@@ -45,7 +45,9 @@ def inverse_cdf(probabilities: Tensor, uniform: np.ndarray) -> Tensor:
     first, and then a token by what remains of the number.
     """
     coarse = np.floor(uniform * 2**24) / 2**24
-    parts = torch.from_numpy(np.stack([coarse, uniform - coarse]).astype(np.float32)[..., None])
+    # Each part is exact in fp32, so their sum cannot round up to 1.
+    fine = np.floor((uniform - coarse) * 2**48) / 2**48
+    parts = torch.from_numpy(np.stack([coarse, fine]).astype(np.float32)[..., None])
     high, low = parts.to(probabilities.device, non_blocking=True)
     if padding := -probabilities.shape[1] % _BLOCK:
         probabilities = functional.pad(probabilities, (0, padding))

@@ -1,0 +1,144 @@
+"""Graphs, sleep at level 2, async scheduling and engine_kwargs, on vLLM's CPU engine with CUDA's defaults."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from support.material import recipe
+from support.runs import assert_engine_agrees, exported
+
+from mm_rl.config.loading import build_config
+from mm_rl.errors import InputError, SelfCheckError
+
+
+def like_cuda(worker, fault=None):
+    """The next engine has CUDA's defaults, a sleep that spoils what it drops, and maybe a fault."""
+    from mm_rl.rollout import engine as module
+
+    build, platform, patches = module.LLMEngine.from_engine_args, worker._platform, contextlib.ExitStack()
+
+    def build_like_cuda(arguments):
+        graphs, seen = not arguments.enforce_eager, {"levels": []}
+        compilation = arguments.compilation_config
+        worker.seen = seen | {"graphs": (int(compilation.mode), compilation.cudagraph_mode.name) if graphs else None}
+        if graphs and fault == "capture":
+            raise RuntimeError("operation not permitted when stream is capturing")
+        arguments.enforce_eager = True
+        vllm = build(arguments)
+        model = vllm.model_executor.driver_worker.worker.model_runner.get_model()
+
+        @torch.no_grad()
+        def sleep(level):
+            seen["levels"].append(level)
+            vllm.reset_prefix_cache()
+            for tensor in model.parameters() if level == 2 else ():
+                tensor.fill_(torch.nan)
+            if level == 2 and fault == "lost state":
+                model.register_forward_hook(lambda _, __, hidden: hidden * 0)
+
+        def replay_stale_inputs(_, __, hidden):
+            return hidden.roll(1, 0) * 2 if len(hidden) <= 8 else hidden
+
+        if graphs and fault == "replay":
+            model.register_forward_hook(replay_stale_inputs)
+        vllm.sleep, vllm.wake_up = sleep, lambda tags: None
+        return vllm
+
+    patches.enter_context(mock.patch.object(module.LLMEngine, "from_engine_args", build_like_cuda))
+    patches.enter_context(mock.patch("mm_rl.config.schema.platform_name", lambda: "cuda"))
+    patches.enter_context(mock.patch.multiple(platform, engine_sleeps=True, sleep_level=2))
+    worker.undo = patches.close
+
+
+@pytest.fixture
+def train_like_cuda(train, workers, qwen):
+    def run(fault=None, **values):
+        group = workers.of(recipe(load=qwen()))
+        group.run_on([0], like_cuda, fault)
+        try:
+            return train(**values).folder, group.run_on([0], lambda worker: worker.seen)[0]
+        finally:
+            group.run_on([0], lambda worker: worker.undo())
+
+    return run
+
+
+def test_decoding_graphs_and_level_2_are_the_defaults_and_change_no_weight(train_like_cuda, train, tmp_path, capsys):
+    run, seen = train_like_cuda()
+    assert seen["graphs"] == (0, "FULL_DECODE_ONLY") and set(seen["levels"]) == {2}
+    assert "Starting again" not in str(capsys.readouterr())
+    assert_engine_agrees(run)
+    torch.testing.assert_close(exported(run), exported(train(save=tmp_path / "plain").folder), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cure"),
+    [("capture", "enforce_eager=true"), ("replay", "enforce_eager=true"), ("lost state", "sleep_level=1")],
+)
+def test_a_default_that_fails_on_the_device_is_dropped_with_a_warning(train_like_cuda, capsys, fault, cure):
+    run, seen = train_like_cuda(fault, train_iters=1)
+    assert f"Starting again with generate_config.{cure}" in " ".join("".join(capsys.readouterr()).split())
+    assert (seen["graphs"] is None, set(seen["levels"])) == ((False, {1}) if "sleep" in cure else (True, {2}))
+    assert_engine_agrees(run)
+
+
+def test_what_the_recipe_asked_for_is_not_dropped(train_like_cuda):
+    with pytest.raises(SelfCheckError, match=r"after waking. Set generate_config.sleep_level to 1"):
+        train_like_cuda("lost state", sleep_level=2)
+
+
+def test_engine_kwargs_reach_vllm(train, workers):
+    train(train_iters=1, engine_kwargs={"block-size": 64, "compilation_config.custom_ops": ["none"]})
+    (config,) = workers.last.run_on([0], lambda worker: worker.engine._vllm.vllm_config.cache_config.block_size)
+    assert config == 64
+    with pytest.raises(InputError, match=r"no argument blok_size. Did you mean block_size"):
+        train(train_iters=2, engine_kwargs={"blok_size": 64})
+
+
+def test_engine_kwargs_that_correctness_depends_on_are_refused_by_name():
+    overrides = ["logprobs_mode=raw_logprobs", "max-num-seqs=4", "additional_config.weight_nz_mode=1"]
+    with pytest.raises(InputError) as caught:
+        build_config({"actor_config": {"load": "any"}}, [f"generate_config.engine_kwargs.{one}" for one in overrides])
+    for words in ("logprobs_mode would change", "set by generate_config.max_num_seqs", "weight_nz_mode would defeat"):
+        assert words in str(caught.value)
+
+
+def test_async_scheduling_is_refused_on_ascend(monkeypatch):
+    monkeypatch.setattr("mm_rl.config.checks.platform_name", lambda: "ascend")
+    with pytest.raises(InputError, match="async_scheduling is not supported on Ascend"):
+        recipe(load="any", async_scheduling=True)
+
+
+def schedule_asynchronously(worker):
+    """vLLM turns that off on a CPU, where it gains nothing, and leaves out the streams that it needs."""
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+    check, patches = CpuPlatform.check_and_update_config, contextlib.ExitStack()
+
+    def keep_the_choice(_, config):
+        wanted = config.scheduler_config.async_scheduling
+        check(config)
+        config.scheduler_config.async_scheduling = wanted
+
+    patches.enter_context(mock.patch.object(CpuPlatform, "check_and_update_config", classmethod(keep_the_choice)))
+    streams = dict.fromkeys(("current_stream", "default_stream", "stream"), mock.MagicMock())
+    patches.enter_context(mock.patch.multiple(torch.cuda, **streams))
+    stream = mock.patch.object(GPUModelRunner, "_get_or_create_async_output_copy_stream", mock.MagicMock())
+    patches.enter_context(stream)
+    patches.enter_context(mock.patch.object(torch, "Event", mock.MagicMock()))
+    worker.undo = patches.close
+
+
+def test_async_scheduling_samples_the_same_tokens(train, workers, qwen, tmp_path):
+    keys = {"max_num_batched_tokens": 48, "train_iters": 2, "max_tokens": 40}
+    plain = train(**keys, save=tmp_path / "plain").folder
+    workers.last.run_on([0], schedule_asynchronously)
+    try:
+        run = train(**keys, async_scheduling=True).folder
+        assert workers.last.run_on([0], lambda worker: type(worker.engine._scheduler).__name__) == ["AsyncScheduler"]
+    finally:
+        workers.last.run_on([0], lambda worker: worker.undo())
+    assert_engine_agrees(run)
+    torch.testing.assert_close(exported(run), exported(plain), atol=0, rtol=0)
