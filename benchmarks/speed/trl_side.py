@@ -28,7 +28,7 @@ def _dataset(rows: Path) -> Dataset:
 
 
 def _fit_vllm(workload: Workload, image_token: int, seen_prompts: list[list[int]]) -> None:
-    """The engine gets each image's placeholder once, and on a CPU mm_rl's arguments, but not its sampler and kernels."""
+    """The engine gets each image's placeholder once, and on a CPU mm_rl's arguments without its patches."""
     from trl.generation import vllm_generation
     from vllm.model_executor.layers import utils
 
