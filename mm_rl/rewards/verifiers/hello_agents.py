@@ -37,7 +37,7 @@ def step_penalty(attempt: Attempt, settings: RewardSettings) -> Verdict:
 
 def _adjusted(attempt: Attempt, change: float) -> Verdict:
     verdict = accuracy(attempt)
-    return Verdict(max(0.0, verdict.score + change), verdict.correct)
+    return Verdict(max(0.0, float(verdict.correct) + change), verdict.correct)
 
 
 def _extract(text: str) -> str:
