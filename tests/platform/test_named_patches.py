@@ -55,7 +55,9 @@ def test_megatron_on_cpu_passes_the_checks_of_tensor_types(in_worker):
     def clip():
         from megatron.core.optimizer import clip_grads
 
-        weight, patched = torch.ones(1), clip_grads.clip_grad_by_total_norm_fp32
+        from mm_rl.platform.patches.megatron_on_cpu import _claiming_cuda
+
+        weight, patched = torch.ones(1), _claiming_cuda(clip_grads.clip_grad_by_total_norm_fp32)
         weight.grad = torch.tensor([4.0])
         return [works(function, [weight], 1.0, 4.0) for function in (patched.__wrapped__, patched)], float(weight.grad)
 

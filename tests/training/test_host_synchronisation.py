@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # On a device these read values to the host, or (`lift_fresh`) make a tensor from the host's.
 _OPERATORS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount", "lift_fresh"}
-# On a CPU these reach no operator.
-_METHODS = ("tolist", "numpy", "cpu", "to")
+# On a CPU these reach no operator. `torch.tensor` hides its reading of other tensors from the operators' count.
+_METHODS = ("tolist", "numpy", "cpu", "to", "__float__", "__int__", "__index__")
 
 
 class Transfers(TorchDispatchMode):
@@ -66,9 +66,14 @@ def test_more_layers_and_chunks_make_no_more_transfers(workers, qwen, mixed_rows
         for layer in actor.model.text_decoder.decoder.layers:
             layer.input_layernorm.weight.register_hook(lambda gradient: gradient * bool(gradient.to("cpu").numel()))
 
+    def with_megatrons_norm(actor):
+        actor.optimizer._squared_norm = lambda part: part.get_grad_norm() ** 2
+
     shallow = fixed_rollout(qwen(tied=True), mixed_rows)
     deep = fixed_rollout(qwen(tied=True, num_hidden_layers=5), mixed_rows)
     least = transfers(workers, shallow, chunk_logits=2**24)
     assert transfers(workers, deep, chunk_logits=1000) == least
     # The count sees the backward pass too.
     assert transfers(workers, shallow, 2**24, read_in_every_layer)["to"] > least["to"] > 0
+    # It also sees Megatron's gradient norm read each parameter's.
+    assert transfers(workers, shallow, 2**24, with_megatrons_norm).total() > least.total() + 20

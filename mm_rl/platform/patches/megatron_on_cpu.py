@@ -87,7 +87,6 @@ class _TensorsClaimCuda(TorchFunctionMode):
 # The mode slows every torch call, so it is on only inside these.
 _CLAIMING_CUDA = {
     "models.common.language_module.language_module": ("LanguageModule", "setup_embeddings_and_output_layer"),
-    "optimizer.clip_grads": (None, "clip_grad_by_total_norm_fp32"),
     "optimizer.optimizer": ("Float16OptimizerWithFloat16Params", "__init__"),
     "optimizer.distrib_optimizer": ("DistributedOptimizer", "__init__"),
 }
@@ -108,7 +107,7 @@ def _adapt(module: Any) -> None:
         module.torch = _TORCH
     if name in _CLAIMING_CUDA:
         class_name, function = _CLAIMING_CUDA[name]
-        owner = getattr(module, class_name) if class_name else module
+        owner = getattr(module, class_name)
         setattr(owner, function, _claiming_cuda(getattr(owner, function)))
     elif name == "jit":
         # Otherwise later modules bind torch.compile, which takes longer than a small run.
