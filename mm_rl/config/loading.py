@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from mm_rl.config.adapter_folder import adapter_defaults
 from mm_rl.config.checks import check_config
@@ -267,10 +267,18 @@ def _refuse_unsupported(given: Mapping[str, Any]) -> None:
         f"{name}: {given[name]} is not supported: {reason}. "
         + ("Remove it." if supported is None else f"Set it to {str(supported).lower()}.")
         for name, (supported, reason) in ONLY_VALUE.items()
-        if given.get(name) not in (None, supported)
+        if given.get(name) is not None and not _same_value(given[name], supported)
     ]
     if problems:
         raise InputError("\n".join(problems))
+
+
+def _same_value(value: Any, supported: Any) -> bool:
+    """Quotes, or a reference to the environment, give a number or a switch as text."""
+    try:
+        return bool(TypeAdapter(type(supported)).validate_python(value) == supported)
+    except ValidationError:
+        return False
 
 
 def _with_model_file(values: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -37,7 +37,9 @@ def with_native_keys(values: Mapping[str, Any]) -> dict[str, Any]:
         implied |= dict.fromkeys(ALIASES[_TOKENS], values[_TOKENS])
     if _STAGES in values:
         implied[ALIASES[_STAGES][0]] = _layers_per_stage(values)
-    if values.get(_EXPERTS) is True and values.get(size := ALIASES[_EXPERTS][0], 1) == 1:
+    if (spread := str(values.get(_EXPERTS, False)).lower()) not in ("true", "false"):
+        raise InputError(f"{_EXPERTS} is {values[_EXPERTS]!r}. Give true or false.")
+    if spread == "true" and str(values.get(size := ALIASES[_EXPERTS][0], 1)) == "1":
         values[size] = values.get(GENERATE + "infer_tensor_parallel_size", 1)
     targets = values.get(_TARGETS, [])
     names = [str(name).strip() for name in (targets if isinstance(targets, list) else str(targets).split(","))]

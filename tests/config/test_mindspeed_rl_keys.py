@@ -37,6 +37,11 @@ def test_keys_with_another_name_act_and_survive_saving():
     assert build_config(yaml.safe_load(recipe_yaml(config))).by_key() == config.by_key()
 
 
+def test_a_supported_value_may_be_in_quotes():
+    quoted = load("generate_config.infer_pipeline_parallel_size='1' actor_config.hidden_dropout='0.0'")
+    assert quoted.by_key() == load("").by_key()
+
+
 def test_megatrons_targets_switch_lora_on():
     assert load("actor_config.lora_target_modules=[linear_qkv]").lora.rank == 8
 

@@ -103,6 +103,8 @@ def test_keys_that_mindspeed_ships_with_odd_values_have_no_effect(with_model_fil
     ("content", "message"),
     [
         ({"decoder": {"hidden_sise": 5120}}, "Did you mean text_decoder.hidden_size?"),
+        ({"decoder": {"hidden_dropout": 0.1}}, "dropout would make"),
+        ({"decoder": {"rope_scaling": {"type": "yarn", "factor": 4}}}, "only the HF config can scale"),
         ({"text_decodr": {"num_layers": 2}}, "Did you mean text_decoder.num_layers?"),
         ({"decoder": {"untie_embeddings_and_output_weights": False}}, "but True by the HF config"),
         ({"decoder": {"mrope_section": [32, 16, 16]}}, "but [16, 24, 24] by the HF config"),

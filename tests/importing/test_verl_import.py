@@ -189,6 +189,13 @@ def test_refusals(settings, message, tmp_path):
         imported(f"{LEAST} {settings}", tmp_path)
 
 
+def test_variables_that_a_sourced_file_may_set_are_named(tmp_path):
+    result, _ = imported(
+        f'source site.sh\nN=2\n{LEAST} {A}optim.lr=${{LR:-1e-6}} "${{MORE[@]}}" data.seed=$N', tmp_path
+    )
+    assert any(note.startswith("Taken as unset: LR, MORE.") for note in result.notes)
+
+
 def test_a_refused_key_can_be_left_out_by_name(tmp_path):
     result, _ = imported(f"{LEAST} reward_model.enable=True", tmp_path, ignored=["reward_model"])
     assert result.without_effect["reward_model.enable"] == "left out with --ignore"

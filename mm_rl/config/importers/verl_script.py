@@ -115,6 +115,10 @@ def _account_for_the_shell(walk: Walk, launch: Call, source: Foreign, draft: Dra
     if sourced := [call.words[1] for call in others if call.words[0] in ("source", ".") and call.words[1:]]:
         files = ", ".join(dict.fromkeys(map(gaps.without_gaps, sourced)))
         draft.notes.append(f"Not read: {files}. Source what the devices need before you train.")
+        if absent := sorted(walk.variables.absent):
+            draft.notes.append(
+                f"Taken as unset: {', '.join(absent)}. If those files set any, export it and import again."
+            )
     programs = (PurePosixPath(gaps.without_gaps(call.words[0])).name for call in others)
     if programs_left := [name for name in dict.fromkeys(programs) if name not in ("source", "")]:
         draft.notes.append(f"Not run: the script's other commands ({', '.join(programs_left)}).")

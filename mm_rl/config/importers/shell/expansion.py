@@ -30,6 +30,8 @@ class Variables:
     inherited: set[str] = field(default_factory=set)
     """Those read from the environment."""
 
+    absent: set[str] = field(default_factory=set)
+    """Those that were read before anything had set them."""
     spent: int = 0
     """Characters read and made so far."""
 
@@ -54,6 +56,8 @@ class Variables:
         if name not in self.own and name in self.environment:
             self.inherited.add(name)
             return [self.environment[name]]
+        if name not in self.own:
+            self.absent.add(name)
         return self.own.get(name, [])
 
     def fields(self, word: str) -> list[str]:
