@@ -110,6 +110,10 @@ TRANSLATIONS = {
         {"reward_kwargs": {"w": 0.5, "n": 3, "id": "3", "on": True, "inner": {"tags": ["a", 1]}, "code": "007",
                            "seed": 9}},
     ),
+    "further arguments of vLLM": (
+        f"+{R}engine_kwargs.vllm={{block_size:32,max_num_seqs:9,swap_space:4}}",
+        {"engine_kwargs": {"block_size": 32}, "max_num_seqs": 9},
+    ),
     "sampling": (f"{R}val_kwargs.temperature=0.6 {R}top_k=20", {"temperature": 1, "top_k": 20}),
     "one step off": (
         "actor_rollout_ref.hybrid_engine=False rollout.nnodes=2 rollout.n_gpus_per_node=2",
@@ -170,7 +174,7 @@ def test_the_script_takes_its_arguments_and_environment_and_is_not_run(tmp_path)
         ("algorithm.filter_groups.enable=True algorithm.filter_groups.metric=style", "only the verifier's score"),
         ("data.video_key=clips", "videos are not supported"),
         ("trainer.logger=[mlflow]", "names mlflow"),
-        (f"+{R}engine_kwargs.vllm.kv_cache_dtype=fp8", "kv_cache_dtype is not a key that can be imported"),
+        (f"+{R}engine_kwargs.vllm.quantization=fp8", "quantization would defeat the verified weight sync"),
         ("data.train_batchsize=8", "Did you mean data.train_batch_size"),
         ("data.train_batch_size=8.5", "is '8.5'. Give a whole number"),
         ("data.train_batch_size=8", "mini_batch_size: the default of actor.ppo_mini_batch_size"),

@@ -11,6 +11,7 @@ from mm_rl.config.importers.shell import gaps
 from mm_rl.config.importers.verl_actor import translate_actor
 from mm_rl.config.importers.verl_tables import ROLLOUT, account_for_the_rest
 
+_VLLM = ROLLOUT + "engine_kwargs.vllm"
 _CUSTOM = ("reward.custom_reward_function.", "custom_reward_function.")
 _OVERLONG = (
     "reward.reward_kwargs.overlong_buffer_cfg.",
@@ -44,6 +45,8 @@ def translate_verl(source: Foreign, draft: Draft, entry: str) -> None:
     _placement(source, draft, entry)
     translate_verl_run(source, draft)
     account_for_the_rest(source)
+    # Last, so that the arguments which mm_rl sets itself are not passed on.
+    draft.set("engine_kwargs", source.mapping(_VLLM) or None, "rollout.engine_kwargs.vllm")
 
 
 def _spellings(sections: tuple[str, ...], leaf: str) -> str:
@@ -172,7 +175,7 @@ def _engine(source: Foreign, draft: Draft) -> None:
         ("max_model_len", int),
         ("dtype", str),
     ):
-        draft.carry(name, source, ROLLOUT + name, kind)
+        draft.carry(name, source, f"{_VLLM}.{name} {ROLLOUT}{name}", kind)
     bucket = "update_weights_bucket_megabytes"
     draft.carry("sync_bucket_mib", source, f"{ROLLOUT}checkpoint_engine.{bucket} {ROLLOUT}{bucket}", int)
 

@@ -127,7 +127,7 @@ _WITHOUT_EFFECT = {
         + _under(ROLLOUT, "cudagraph_capture_sizes disable_log_stats skip_tokenizer_init scheduling_policy")
         + _under(ROLLOUT, "calculate_log_probs logprobs_mode enable_rollout_routing_replay layer_name_map.*")
         + _under(_VLLM, "skip_mm_profiling disable_mm_preprocessor_cache mm_processor_cache_gb swap_space")
-        + _under(_VLLM, "compilation_config* disable_cascade_attn async_scheduling")
+        + _under(_VLLM, "compilation_config* disable_cascade_attn async_scheduling limit_mm_per_prompt*")
         + _under(ROLLOUT + "engine_kwargs.sglang.", "*attention_backend *cuda_graph* chunked_prefill_size log_level")
         + _under(MODEL, "lora.merge")
     ),
