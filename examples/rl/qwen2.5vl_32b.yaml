@@ -1,4 +1,5 @@
 # DAPO for Qwen2.5-VL-32B on Geometry3K, laid out for 16 devices of 64 GB. It has not run on real devices.
+# The planner chooses the token budgets and the offloads from the devices' memory.
 # From the repository's root:
 #   python tools/data/geometry3k.py
 #   bash examples/rl/run_dapo.sh examples/rl/qwen2.5vl_32b.yaml
@@ -19,7 +20,6 @@ actor_config:
   save: runs/qwen2.5vl_32b
   tensor_model_parallel_size: 8
   pipeline_model_parallel_size: 2
-  micro_batch_size: 6
   lr: 1e-6
   lr_warmup_fraction: 0.02
 

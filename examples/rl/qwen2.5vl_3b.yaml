@@ -1,4 +1,5 @@
 # DAPO for Qwen2.5-VL-3B on Geometry3K, laid out for 8 devices of 64 GB. It has not run on real devices.
+# The planner chooses the token budgets and the offloads from the devices' memory.
 # From the repository's root:
 #   python tools/data/geometry3k.py
 #   bash examples/rl/run_dapo.sh examples/rl/qwen2.5vl_3b.yaml
@@ -17,7 +18,6 @@ actor_config:
   load: Qwen/Qwen2.5-VL-3B-Instruct
   save: runs/qwen2.5vl_3b
   tensor_model_parallel_size: 2   # the most that its 2 key/value heads allow
-  micro_batch_size: 4
   lr: 1e-6
   lr_warmup_fraction: 0.02
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mm_rl.checkpoint.source import WeightSource, check_names, wrong_shape
 from mm_rl.checkpoint.tensor_files import open_tensors
+from mm_rl.config.settings.run import Planned
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.families import read_json
@@ -73,6 +74,8 @@ class Manifest(BaseModel):
     progress: Progress
     recipe: dict[str, Any]
     """Every setting, by dotted key."""
+    planned: Planned | None = None
+    """Which of them the planner chose. Absent before it chose any."""
     dtype: Literal["bfloat16", "float32"]
     tp: int
     slices: list[Slice]

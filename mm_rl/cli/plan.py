@@ -1,11 +1,12 @@
 import json
 import math
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from mm_rl.cli.arguments import AsJson, Overrides, Recipe
 from mm_rl.errors import InputError
+from mm_rl.platform.detect import as_platform, platform_name
 from mm_rl.reporting.terminal import printable
 
 if TYPE_CHECKING:
@@ -20,6 +21,9 @@ def command(
     device_memory: Annotated[
         float | None, typer.Option(metavar="GIB", help="One device's memory: say whether it fits, and what would.")
     ] = None,
+    platform: Annotated[
+        Literal["cpu", "cuda", "ascend"] | None, typer.Option(help="Plan for this platform; default: this machine's.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check a recipe and predict its memory, from the model's config alone: no weights, data or device."""
@@ -28,8 +32,9 @@ def command(
     from mm_rl.config.loading import load_config
     from mm_rl.planning.summary import summarize
 
-    config = load_config(recipe, overrides or ())
-    plan = summarize(config, device_memory)
+    with as_platform(platform or platform_name()):
+        config = load_config(recipe, overrides or ())
+        plan = summarize(config, device_memory)
     if as_json:
         print(json.dumps(plan, indent=1))
         return
@@ -42,7 +47,9 @@ def command(
         idle = {key: why for key, why in own.items() if key in plan["no_effect"] or key not in config.given}
         _print_run(stage, plan["stages"][name], idle)
     if plan["fit"] is None:
-        print("\nAdd --device-memory GIB to learn whether it fits.")
+        print("\nAdd --device-memory GIB to learn whether it fits, and which token budgets and offloads it gets.")
+    if plan["platform"] == "cpu" and not platform:
+        print("This machine has no accelerator. Add --platform cuda or ascend for their logits chunk and graphs.")
 
 
 def _print_run(config: "Config", plan: dict[str, Any], no_effect: dict[str, str]) -> None:
@@ -82,6 +89,8 @@ def _print_layout(config: "Config", plan: dict[str, Any]) -> None:
         device = gib(plan["fit"]["device_memory"]) if plan["fit"] else f"{gib(ASSUMED_DEVICE)} (assumed)"
         chosen = " ".join(f"{key}={str(value).lower()}" for key, value in plan["automatic"].items())
         print(f"Automatic  for devices of {device}: {chosen or 'nothing needs splitting further'}")
+    if plan["choice"]:
+        print(f"Chosen     {plan['choice']}")
     if trained:
         samples, steps = plan["samples_per_iteration"], plan["optimizer_steps_per_iteration"]
         print(f"Iteration  {samples} samples, {steps} optimizer steps")
@@ -110,6 +119,8 @@ def _print_splits(config: "Config", plan: dict[str, Any]) -> None:
         print(f"  {lengths:<16}{row['split_share']:>8.0%}{row['extra_tokens']:>14.0%}")
     if not batch.share_prompt:
         print(f"  Every sample repeats its prompt, since {batch.key_of('share_prompt')} is false.")
+    elif whole > plan["token_budget"] and batch.key_of("token_budgets") in plan["chosen"]:
+        print(f"  None splits at {whole:,} tokens a pass.")
     elif whole > plan["token_budget"] and batch.token_budgets:
         print(f"  None splits with {batch.key_of('update_tokens')}={whole}")
     elif whole > plan["token_budget"]:
@@ -133,10 +144,13 @@ def _print_memory(config: "Config", plan: dict[str, Any]) -> None:
     if "rollout" in plan["memory"]:
         sequences = config.engine.max_sequences
         print(f"  The KV cache holds {plan['cached_samples']} longest samples; max_num_seqs is {sequences}.")
+    print(f"  A further {gib(plan['reserve'])} is reserved for the runtime, communicators and graphs.")
     if host := plan["host_memory"]:
         total = sum(host.values())
         print(f"\nHost memory: {gib(total)} per device, {gib(total * config.layout.ranks)} in all")
         print("  " + ", ".join(f"{part.replace('_', ' ')} {gib(value)}" for part, value in host.items() if value))
+        cuda, ascend = (gib(plan["pinned_host_memory"][name]) for name in ("cuda", "ascend"))
+        print(f"  Pinned, with the allocator's rounding: {cuda} per device on CUDA, {ascend} on Ascend")
 
 
 def _print_fit(fit: dict[str, Any]) -> None:

@@ -27,8 +27,12 @@ from mm_rl.config.schema import Config
 from mm_rl.data.dataset import open_dataset
 from mm_rl.data.group import Group, GroupShape
 from mm_rl.data.skips import Skip
+from mm_rl.errors import DefaultFailed
 from mm_rl.models.assets import find_assets, initial_weights_folder, load_prompt_encoder
 from mm_rl.planning.batches import RankPlan
+from mm_rl.planning.defaults import further_offload, kept_on_device
+from mm_rl.planning.fullest import Purpose
+from mm_rl.planning.memory import GIB, engine_phases, gib
 from mm_rl.platform.detect import current_platform
 from mm_rl.platform.turns import MemoryTurns, Resident
 from mm_rl.reporting.metrics import Metrics
@@ -150,6 +154,9 @@ class Worker:
     def build_engine(self) -> tuple[list[int], list[int]]:
         config, sizes = self._config, self.open_data()
         self._offload(*_TRAINER_PARTS)
+        if self.actor and (memory := self._platform.device_memory()):
+            # vLLM makes its communicators, and then refuses to start unless its whole share is free.
+            self._check_room(round(config.engine.memory_share * memory[1]) + GIB)
         self.turns.enter("engine weights")
         self.turns.enter("kv cache")
         generator: Generator
@@ -170,14 +177,21 @@ class Worker:
         self.end_rollout(())
         return sizes
 
-    def try_worst_case(self) -> None:
+    def try_worst_case(self, purposes: Sequence[Purpose] = ()) -> None:
         from mm_rl.training.worst_case import try_worst_case
 
         self.turns.require(*_TRAINER_PARTS)
-        try_worst_case(self._trainer, self._config, self._assets.architecture, self._encoder.image_format)
+        try_worst_case(self._trainer, self._config, self._assets.architecture, self._encoder.image_format, purposes)
         self._platform.release_memory()
         # Dropped, so that the first iteration reports its own.
         self._platform.take_peak_memory()
+
+    def try_hand_over(self) -> None:
+        """After the first passes, whose kernels and workspaces stay on the device."""
+        rollout = engine_phases(self._config, self._assets.architecture, None)["rollout"]
+        self._offload(*_TRAINER_PARTS)
+        self._check_room(self.engine.sleeping_bytes + rollout.activations + rollout.logits)
+        self._restore()
 
     def begin_rollout(self) -> None:
         self._offload("optimizer", "gradients")
@@ -231,9 +245,7 @@ class Worker:
         if self._config.placement.colocated:
             self.engine.sleep()
             self.turns.leave("engine weights", "kv cache")
-        for part in self._offloaded if self.actor else ():
-            self.turns.enter(part)
-            self._trainer.restore(part)
+        self._restore()
         self.replica.load_ahead(next_rows)
         return metrics
 
@@ -301,3 +313,17 @@ class Worker:
                 self.turns.leave(part)
                 self.actor.offload(part)
         self.turns.release_cache(self._platform.release_memory)
+
+    def _restore(self) -> None:
+        for part in self._offloaded if self.actor else ():
+            self.turns.enter(part)
+            self._trainer.restore(part)
+
+    def _check_room(self, needed: int) -> None:
+        """Whether the engine fits beside the parts that the planner chose not to offload."""
+        if kept_on_device(self._config) and (memory := self._platform.device_memory()) and memory[0] < needed:
+            raise DefaultFailed(
+                f"The engine needs {gib(needed)}, and {gib(memory[0])} is free beside what the planner kept there.",
+                further_offload(self._config, self._assets.architecture, needed - memory[0]),
+                True,
+            )

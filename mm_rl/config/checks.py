@@ -46,7 +46,7 @@ def _lengths(config: Config) -> Iterator[str]:
     longest = f"max_prompt_length + max_tokens ({config.longest_sample})"
     if (config.engine.max_length or config.longest_sample) < config.longest_sample:
         yield f"generate_config.max_model_len ({config.engine.max_length}) must be at least {longest}."
-    if config.batch.token_budgets:
+    if config.batch.token_budgets and config.run.stage != "eval":
         for field in (
             "update_tokens",
             "logprob_tokens",

@@ -46,6 +46,24 @@ CHANGEABLE = frozenset(
 )
 
 
+# Those of them that change how much memory a device needs.
+_MEMORY_KEYS = (
+    *_keys(LayoutSettings, but=("automatic",)),
+    *_keys(PlacementSettings, "colocated"),
+    *_keys(OptimizerSettings, "distributed"),
+    *_keys(ModelSettings, "recompute", "recompute_method", "recompute_layers"),
+    *_keys(DataSettings, "max_prompt_tokens", "multimodal"),
+    *_keys(BatchSettings, "share_prompt"),
+    *_keys(EngineSettings, "memory_share", "offload_optimizer", "offload_gradients", "offload_parameters"),
+)
+
+
+def needs_other_memory(config: Config, saved: Mapping[str, Any]) -> bool:
+    """Whether the planner's choice for the saved recipe may not suit this one."""
+    now = config.by_key()
+    return any(saved.get(key, now[key]) != now[key] for key in _MEMORY_KEYS if not config.planned.chose(key))
+
+
 # A checkpoint that lacks a key was trained as by its default.
 _DEFAULTS = {
     name: value for group in GROUPS.values() for name, value in group().model_dump(mode="json", by_alias=True).items()

@@ -13,7 +13,7 @@ from mm_rl.config.settings.learning import BatchSettings, FilterSettings, LossSe
 from mm_rl.config.settings.model import LoraSettings, ModelSettings
 from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.config.settings.rollout import EngineSettings, SamplingSettings
-from mm_rl.config.settings.run import RunSettings
+from mm_rl.config.settings.run import Planned, RunSettings
 from mm_rl.config.settings.servers import ServerSettings
 from mm_rl.platform.detect import CHUNK_LOGITS, platform_name
 
@@ -40,6 +40,7 @@ class Config(BaseModel):
     run: RunSettings
     given: dict[str, Any]
     """The dotted keys that the recipe and its overrides set."""
+    planned: Planned = Planned()
     stages: dict[str, "Config"] = {}
     """Of a recipe that chains several runs, in order."""
 

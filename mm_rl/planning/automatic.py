@@ -3,7 +3,15 @@
 from mm_rl.config.schema import Config
 from mm_rl.models.architecture import Architecture
 from mm_rl.planning import roles
-from mm_rl.planning.memory import GIB, cache_per_sample, engine_phases, shortages, trainer_fits, training_phases
+from mm_rl.planning.memory import (
+    GIB,
+    PREFERRED_SHARE,
+    cache_per_sample,
+    engine_phases,
+    shortages,
+    trainer_fits,
+    training_phases,
+)
 from mm_rl.planning.options import (
     KEEP,
     Changes,
@@ -16,8 +24,6 @@ from mm_rl.planning.options import (
 )
 
 ASSUMED_DEVICE = 64 * GIB
-# The plan is an estimate, and takes the experts to be in balance.
-_PREFERRED_SHARE = 0.9
 # Few responses reach the limit, and those of a group share their prompt.
 _USUAL_SHARE_OF_LONGEST = 1 / 4
 
@@ -31,7 +37,7 @@ def settle_layout(config: Config, model: Architecture, device_bytes: int | None)
         return config
     device = round(config.run.device_gib * GIB) if config.run.device_gib else device_bytes or ASSUMED_DEVICE
     candidates = _trainer_candidates(config, model) if roles.has_trainer(config) else [config]
-    for room in (round(device * _PREFERRED_SHARE), device):
+    for room in (round(device * PREFERRED_SHARE), device):
         for candidate in candidates:
             if roles.has_trainer(config) and not trainer_fits(candidate, model, room):
                 continue

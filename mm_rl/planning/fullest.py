@@ -26,7 +26,8 @@ def passes_of(config: Config) -> list[Purpose]:
     """In an iteration's order. With one mini-batch, the training pass itself gives the old log-probs."""
     runs: dict[Purpose, bool] = {
         "reference": config.loss.needs_reference and roles.samples_responses(config),
-        "logprob": roles.prompts_per_step(config) < roles.prompts_per_iteration(config),
+        "logprob": roles.prompts_per_step(config) < roles.prompts_per_iteration(config)
+        or (bool(config.loss.reward_kl_weight) and roles.samples_responses(config)),
         "update": True,
     }
     return [purpose for purpose in runs if runs[purpose] and roles.has_trainer(config)]
@@ -36,17 +37,19 @@ def shape_of(prompt: int, responses: list[int]) -> GroupShape:
     return GroupShape(prompt, tuple(responses), tuple(responses))
 
 
-def fullest_micro_batches(config: Config, decoder: Stack, purpose: Purpose) -> list[Fullest]:
-    """Two extremes: the longest responses, and as many prompts as fit, which is the most for the tower."""
+def rank_share(config: Config, purpose: Purpose) -> tuple[int, int]:
+    """The prompts that one DP rank packs together, and the responses that share each."""
     # The passes without gradients pack all of an iteration's mini-batches together.
     groups = roles.prompts_per_step(config) if purpose == "update" else roles.prompts_per_iteration(config)
     samples = math.ceil(groups * roles.samples_per_prompt(config) / config.layout.dp)
     per_prompt = min(roles.samples_per_prompt(config), samples) if config.batch.share_prompt else 1
-    prompts, prompt, longest = (
-        math.ceil(samples / per_prompt),
-        config.data.max_prompt_tokens,
-        config.sampling.max_tokens,
-    )
+    return math.ceil(samples / per_prompt), per_prompt
+
+
+def fullest_micro_batches(config: Config, decoder: Stack, purpose: Purpose) -> list[Fullest]:
+    """Two extremes: the longest responses, and as many prompts as fit, which is the most for the tower."""
+    prompts, per_prompt = rank_share(config, purpose)
+    prompt, longest = config.data.max_prompt_tokens, config.sampling.max_tokens
     budget, splitter = config.token_budget(purpose), Splitter(decoder, config.batch.share_prompt)
     shortest = min(max((budget - prompts * prompt) // (prompts * per_prompt), 1), longest)
 

@@ -1,22 +1,23 @@
 """A recipe's memory on each device, phase by phase, and on the host."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from mm_rl.config.schema import Config
 from mm_rl.models.architecture import Architecture
 from mm_rl.planning import roles
-from mm_rl.planning.activations import FP32, Layer, StagePass, Tokens, tower_forward, tower_sizes
+from mm_rl.planning.activations import FP32, Layer, StagePass, Tokens, tower_forward
 from mm_rl.planning.fullest import Purpose, fullest_micro_batches, passes_of
 from mm_rl.planning.layout import stage_layers
 from mm_rl.planning.state import dense_sizes, largest_weight, layer_experts, trainer_shard
 
 GIB = 2**30
-# The runtime, the collectives' buffers and fragmentation are assumed to take the rest.
-TENSOR_SHARE = 0.9
-# The engine's share already holds most of those.
-ROLLOUT_SHARE = 0.97
+# Assumed sizes of what lies outside both torch's allocator and the engine's share.
+_RUNTIME, _COMMUNICATORS, _GRAPHS = GIB, 2 * GIB, GIB
+# Fragmentation is assumed to take the rest.
+_TENSOR_SHARE = 0.95
+PREFERRED_SHARE = 0.9
+"""Of the room, for the planner's own choices: the plan is an estimate, and takes the experts to be in balance."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,11 @@ def _largest(usages: Iterable[Usage]) -> Usage:
     return max(usages, key=lambda usage: usage.total)
 
 
-def _width(config: Config) -> int:
+def trainer_width(config: Config) -> int:
     return 2 if config.model.bf16 else FP32
 
 
-def _engine_width(config: Config) -> int:
+def engine_width(config: Config) -> int:
     return FP32 if config.engine_dtype == "float32" else 2
 
 
@@ -58,14 +59,38 @@ def trainer_state(config: Config, model: Architecture) -> list[Usage]:
     shards = (trainer_shard(config, model, stages, stage) for stage in range(len(stages)))
     # Adam's two moments, and in bf16 the masters.
     optimizer = FP32 * (3 if config.model.bf16 else 2)
-    return [Usage(one.held * _width(config), one.trained * FP32, one.optimized * optimizer) for one in shards]
+    return [Usage(one.held * trainer_width(config), one.trained * FP32, one.optimized * optimizer) for one in shards]
+
+
+def fullest_state(config: Config, model: Architecture) -> Usage:
+    return _largest(trainer_state(config, model))
+
+
+def device_size(config: Config, reported: Sequence[int]) -> int | None:
+    """The recipe's, or else the smallest reported, in the tenths of a GiB that messages show."""
+    size = config.run.device_gib or round(min(reported, default=0) / GIB, 1)
+    return max(round(size * GIB), 1) if size else None
+
+
+def reserve(config: Config) -> int:
+    """The bytes of a device that no tensor can use. The engine's graphs stay while it sleeps."""
+    communicates = config.layout.ranks > 1 or roles.has_rollout_ranks(config)
+    return _RUNTIME + _COMMUNICATORS * communicates + _GRAPHS * (roles.has_engine(config) and not config.engine_eager)
+
+
+def rollout_room(config: Config, device: int) -> int:
+    return max(device - reserve(config), 0)
+
+
+def tensor_room(config: Config, device: int) -> float:
+    return rollout_room(config, device) * _TENSOR_SHARE
 
 
 def least_state(config: Config, model: Architecture) -> int:
     """Over all ranks, in any layout. Weights, gradients and optimizer take 16 bytes a trained parameter."""
     tower, projector, dense = dense_sizes(model, 1, (model.decoder.layers,), 0)
     decoder = dense - tower - projector + model.decoder.layers * layer_experts(model)
-    return decoder * (_width(config) if config.lora.rank else 16)
+    return decoder * (trainer_width(config) if config.lora.rank else 16)
 
 
 def passes_by_stage(config: Config, model: Architecture, purpose: Purpose) -> list[Usage]:
@@ -88,7 +113,7 @@ def training_phases(config: Config, model: Architecture) -> dict[str, Usage]:
 
 def trainer_fits(config: Config, model: Architecture, device: int) -> bool:
     """Quick where the state alone is too large, as it is for most layouts that a search tries."""
-    if _largest(trainer_state(config, model)).total > device * TENSOR_SHARE:
+    if fullest_state(config, model).total > tensor_room(config, device):
         return False
     return not shortages(config, model, training_phases(config, model), device)
 
@@ -100,14 +125,14 @@ def engine_weights(config: Config, model: Architecture) -> int:
     # With more ranks than key/value heads, each still holds a whole head.
     copied = 2 * decoder.layers * decoder.head_dim * decoder.hidden * max(1 - decoder.kv_heads / tp, 0)
     experts = decoder.layers * layer_experts(model) / tp
-    return round(dense_sizes(model, tp, (decoder.layers,), 0)[2] + copied + experts) * _engine_width(config)
+    return round(dense_sizes(model, tp, (decoder.layers,), 0)[2] + copied + experts) * engine_width(config)
 
 
 def cache_per_sample(config: Config, model: Architecture) -> int:
     """The KV cache of one sample of the engine's greatest length."""
     decoder = model.decoder
     per_token = 2 * decoder.layers * max(decoder.kv_heads // config.layout.engine_tp, 1) * decoder.head_dim
-    return (config.engine.max_length or config.longest_sample) * per_token * _engine_width(config)
+    return (config.engine.max_length or config.longest_sample) * per_token * engine_width(config)
 
 
 def engine_phases(config: Config, model: Architecture, device: int | None) -> dict[str, Usage]:
@@ -115,11 +140,11 @@ def engine_phases(config: Config, model: Architecture, device: int | None) -> di
     if not roles.samples_responses(config):
         return {}
     settings, tp = config.engine, config.layout.engine_tp
-    bucket = min(settings.sync_bucket_mib * 2**20, model.parameters * _width(config))
+    bucket = min(settings.sync_bucket_mib * 2**20, model.parameters * trainer_width(config))
     # A bucket is gathered and put together, and then staged by the engine while the one before it is still held.
-    sending = round(2 * max(bucket, largest_weight(model) * _width(config)))
+    sending = round(2 * max(bucket, largest_weight(model) * trainer_width(config)))
     # vLLM keeps a layer's experts until it has them all, and then its own share of them twice.
-    staging = sending + round(layer_experts(model) * (_width(config) + 2 * _engine_width(config) / tp))
+    staging = sending + round(layer_experts(model) * (trainer_width(config) + 2 * engine_width(config) / tp))
     states = trainer_state(config, model) if roles.has_trainer(config) else []
     phases = {"sync": replace(_largest(states), activations=sending)} if states else {}
     if not roles.has_engine(config):
@@ -144,7 +169,7 @@ def engine_phases(config: Config, model: Architecture, device: int | None) -> di
 
 def _engine_at_work(config: Config, model: Architecture, device: int | None) -> Usage:
     """vLLM fills its share of a device with cache. Without the device's size, the cache is all that it could use."""
-    settings, tp, width = config.engine, config.layout.engine_tp, _engine_width(config)
+    settings, tp, width = config.engine, config.layout.engine_tp, engine_width(config)
     step_tokens = settings.max_batched_tokens or max(2048, settings.max_sequences)
     image_tokens = max(step_tokens, config.data.max_prompt_tokens)
     decoding = Layer(model.decoder, Tokens.plain(step_tokens), width, tp).forward()
@@ -167,7 +192,7 @@ def shortages(config: Config, model: Architecture, phases: dict[str, Usage], dev
     """Why these phases do not fit a device of so many bytes; empty if they do."""
     found = []
     for name, usage in phases.items():
-        if usage.total > (room := device * (ROLLOUT_SHARE if usage.kv_cache else TENSOR_SHARE)):
+        if usage.total > (room := (rollout_room if usage.kv_cache else tensor_room)(config, device)):
             found.append(f"{name} needs {gib(usage.total)}, and there is room for {gib(room)}")
         elif name == "rollout":
             engine = engine_weights(config, model) + usage.activations + usage.logits + usage.kv_cache
@@ -175,32 +200,6 @@ def shortages(config: Config, model: Architecture, phases: dict[str, Usage], dev
                 key = config.engine.key_of("memory_share")
                 found.append(f"the engine needs {gib(engine)} for one sample, and {key} gives it {gib(share)}")
     return found
-
-
-def host_memory(config: Config, model: Architecture) -> dict[str, int]:
-    """Bytes of tensors on the host for one of the trainer's devices, on the fullest stage."""
-    if not roles.has_trainer(config):
-        return {}
-    state, settings, parks = _largest(trainer_state(config, model)), config.engine, roles.shares_devices(config)
-    prompts = math.ceil(roles.prompts_per_iteration(config) / config.layout.dp)
-    patches = tower_sizes(model)[0] * prompts * config.data.max_prompt_tokens * config.data.multimodal
-    tower_width = model.tower.hidden if model.tower else 0
-    # A checkpoint holds the masters and the moments; in fp32 the masters are the weights.
-    checkpoint = state.optimizer if config.model.bf16 else state.optimizer * 3 // 2
-    reference = config.builds_reference and roles.samples_responses(config)
-    parts = {
-        "weights": state.weights * (settings.offload_parameters * parks + reference),
-        "optimizer": state.optimizer * settings.offload_optimizer * parks,
-        "engine_weights": engine_weights(config, model) * parks,
-        # The pixels are shared by a node's ranks of one DP replica; a frozen tower's output is kept by each.
-        "images": patches * 3 * model.patch**2 // config.layout.tp
-        + patches * tower_width * _width(config) * config.model.freeze_tower,
-        "checkpoint": checkpoint,
-    }
-    if (experts := model.decoder.experts) and config.model.routing_replay != "none":
-        tokens = config.data.max_prompt_tokens + roles.samples_per_prompt(config) * config.sampling.max_tokens
-        parts["routes"] = prompts * tokens * model.decoder.layers * experts.top_k
-    return parts
 
 
 def gib(size: float) -> str:

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 
 from mm_rl.config.schema import Config
 from mm_rl.models.architecture import Architecture
-from mm_rl.planning.memory import GIB, device_phases, engine_weights, gib, host_memory, shortages, training_phases
+from mm_rl.planning.host_memory import host_memory
+from mm_rl.planning.memory import device_phases, device_size, engine_weights, gib, shortages, training_phases
 from mm_rl.planning.proposal import nearest_fit
 
 
 def device_warnings(config: Config, model: Architecture, reported: Sequence[int]) -> Iterator[str]:
     """Against the recipe's size of a device, or else the smallest one reported."""
-    device = round(config.run.device_gib * GIB) if config.run.device_gib else min(reported, default=None)
+    device = device_size(config, reported)
     if device and (reasons := shortages(config, model, device_phases(config, model, device), device)):
         overrides = nearest_fit(config, model, device)
         cure = f"It fits with: {' '.join(overrides)}" if overrides else "No layout fits: see `mm-rl plan`."

@@ -13,12 +13,15 @@ from mm_rl.models.assets import find_assets
 from mm_rl.models.lora import with_unadapted_parts_frozen
 from mm_rl.planning import roles
 from mm_rl.planning.automatic import settle_layout
+from mm_rl.planning.defaults import choose_defaults, describe_choice
+from mm_rl.planning.host_memory import host_memory, pinned_memory
 from mm_rl.planning.layout import check_layout, stage_layers
-from mm_rl.planning.memory import GIB, cache_per_sample, device_phases, host_memory, shortages
+from mm_rl.planning.memory import cache_per_sample, device_phases, device_size, reserve, shortages
 from mm_rl.planning.options import changed
 from mm_rl.planning.proposal import least_devices, nearest_fit
 from mm_rl.planning.splits import splitting, whole_group_tokens
 from mm_rl.planning.state import trained_parameters
+from mm_rl.platform.detect import platform_name
 from mm_rl.rewards.registry import check_verifiers
 from mm_rl.tools.names import tool_names
 
@@ -56,12 +59,11 @@ def _whole_chain(config: Config, plans: dict[str, dict[str, Any]]) -> dict[str, 
 
 
 def _one_run(given: Config, model: Architecture, device_gib: float | None) -> dict[str, Any]:
-    size = device_gib or given.run.device_gib
-    device = max(round(size * GIB), 1) if size else None
-    config = settle_layout(
-        changed(with_unadapted_parts_frozen(given, model), {("run", "device_gib"): size}), model, device
-    )
-    check_layout(config, model)
+    sized = changed(given, {("run", "device_gib"): device_gib or given.run.device_gib})
+    device = device_size(sized, reported=())
+    settled = settle_layout(with_unadapted_parts_frozen(sized, model), model, device)
+    check_layout(settled, model)
+    config = choose_defaults(settled, model, device)
     check_verifiers(config.reward)
     tool_names(config.agent)
     no_effect = keys_without_effect(config)
@@ -78,6 +80,9 @@ def _one_run(given: Config, model: Architecture, device_gib: float | None) -> di
         "optimizer_steps_per_iteration": config.steps_per_iteration * trains,
         "layout": _layout(config),
         "automatic": _chosen(given, config) if given.layout.automatic else None,
+        "platform": platform_name(),
+        "chosen": {key: value for key, value in config.by_key().items() if config.planned.chose(key)},
+        "choice": describe_choice(config) if config.planned.keys else None,
         "data_parallel_size": config.layout.dp,
         "rollout_replicas": roles.engine_ranks(config) // config.layout.engine_tp * roles.has_engine(config),
         "pipeline_layers": list(stage_layers(config, model)),
@@ -87,11 +92,13 @@ def _one_run(given: Config, model: Architecture, device_gib: float | None) -> di
         "memory": {name: usage.total for name, usage in phases.items()},
         "memory_parts": {name: asdict(usage) for name, usage in phases.items()},
         "host_memory": host_memory(config, model),
+        "pinned_host_memory": {name: sum(pinned_memory(config, model, name).values()) for name in ("cuda", "ascend")},
+        "reserve": reserve(config),
         "cached_samples": phases["rollout"].kv_cache // cache_per_sample(config, model) if "rollout" in phases else 0,
         "token_budget": config.token_budget("update"),
         "whole_group_tokens": whole_group_tokens(config, model.decoder),
         "group_splits": [asdict(row) for row in splitting(config, model.decoder)],
-        "fit": _fit(config, model, device) if device else None,
+        "fit": _fit(config, settled, model, device) if device else None,
     }
 
 
@@ -108,8 +115,9 @@ def _chosen(given: Config, settled: Config) -> dict[str, Any]:
     return {key: after[key] for key in keys if after[key] != before[key]}
 
 
-def _fit(config: Config, model: Architecture, device: int) -> dict[str, Any]:
-    reasons = shortages(config, model, device_phases(config, model, device), device)
+def _fit(planned: Config, config: Config, model: Architecture, device: int) -> dict[str, Any]:
+    """Proposals start from `config`, in which the keys that the planner would choose need the least memory."""
+    reasons = shortages(planned, model, device_phases(planned, model, device), device)
     least, least_overrides = least_devices(config, model, device) or (None, None)
     return {
         "device_memory": device,

@@ -1,10 +1,12 @@
 """Which platform this is. Imports no torch until a platform is asked for."""
 
+import contextlib
 import functools
 import importlib.util
 import os
 import shutil
 import subprocess
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from mm_rl.errors import InputError
@@ -31,13 +33,31 @@ def platform_name() -> str:
     return "cpu"
 
 
+@contextlib.contextmanager
+def as_platform(name: str) -> Iterator[None]:
+    """For a command that plans for another machine. It holds for the whole process."""
+    before = os.environ.get(VARIABLE, "")
+    try:
+        os.environ[VARIABLE] = name
+        platform_name.cache_clear()
+        yield
+    finally:
+        os.environ[VARIABLE] = before
+        platform_name.cache_clear()
+
+
 @functools.cache
 def current_platform() -> "Platform":
-    if platform_name() == "ascend":
+    return platform_named(platform_name())
+
+
+def platform_named(name: str) -> "Platform":
+    """Needs no device until it is activated."""
+    if name == "ascend":
         from mm_rl.platform.ascend import AscendPlatform
 
         return AscendPlatform()
-    if platform_name() == "cuda":
+    if name == "cuda":
         from mm_rl.platform.cuda import CudaPlatform
 
         return CudaPlatform()

@@ -19,8 +19,9 @@ from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import Assets, find_assets, load_prompt_encoder
 from mm_rl.models.lora import with_unadapted_parts_frozen
 from mm_rl.planning.automatic import settle_layout
+from mm_rl.planning.defaults import choose_defaults
 from mm_rl.planning.layout import check_layout
-from mm_rl.planning.memory import GIB
+from mm_rl.planning.memory import device_size
 from mm_rl.planning.memory_warnings import device_warnings, host_warnings
 from mm_rl.platform.base import Platform
 from mm_rl.platform.detect import current_platform
@@ -46,13 +47,10 @@ def check_inputs(config: Config, warn: Callable[[str], None], trains: bool = Tru
     assets = find_assets(config.model, weights_may_be_absent=True)
     model = assets.architecture
     config = with_unadapted_parts_frozen(config, model)
-    size = (
-        round(config.run.device_gib * GIB)
-        if config.run.device_gib
-        else min(reported_memory(platform.name), default=None)
-    )
+    size = device_size(config, reported_memory(platform.name))
     config = settle_layout(config, model, size)
     check_layout(config, model)
+    config = choose_defaults(config, model, size)
     if config.run.stage != "sft" and not config.servers.addresses:
         platform.check_head_size(model.decoder.head_dim)
         if config.engine_dtype not in platform.engine_dtypes:

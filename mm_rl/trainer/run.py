@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from mm_rl.checkpoint.disk import write_text
-from mm_rl.checkpoint.run_folder import RunFolder, claim_run_folder
+from mm_rl.checkpoint.run_folder import ASSETS, RunFolder, claim_run_folder
+from mm_rl.checkpoint.run_format import read_manifest
 from mm_rl.cluster.ray_cluster import ray_cluster, wait_for_nodes
 from mm_rl.cluster.worker_group import WorkerGroup, WorkerLost
 from mm_rl.config.evaluating import for_scoring
@@ -17,6 +18,8 @@ from mm_rl.config.loading import recipe_yaml
 from mm_rl.config.schema import Config
 from mm_rl.config.sides import rollout_side, trainer_side
 from mm_rl.errors import InputError, RunError
+from mm_rl.planning.defaults import describe_choice, enlarged_passes, kept_on_device, repeat_choice
+from mm_rl.planning.options import changed
 from mm_rl.reporting.console import RunDisplay
 from mm_rl.reporting.trackers import check_trackers
 from mm_rl.trainer.dapo import DapoLoop
@@ -56,9 +59,7 @@ def run_stage(config: Config, signals: StopSignals) -> RunResult:
     with RunDisplay(config.run.iterations) as display:
         display.status("checking the model and the data")
         inputs = check_stage(config, display.warn)
-        # As settled, but for the tokenizer, whose kept copy is no part of the recipe.
-        model = inputs.config.model.model_copy(update={"tokenizer": config.model.tokenizer})
-        config = inputs.config.model_copy(update={"model": model})
+        config = inputs.config
         display.total = config.run.iterations
         if config.layout.automatic:
             layout = config.layout
@@ -69,7 +70,8 @@ def run_stage(config: Config, signals: StopSignals) -> RunResult:
             ending: Ending = "finished"
             try:
                 if iteration < config.run.iterations:
-                    write_text(folder.path / "config.yaml", recipe_yaml(config))
+                    inputs = _with_recorded_choice(inputs, start)
+                    _write_recipe(inputs.config, folder)
                     folder.keep_assets(inputs.assets)
                     iteration, ending = _train_with_restarts(inputs, folder, start, display, signals)
                 if ending == "interrupted":
@@ -80,6 +82,33 @@ def run_stage(config: Config, signals: StopSignals) -> RunResult:
             except OSError as error:
                 raise RunError(f"Cannot write to {folder.path}: {error}. Mend that and run the same command.") from None
             return RunResult(folder.path, iteration, ending)
+
+
+def _with_recorded_choice(inputs: Inputs, start: StartingPoint) -> Inputs:
+    if start.own_checkpoint is None:
+        return inputs
+    manifest = read_manifest(start.own_checkpoint)
+    return replace(inputs, config=repeat_choice(inputs.config, manifest.recipe, manifest.planned))
+
+
+def _write_recipe(config: Config, folder: RunFolder) -> None:
+    """As settled, but for the run's own copy of the tokenizer, which is no part of the recipe."""
+    if config.model.tokenizer == str(Path(config.run.folder).expanduser() / ASSETS):
+        config = changed(config, {("model", "tokenizer"): None})
+    write_text(folder.path / "config.yaml", recipe_yaml(config))
+
+
+def _check_memory(workers: WorkerGroup, config: Config, display: RunDisplay) -> None:
+    """Raises `DefaultFailed` where the device has no room for what the planner chose."""
+    if config.run.try_worst_case or enlarged_passes(config):
+        display.status("trying the largest batch")
+        workers.call("try_worst_case", () if config.run.try_worst_case else enlarged_passes(config), starting=True)
+    if kept_on_device(config):
+        workers.call("try_hand_over", starting=True)
+    if config.run.try_worst_case:
+        display.note("The largest batch that the recipe allows fits.")
+    if config.planned.keys:
+        display.note(f"Chosen {describe_choice(config)}.")
 
 
 def _train_with_restarts(
@@ -99,6 +128,7 @@ def _train_with_restarts(
                     raise RunError(f"{fault} Giving up after {limit} restarts; the same command resumes.") from None
                 inputs = replace(inputs, config=with_kept_assets(inputs.config))
                 start = find_starting_point(inputs, folder.latest())
+                inputs = _with_recorded_choice(inputs, start)
                 display.warn(f"{fault} Restart {restarts + 1} of {limit}, from iteration {start.progress.iteration}.")
     raise AssertionError("unreachable")
 
@@ -124,10 +154,9 @@ def _train_once(
         else:
             display.status("starting the engine")
             team.build_engine()
-        if config.run.try_worst_case:
-            display.status("trying the largest batch")
-            team.workers.call("try_worst_case", starting=True)
-            display.note("The largest batch that the recipe allows fits.")
+        _check_memory(team.workers, config, display)
+        # Again, since a default may have fallen back.
+        _write_recipe(config, folder)
         with open_journal(config, folder, display, resume_after) as journal, signals as interrupted:
             kind: type[Loop[Any]] = (
                 SftLoop if config.run.stage == "sft" else DapoLoop if config.shares_devices else OverlappedLoop

@@ -178,6 +178,7 @@ class Team:
                 progress=progress,
                 adapters=self._adapters,
                 recipe=dict(config.by_key()),
+                planned=config.planned,
                 dtype="bfloat16" if config.model.bf16 else "float32",
                 tp=config.layout.tp,
                 slices=[entry for slices in results for entry in slices],

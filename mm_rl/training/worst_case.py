@@ -1,5 +1,6 @@
 """Running the passes on the fullest micro-batches, so that a lack of memory shows at start-up and not hours in."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -7,33 +8,48 @@ import numpy as np
 from mm_rl.config.schema import Config
 from mm_rl.data.group import Group, Prompt, Response
 from mm_rl.data.image_format import ImageFormat
-from mm_rl.errors import InputError
+from mm_rl.errors import DefaultFailed, InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.planning.batches import RankPlan, Share
-from mm_rl.planning.fullest import Fullest, fullest_micro_batches, passes_of
+from mm_rl.planning.defaults import enlarged_passes
+from mm_rl.planning.fullest import Fullest, Purpose, fullest_micro_batches, passes_of
 
 if TYPE_CHECKING:
     from mm_rl.training.actor import Actor
 
 _HUGE_IMAGE = (8192, 8192)
+# torch_npu has no exception type of its own for this, and neither have cuBLAS and the collectives.
+_OUT_OF_MEMORY = ("out of memory", "alloc_failed")
 
 
-def try_worst_case(actor: "Actor", config: Config, model: Architecture, images: ImageFormat) -> None:
+def try_worst_case(
+    actor: "Actor", config: Config, model: Architecture, images: ImageFormat, purposes: Sequence[Purpose] = ()
+) -> None:
     """All ranks call this together. It takes no optimizer step, and the passes draw no random numbers."""
-    for purpose in passes_of(config):
+    for purpose in purposes or passes_of(config):
         for fullest in fullest_micro_batches(config, model.decoder, purpose):
             groups = _groups(fullest, config, model, images)
             try:
                 actor.rehearse(purpose, _plan(groups), dict(enumerate(groups)))
             except RuntimeError as error:
-                # torch_npu has no exception type of its own for this.
-                if "out of memory" not in str(error).lower():
+                if not any(sign in str(error).lower() for sign in _OUT_OF_MEMORY):
                     raise
-                raise InputError(
-                    f"The {purpose} pass ran out of memory on the largest batch that the recipe allows, of "
-                    f"{config.token_budget(purpose)} tokens. `mm-rl plan CONFIG --device-memory GIB` proposes a "
-                    "layout; give it a smaller size if it says that this one fits."
-                ) from None
+                raise _out_of_memory(config, purpose) from None
+
+
+def _out_of_memory(config: Config, purpose: Purpose) -> Exception:
+    budget = config.token_budget(purpose)
+    if purpose in enlarged_passes(config):
+        return DefaultFailed(
+            f"The {purpose} pass ran out of memory at the {budget:,} tokens that the planner chose.",
+            config.batch.key_of(f"{purpose}_tokens"),
+            max(budget // 2, config.longest_sample),
+        )
+    return InputError(
+        f"The {purpose} pass ran out of memory on the largest batch that the recipe allows, of {budget} tokens. "
+        "`mm-rl plan CONFIG --device-memory GIB` proposes a layout; give it a smaller size if it says that this "
+        "one fits."
+    )
 
 
 def _groups(fullest: Fullest, config: Config, model: Architecture, images: ImageFormat) -> list[Group]:

@@ -186,3 +186,25 @@ def test_the_checks_before_a_run_give_the_warning(qwen, mixed_rows):
     assert said == []
     preflight.check_inputs(recipe(load=qwen(), data_path=mixed_rows, device_memory_gib=0.001), said.append)
     assert "does not fit devices of 1 MiB" in said[0]
+
+
+def test_pinned_memory_of_the_7b_example(models, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    example = ("examples/rl/qwen2.5vl_7b.yaml", f"actor_config.load={models['7b']}")
+    found = plan(*example, "--platform=ascend")
+    host, pinned = found["host_memory"], found["pinned_host_memory"]
+    assert pinned["cuda"] == host["weights"] + host["optimizer"] <= 53 * GIB / 2
+    # In MiB, each rounded up: gate and up 259, down 129.5, qkv 31.5 and o 24.5; embedding and head 1,039.5.
+    decoder = (28 * (512 + 256 + 32 + 32) + 2 * 2048) * 2**20
+    assert 2 * VISION < host["engine_weights"] + host["rounding"] - decoder < 4 * VISION
+    assert pinned["ascend"] - pinned["cuda"] == host["engine_weights"] + host["rounding"]
+    assert plan(*example, "--platform=cuda")["host_memory"]["engine_weights"] == 0
+    assert plan(*example, "generate_config.sleep_level=1")["pinned_host_memory"]["cuda"] == pinned["ascend"]
+
+
+def test_a_high_share_leaves_no_room_for_communicators_and_graphs(written):
+    path = written(**TP4, gpu_memory_utilization=0.955)
+    eager, graphs = (plan(path, "--device-memory=80", f"--platform={name}") for name in ("ascend", "cuda"))
+    assert (eager["reserve"], graphs["reserve"]) == (3 * GIB, 4 * GIB)
+    assert eager["fit"]["fits"]
+    assert graphs["fit"]["shortages"] == ["rollout needs 76.4 GiB, and there is room for 76.0 GiB"]

@@ -24,7 +24,9 @@ class BatchSettings(Settings):
     shuffle: bool = key(RL + "shuffle_mini_batch", False, "Take the mini-batches in a seeded random order")
     share_prompt: bool = key(RL + "share_prompt", True, "Compute a group's prompt once for all its responses")
     longest_samples_per_pass: PositiveInt = key(
-        ACTOR + "micro_batch_size", 1, "Memory bound of a pass, in samples of the greatest length"
+        ACTOR + "micro_batch_size",
+        1,
+        "Bound of a pass, in longest samples. On a device, planned unless this or one of the next four is set",
     )
     token_budgets: bool = key(RL + "use_dynamic_bsz", False, "Bound passes by the three keys below instead")
     update_tokens: PositiveInt = key(RL + "update_max_packing_token_size", 8192, "Tokens per training pass")

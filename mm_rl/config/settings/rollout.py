@@ -80,9 +80,15 @@ class EngineSettings(Settings):
     feature_cache_mib: float = key(
         GENERATE + "feature_cache_mib", 1024.0, "Host memory per rank for a frozen tower's and projector's output", ge=0
     )
-    offload_optimizer: bool = key(GENERATE + "offload_train_optimizer", True, "Park optimizer state during rollout")
-    offload_gradients: bool = key(GENERATE + "offload_train_grad", True, "Free the gradients during rollout")
-    offload_parameters: bool = key(GENERATE + "offload_train_param", True, "Park the parameters during rollout")
+    offload_optimizer: bool = key(
+        GENERATE + "offload_train_optimizer", True, "Offload optimizer state during rollout; on a device, planned"
+    )
+    offload_gradients: bool = key(
+        GENERATE + "offload_train_grad", True, "Free the gradients during rollout; on a device, planned"
+    )
+    offload_parameters: bool = key(
+        GENERATE + "offload_train_param", True, "Offload the parameters during rollout; on a device, planned"
+    )
 
     @field_validator("vllm_arguments")
     @classmethod

@@ -2,9 +2,19 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
 
 from mm_rl.config.settings.declaration import ACTOR, MEGATRON, RL, Settings, key
+
+
+class Planned(BaseModel, frozen=True):
+    """The keys whose values the planner chose, and the bytes of the device that it chose them for."""
+
+    keys: tuple[str, ...] = ()
+    device_memory: int | None = None
+
+    def chose(self, key: str) -> bool:
+        return key in self.keys
 
 
 class RunSettings(Settings):
@@ -43,7 +53,7 @@ class RunSettings(Settings):
     worker_timeout: PositiveFloat = key(RL + "worker_timeout", 3600.0, "Seconds that one call to the workers may take")
     separate_disks: bool = key(MEGATRON + "no_shared_storage", False, "The nodes need not share the run folder")
     device_gib: PositiveFloat | None = key(
-        RL + "device_memory_gib", None, "One device's memory, for the warning of the planner; default: what it reports"
+        RL + "device_memory_gib", None, "One device's memory, for the planner; default: what the devices report"
     )
     device_tflops: PositiveFloat | None = key(
         RL + "device_tflops", None, "One device's peak rate, for `perf/mfu`; default: its measured matmul rate"
