@@ -15,7 +15,7 @@ from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.config.settings.rollout import EngineSettings, SamplingSettings
 from mm_rl.config.settings.run import Planned, RunSettings
 from mm_rl.config.settings.servers import ServerSettings
-from mm_rl.platform.detect import CHUNK_LOGITS, platform_name
+from mm_rl.platform.detect import CHUNK_LOGITS, SLEEP_LEVELS, platform_name
 
 
 class Config(BaseModel):
@@ -87,6 +87,13 @@ class Config(BaseModel):
     def chunk_logits(self) -> int:
         """The platform's logits chunk, for the trainer and the planner alike."""
         return CHUNK_LOGITS[platform_name()]
+
+    @property
+    def platform(self) -> str:
+        return platform_name()
+
+    def sleep_level_on(self, platform: str) -> int:
+        return self.engine.sleep_level or SLEEP_LEVELS[platform]
 
     @property
     def engine_eager(self) -> bool:

@@ -8,7 +8,6 @@ from mm_rl.models.architecture import Architecture
 from mm_rl.planning import roles
 from mm_rl.planning.activations import tower_sizes
 from mm_rl.planning.memory import engine_weights, engine_width, fullest_state, trainer_width
-from mm_rl.platform.detect import platform_name, platform_named
 from mm_rl.platform.pinned_memory import pinned_size
 
 # torch's device allocator packs tensors below 10 MiB into blocks of 20 MiB, and gives each larger one its own.
@@ -35,7 +34,7 @@ def pinned_memory(config: Config, model: Architecture, platform: str) -> dict[st
         return {}
     state, settings, shares = fullest_state(config, model), config.engine, roles.shares_devices(config)
     reference = config.builds_reference and roles.samples_responses(config)
-    copies_engine = shares and (settings.sleep_level or platform_named(platform).sleep_level) == 1
+    copies_engine = shares and config.sleep_level_on(platform) == 1
     engine = engine_weights(config, model) * copies_engine
     return {
         "weights": state.weights * (settings.offload_parameters * shares + reference),
@@ -55,7 +54,7 @@ def host_memory(config: Config, model: Architecture) -> dict[str, int]:
     tower_width = model.tower.hidden if model.tower else 0
     # A checkpoint holds the masters and the moments; in fp32 the masters are the weights.
     checkpoint = state.optimizer if config.model.bf16 else state.optimizer * 3 // 2
-    parts = pinned_memory(config, model, platform_name()) | {
+    parts = pinned_memory(config, model, config.platform) | {
         # The pixels are shared by a node's ranks of one DP replica; a frozen tower's output is kept by each.
         "images": patches * 3 * model.patch**2 // config.layout.tp
         + patches * tower_width * trainer_width(config) * config.model.freeze_tower,

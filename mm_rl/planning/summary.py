@@ -21,7 +21,6 @@ from mm_rl.planning.options import changed
 from mm_rl.planning.proposal import least_devices, nearest_fit
 from mm_rl.planning.splits import splitting, whole_group_tokens
 from mm_rl.planning.state import trained_parameters
-from mm_rl.platform.detect import platform_name
 from mm_rl.rewards.registry import check_verifiers
 from mm_rl.tools.names import tool_names
 
@@ -80,7 +79,7 @@ def _one_run(given: Config, model: Architecture, device_gib: float | None) -> di
         "optimizer_steps_per_iteration": config.steps_per_iteration * trains,
         "layout": _layout(config),
         "automatic": _chosen(given, config) if given.layout.automatic else None,
-        "platform": platform_name(),
+        "platform": config.platform,
         "chosen": {key: value for key, value in config.by_key().items() if config.planned.chose(key)},
         "choice": describe_choice(config) if config.planned.keys else None,
         "data_parallel_size": config.layout.dp,

@@ -16,6 +16,7 @@ from mm_rl.errors import InputError
 from mm_rl.platform import ascend_kernels
 from mm_rl.platform.accelerator import Accelerator
 from mm_rl.platform.attention import Segments
+from mm_rl.platform.detect import SLEEP_LEVELS
 from mm_rl.platform.patches import mindspeed, vllm_on_ascend
 
 CUSTOM_OPERATORS = "_cann_ops_custom/vendors/custom_transformer"
@@ -48,6 +49,7 @@ class AscendPlatform(Accelerator):
     ray_resource = "NPU"
     device_type = "npu"
     device_mask = "ASCEND_RT_VISIBLE_DEVICES"
+    sleep_level = SLEEP_LEVELS[name]
     engine_dtypes = ("bfloat16",)
     kernels = ascend_kernels.FUSED
     fuses_by_default = False

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mm_rl.platform.accelerator import Accelerator
 from mm_rl.platform.attention import Segments, portable_attention
+from mm_rl.platform.detect import SLEEP_LEVELS
 from mm_rl.platform.kernels import CUDA_KERNELS
 from mm_rl.platform.reported_memory import gpu_index, mask_entries
 from mm_rl.platform.upload import upload
@@ -46,7 +47,7 @@ class CudaPlatform(Accelerator):
     name = "cuda"
     collective_backend = "nccl"
     ray_resource = "GPU"
-    sleep_level = 2
+    sleep_level = SLEEP_LEVELS[name]
     device_type = "cuda"
     kernels = CUDA_KERNELS
     device_mask = "CUDA_VISIBLE_DEVICES"

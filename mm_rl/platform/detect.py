@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 VARIABLE = "MM_RL_PLATFORM"
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28, "ascend": 2**27}
 """How many logits the trainer computes at once. Each chunk reads the whole head, so a device needs many rows."""
+SLEEP_LEVELS = {"cpu": 1, "cuda": 2, "ascend": 1}
+"""The engine's default. vllm-ascend 0.23 mishandles experts at level 2."""
 
 
 @functools.cache
@@ -48,16 +50,11 @@ def as_platform(name: str) -> Iterator[None]:
 
 @functools.cache
 def current_platform() -> "Platform":
-    return platform_named(platform_name())
-
-
-def platform_named(name: str) -> "Platform":
-    """Needs no device until it is activated."""
-    if name == "ascend":
+    if platform_name() == "ascend":
         from mm_rl.platform.ascend import AscendPlatform
 
         return AscendPlatform()
-    if name == "cuda":
+    if platform_name() == "cuda":
         from mm_rl.platform.cuda import CudaPlatform
 
         return CudaPlatform()
