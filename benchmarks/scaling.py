@@ -15,8 +15,8 @@ from speed import ours
 from speed.record import warm
 from speed.workloads import PROMPTS, WORKLOADS, write_model, write_rows
 
+from mm_rl.driver.logger import RunLogger
 from mm_rl.platform.cpu import CpuPlatform
-from mm_rl.trainer.journal import Journal
 from mm_rl.training.logprobs import Distribution, token_logprobs
 
 MIB = 2**20
@@ -39,13 +39,13 @@ def iterations(folder: Path) -> dict[str, list[int]]:
     write_rows(rows := folder / "rows.jsonl", workload, 410, folder / "model", None)
     overrides = ["megatron_training.global_batch_size=2", "generate_config.feature_cache_mib=1"]
     overrides += ["rl_config.max_pixels=12544", "rl_config.min_pixels=3136", "rl_config.n_samples_per_prompt=4"]
-    driver, record = [], Journal.record
+    driver, record = [], RunLogger.record
 
-    def note_and_record(journal: Journal, *arguments: Any) -> None:
+    def note_and_record(journal: RunLogger, *arguments: Any) -> None:
         driver.append(psutil.Process().memory_info().rss / MIB)
         record(journal, *arguments)
 
-    with mock.patch.object(Journal, "record", note_and_record):
+    with mock.patch.object(RunLogger, "record", note_and_record):
         lines = ours.metrics_of_a_run(ours.recipe(workload, folder / "model", rows, 200, folder / "long", overrides))
     worker = [max(line["memory/rollout"], line["memory/update"]) / MIB for line in lines]
     both = {"worker_mib": worker, "driver_mib": driver}

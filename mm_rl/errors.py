@@ -17,6 +17,10 @@ class SelfCheckError(RunError):
     """The engine and the trainer disagree, so training on would give wrong results."""
 
 
+class OutOfMemory(RunError):
+    """A dry run did not fit on the device."""
+
+
 class DefaultFailed(SelfCheckError):
     """A default failed its start-up check on this device. New workers can run with `key` set to `value`."""
 

@@ -42,29 +42,10 @@ def workers(tmp_path_factory):
 
 
 @pytest.fixture
-def on_shared_workers(workers, monkeypatch):
+def on_shared_workers(workers):
     """After on_shared_workers(), runs and evaluations borrow the shared workers. Each runs `sabotage` once built."""
-
-    from mm_rl.trainer.team import Team
-
-    build_engine = Team.build_engine
-
-    def borrow(config, _environment, logs, *_):
-        return contextlib.nullcontext(workers.of(config, beside=workers.last if logs.name == "rollout" else None))
-
-    def lend(sabotage=None):
-        def build_and_sabotage(team):
-            build_engine(team)
-            if sabotage:
-                team.workers.run_on(range(len(team.workers.handles)), sabotage)
-
-        workers.start_ray()
-        monkeypatch.setattr(Team, "build_engine", build_and_sabotage)
-        for module in ("run", "evaluation"):
-            target = f"mm_rl.trainer.{module}.WorkerGroup"
-            monkeypatch.setattr(target, borrow)
-
-    return lend
+    with contextlib.ExitStack() as stack:
+        yield lambda sabotage=None: stack.enter_context(workers.lending(sabotage))
 
 
 @pytest.fixture

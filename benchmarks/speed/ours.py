@@ -7,17 +7,18 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import ray
 import torch
 
 import mm_rl
-from mm_rl.algorithms.advantages import group_advantages
 from mm_rl.config.loading import build_config
 from mm_rl.config.schema import Config
+from mm_rl.driver.logger import RunLogger
+from mm_rl.driver.run import Run
 from mm_rl.reporting.history import read_metrics
-from mm_rl.trainer.journal import Journal
-from mm_rl.trainer.team import Team
+from mm_rl.workers.actor import ActorGroup
 from speed.record import Record, describe_work
 from speed.workloads import LEARNING_RATE, REWARD, Workload
 
@@ -71,33 +72,35 @@ def _facts(worker: Any) -> dict[str, Any]:
 
 def run(config: Config, started: float) -> Record:
     record, stamps, prompts, lengths, advantages, facts = Record(), [], [], [], [], {}
-    build_engine, update, log = Team.build_engine, Team.update, Journal.record
+    iterations, start_update, log = Run.iterations, ActorGroup.start_update, RunLogger.record
 
-    def build_and_note(team: Team) -> None:
-        build_engine(team)
-        facts.update(team.workers.run_on([0], _facts)[0])
+    def note_the_start(run: Run, validate: Any) -> Any:
         stamps.append(time.time())
+        return iterations(run, validate)
 
-    def note_and_update(team: Team, groups: Sequence[Any], iteration: int) -> Any:
-        for group in groups:
-            prompts.extend([ray.get(group.sampled.group).prompt.token_ids.tolist()] * len(group.rewards))
-            lengths.extend(group.sampled.shape.response_lengths)
-            advantages.extend(group_advantages(group.rewards))
-        return update(team, groups, iteration)
+    def note_and_update(actor: ActorGroup, groups: Sequence[Any], by_group: Sequence[Any], *rest: Any) -> Any:
+        if not facts:
+            facts.update(actor.workers.call_on([0], _facts).result()[0])
+        for group, own in zip(groups, by_group, strict=True):
+            prompts.extend([ray.get(group.group).prompt.token_ids.tolist()] * len(own))
+            lengths.extend(group.shape.response_lengths)
+            advantages.extend(own)
+        return start_update(actor, groups, by_group, *rest)
 
-    def log_and_note(journal: Journal, metrics: dict[str, float], *groups: Any) -> None:
-        log(journal, metrics, *groups)
+    def log_and_note(logger: RunLogger, metrics: dict[str, float], *groups: Any) -> None:
+        log(logger, metrics, *groups)
         record.metrics.append(metrics)
         stamps.append(time.time())
         if len(record.metrics) == config.run.iterations:
             raise _Measured
 
-    Team.build_engine, Team.update, Journal.record = build_and_note, note_and_update, log_and_note
-    try:
-        with contextlib.suppress(_Measured):
-            mm_rl.train(config)
-    finally:
-        Team.build_engine, Team.update, Journal.record = build_engine, update, log
+    with (
+        mock.patch.object(Run, "iterations", note_the_start),
+        mock.patch.object(ActorGroup, "start_update", note_and_update),
+        mock.patch.object(RunLogger, "record", log_and_note),
+        contextlib.suppress(_Measured),
+    ):
+        mm_rl.train(config)
     record.startup_seconds = stamps[0] - started
     record.step_seconds = [after - before for before, after in itertools.pairwise(stamps)]
     record.peak_bytes = int(max(line[f"memory/{phase}"] for line in record.metrics for phase in ("rollout", "update")))

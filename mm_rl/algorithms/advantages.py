@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-Verdict = Literal["kept", "all_right", "all_wrong", "all_equal"]
+FilterResult = Literal["kept", "all_right", "all_wrong", "all_equal"]
 
 
 def group_advantages(rewards: Sequence[float], divide_by_std: bool = True) -> np.ndarray:
@@ -16,7 +16,7 @@ def group_advantages(rewards: Sequence[float], divide_by_std: bool = True) -> np
     return (values - values.mean()) / (values.std(ddof=1) + 1e-6 if divide_by_std else 1)
 
 
-def judge_group(scores: Sequence[float], correct: Sequence[bool], min_spread: float = 0.0) -> Verdict:
+def judge_group(scores: Sequence[float], correct: Sequence[bool], min_spread: float = 0.0) -> FilterResult:
     """`scores` are a verifier's own: a length penalty would make wrong answers look different."""
     if max(scores) - min(scores) > min_spread:
         return "kept"

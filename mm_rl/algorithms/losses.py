@@ -32,9 +32,9 @@ def clipped_policy_loss(
     return torch.where(is_capped, -advantages * dual_clip, loss), is_clipped, is_capped
 
 
-def importance_weights(logprobs: Tensor, engine_logprobs: Tensor, cap: float) -> Tensor:
+def importance_weights(logprobs: Tensor, rollout_logprobs: Tensor, cap: float) -> Tensor:
     """Makes up for the samples being the engine's and not the trainer's, at a bounded variance."""
-    return (logprobs.detach() - engine_logprobs).clamp(-20, 20).exp().clamp(max=cap)
+    return (logprobs.detach() - rollout_logprobs).clamp(-20, 20).exp().clamp(max=cap)
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: str) -> Tensor:

@@ -9,14 +9,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mm_rl.checkpoint.disk import write_json
 from mm_rl.checkpoint.run_format import AdapterRecord, RunCheckpoint
 from mm_rl.checkpoint.source import WeightSource, wrong_shape
 from mm_rl.checkpoint.tensor_files import open_tensors, write_tensors
 from mm_rl.config.adapter_folder import SETTINGS_FILE, TENSOR_FILE, TENSOR_PREFIX
 from mm_rl.config.files import user_path
-from mm_rl.config.schema import Config
+from mm_rl.config.settings.model import LoraSettings, ModelSettings
 from mm_rl.errors import InputError
+from mm_rl.files import write_json
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import find_folder
 from mm_rl.models.lora import adapted_modules, adapters, adapters_of, factors, loaded_name
@@ -33,14 +33,16 @@ def base_digest(base: WeightSource, model: Architecture) -> str:
     return digest.hexdigest()
 
 
-def describe_adapters(config: Config, model: Architecture, base: WeightSource) -> AdapterRecord:
-    name = str(config.model.weights)
-    path, checkpoint = Path(name).expanduser(), Path(config.run.folder, "iter").expanduser()
+def describe_adapters(
+    lora: LoraSettings, settings: ModelSettings, run_folder: str, model: Architecture, base: WeightSource
+) -> AdapterRecord:
+    name = str(settings.weights)
+    path, checkpoint = Path(name).expanduser(), Path(run_folder, "iter").expanduser()
     places = [os.path.relpath(path.resolve(), checkpoint.resolve()), str(path.resolve())] if path.is_dir() else [name]
     return AdapterRecord(
-        rank=config.lora.rank,
-        scale=config.lora.scale,
-        modules=adapted_modules(model, config),
+        rank=lora.rank,
+        scale=lora.scale,
+        modules=adapted_modules(model, lora, settings),
         base_places=places,
         base_digest=base_digest(base, model),
     )
@@ -88,17 +90,17 @@ class MergedWeights(WeightSource):
 class PeftAdapter(WeightSource):
     """The factors that a run starts from, in the folder that `lora_adapter_path` names."""
 
-    def __init__(self, config: Config, model: Architecture) -> None:
-        folder = user_path(str(config.lora.adapter))
+    def __init__(self, lora: LoraSettings, settings: ModelSettings, model: Architecture) -> None:
+        folder = user_path(str(lora.adapter))
         self._path = folder / TENSOR_FILE
-        shapes = {name: shape for weight in adapters(model, config) for name, shape in weight.hf.items()}
+        shapes = {name: shape for weight in adapters(model, lora, settings) for name, shape in weight.hf.items()}
         published = {TENSOR_PREFIX + form: name for name in shapes for form in (name, loaded_name(name, model))}
         with open_tensors(self._path) as file:
             self._stored = {published.get(name, name): name for name in sorted(file.keys())}
             if unmatched := self._stored.keys() ^ shapes.keys():
                 raise InputError(
                     f"The adapter in {folder} and the recipe adapt different modules, such as {min(unmatched)}. "
-                    f"Remove {config.lora.key_of('targets')}, or load the model that the adapter was trained on."
+                    f"Remove {lora.key_of('targets')}, or load the model that the adapter was trained on."
                 )
             for name, shape in shapes.items():
                 if (found := file.get_slice(self._stored[name]).get_shape()) != list(shape):

@@ -4,11 +4,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from mm_rl.checkpoint.disk import write_json
 from mm_rl.checkpoint.hf_format import INDEX
 from mm_rl.checkpoint.run_format import MANIFEST
-from mm_rl.config.schema import Config
+from mm_rl.config.settings.model import ModelSettings
+from mm_rl.config.settings.rollout import SamplingSettings
 from mm_rl.data.prompts import PromptEncoder
+from mm_rl.files import write_json
 from mm_rl.models.assets import ASSET_PATTERNS, Assets
 from mm_rl.models.families import read_json
 
@@ -23,13 +24,15 @@ def copy_companions(assets: Assets, folder: Path) -> None:
     shutil.copyfile(assets.config_folder / "config.json", folder / "config.json")
 
 
-def record_training_settings(folder: Path, config: Config, assets: Assets, encoder: PromptEncoder) -> None:
+def record_training_settings(
+    folder: Path, model: ModelSettings, sampling: SamplingSettings, assets: Assets, encoder: PromptEncoder
+) -> None:
     """Make stock tools scale images and sample as the run did."""
     model_config = read_json(folder / "config.json")
     for part in (model_config, model_config.get("text_config") or {}, model_config.get("vision_config") or {}):
         for name in ("dtype", "torch_dtype"):
             if name in part:
-                part[name] = "bfloat16" if config.model.bf16 else "float32"
+                part[name] = "bfloat16" if model.bf16 else "float32"
     write_json(folder / "config.json", model_config)
 
     scaling = encoder.image_format.processor_settings()
@@ -38,7 +41,7 @@ def record_training_settings(folder: Path, config: Config, assets: Assets, encod
     if (path := folder / "processor_config.json").exists() and "image_processor" in (content := read_json(path)):
         write_json(path, content | {"image_processor": content["image_processor"] | scaling})
 
-    sampling, path = config.sampling, folder / "generation_config.json"
+    path = folder / "generation_config.json"
     generation: dict[str, Any] = read_json(path) if path.exists() else {}
     generation.pop("_from_model_config", None)
     generation |= {

@@ -6,11 +6,11 @@ from pathlib import Path
 from torch import Tensor
 
 from mm_rl.checkpoint.companions import copy_companions
-from mm_rl.checkpoint.disk import write_json
 from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.hf_format import write_hf_weights
 from mm_rl.checkpoint.megatron_format import write_megatron_weights
 from mm_rl.checkpoint.source import WeightSource
+from mm_rl.files import write_json
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import Assets
 from mm_rl.models.families import read_json

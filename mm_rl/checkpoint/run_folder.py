@@ -13,10 +13,10 @@ from typing import Any
 from mm_rl.checkpoint.adapters import write_peft_adapter
 from mm_rl.checkpoint.companions import EXPORT_RECORD, copy_companions
 from mm_rl.checkpoint.convert import write_hf
-from mm_rl.checkpoint.disk import UNFINISHED, new_folder, remove_folder, write_json
 from mm_rl.checkpoint.run_format import FORMAT_VERSION, MANIFEST, RunCheckpoint, check_version, read_manifest
 from mm_rl.config.loading import as_literal
 from mm_rl.errors import InputError
+from mm_rl.files import UNFINISHED, new_folder, remove_folder, write_json
 from mm_rl.models.assets import Assets
 from mm_rl.models.families import read_architecture, read_json
 

@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from mm_rl.checkpoint.disk import flush
 from mm_rl.errors import InputError
+from mm_rl.files import flush
 
 
 @contextlib.contextmanager

@@ -47,7 +47,7 @@ def command(
     max_prompt_length: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Drop prompts of more tokens; default: the recipe's")
     ] = None,
-    held_out: Annotated[bool, typer.Option("--held-out", help="Read the validation or test split")] = False,
+    validation: Annotated[bool, typer.Option("--held-out", help="Read the validation or test split")] = False,
     show: Annotated[int, typer.Option(min=0, metavar="N", help="Rows to print of each file")] = 3,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Read only each file's first N rows")] = None,
 ) -> None:
@@ -66,14 +66,14 @@ def command(
         "max_prompt_tokens": max_prompt_length,
     }
     settings = settings.model_copy(update={name: value for name, value in given.items() if value is not None})
-    paths = files or (list(settings.validation_sets.values()) if held_out else [file.path for file in settings.files])
+    paths = files or (list(settings.validation_sets.values()) if validation else [file.path for file in settings.files])
     if not paths:
         raise InputError("There is no data to read. Give a FILE, or a recipe that names one with --config.")
     encoder = _encoder(recipe.model_copy(update={"data": settings})) if recipe else None
     tokenizer = encoder.tokenizer if encoder else None
     if max_prompt_length and not encoder:
         raise InputError("--max-prompt-length counts tokens, which needs a model. Add --model DIR.")
-    opened = [(path, open_rows(path, settings, held_out=held_out, tokenizer=tokenizer)) for path in paths]
+    opened = [(path, open_rows(path, settings, validation=validation, tokenizer=tokenizer)) for path in paths]
 
     faults = []
     for path, rows in opened:
@@ -123,7 +123,7 @@ def _column_map(entries: list[str]) -> dict[Any, str]:
 def _encoder(recipe: "Config") -> "PromptEncoder":
     from mm_rl.models.assets import load_prompt_encoder
 
-    return load_prompt_encoder(recipe)
+    return load_prompt_encoder(recipe.model, recipe.data)
 
 
 def _count_tokens(encoder: "PromptEncoder", warnings: "RowWarnings", row: "Row") -> int | str:

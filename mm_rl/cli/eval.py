@@ -26,9 +26,9 @@ def command(
     from mm_rl.checkpoint.run_folder import weights_in
     from mm_rl.config.evaluating import evaluation_config
     from mm_rl.config.files import read_mapping
+    from mm_rl.driver.evaluation import evaluate
+    from mm_rl.driver.inherited_recipe import inherited_recipe
     from mm_rl.models.assets import find_folder
-    from mm_rl.trainer.evaluation import evaluate
-    from mm_rl.trainer.inherited_recipe import inherited_recipe
 
     weights = weights_in(find_folder(model, "MODEL", weights=True))
     recipe = read_mapping(config, "recipe") if config else inherited_recipe(model, weights)

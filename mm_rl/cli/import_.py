@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mm_rl.errors import InputError
+from mm_rl.files import write_atomically
 from mm_rl.platform.detect import current_platform, platform_name
 from mm_rl.platform.stack import check_installed
-from mm_rl.reporting.atomic import write_atomically
 from mm_rl.reporting.terminal import printable
 
 if TYPE_CHECKING:
-    from mm_rl.config.importers.formats import Imported
+    from mm_rl.importers.formats import Imported
 
 
 def command(
@@ -30,7 +30,7 @@ def command(
     force: Annotated[bool, typer.Option("--force", help="Replace CONFIG if it exists.")] = False,
 ) -> None:
     """Translate a launch of verl, EasyR1, AgentSDK or HelloAgents into a recipe. Nothing in FILE is run."""
-    from mm_rl.config.importers.formats import import_recipe
+    from mm_rl.importers.formats import import_recipe
 
     imported = import_recipe(file, arguments or (), ignore or (), count_devices=_count_devices)
     try:

@@ -20,7 +20,7 @@ from mm_rl.reporting.terminal import printable
 if TYPE_CHECKING:
     from mm_rl.config.settings.reward import RewardSettings
     from mm_rl.rewards.attempt_file import FileAttempt
-    from mm_rl.rewards.grade import Attempt, Grade
+    from mm_rl.rewards.grade import Reward, RewardInput
 
 _BATCH = 256
 _FAILURES_SHOWN = 10
@@ -86,7 +86,7 @@ def command(
         else:
             batches = [range(start, min(start + _BATCH, len(rows))) for start in range(0, len(rows), _BATCH)]
         futures = [pool.submit([attempts[index] for index in batch]) for batch in batches]
-        grades: dict[int, Grade] = {}
+        grades: dict[int, Reward] = {}
         printed = 0
         for batch, future in zip(batches, futures, strict=True):
             grades.update(zip(batch, future.result(), strict=True))
@@ -125,10 +125,10 @@ def _groups(rows: "Sequence[FileAttempt]") -> list[list[int]]:
     return list(groups.values())
 
 
-def _with_tokens(attempts: "list[Attempt]", needs: Collection[str], model: str | None) -> "list[Attempt]":
+def _with_tokens(attempts: "list[RewardInput]", needs: Collection[str], model: str | None) -> "list[RewardInput]":
     """Fills in the token ids and lengths that a function reads and the rows lack."""
 
-    def lacks(attempt: "Attempt") -> bool:
+    def lacks(attempt: "RewardInput") -> bool:
         unknown = (not getattr(attempt, name) for name in ("token_ids", "response_length") if name in needs)
         return bool(attempt.raw_response) and any(unknown)
 
@@ -141,7 +141,7 @@ def _with_tokens(attempts: "list[Attempt]", needs: Collection[str], model: str |
         )
     tokenizer = _load_tokenizer(model) if model else None
 
-    def filled(attempt: "Attempt") -> "Attempt":
+    def filled(attempt: "RewardInput") -> "RewardInput":
         text = attempt.raw_response
         ids = tokenizer.encode(text, add_special_tokens=False) if tokenizer else list(text.encode())
         return replace(attempt, token_ids=ids, response_length=attempt.response_length or len(ids))
@@ -190,7 +190,7 @@ def _routes(options: list[str] | None) -> dict[str, str]:
     return routes
 
 
-def _line(grade: "Grade") -> dict[str, Any]:
+def _line(grade: "Reward") -> dict[str, Any]:
     line: dict[str, Any] = {"score": grade.score, "correct": grade.correct}
     if len(grade.scores) > 1 or not grade.is_scored:
         line["scores"] = grade.scores
@@ -201,7 +201,7 @@ def _line(grade: "Grade") -> dict[str, Any]:
     return line
 
 
-def _summarize(origins: Sequence[str], grades: "list[Grade]") -> None:
+def _summarize(origins: Sequence[str], grades: "list[Reward]") -> None:
     failed = [(origin, grade) for origin, grade in zip(origins, grades, strict=True) if grade.failure]
     for origin, grade in failed[:_FAILURES_SHOWN]:
         print(printable(f"{origin}: {grade.failure}: {grade.failure_detail}"), file=sys.stderr)

@@ -20,14 +20,14 @@ def command(recipe: Recipe, overrides: Overrides = None) -> None:
 def run_on_this_node(config: "Config", prepare: Callable[[], None] = lambda: None) -> None:
     check_installed()
     prepare()
-    from mm_rl.cluster.ray_cluster import Launch, lend_this_node
+    from mm_rl.cluster.ray_cluster import Launch, join_cluster
 
     launch = Launch.from_environment()
     if launch.node_rank:
         print(f"Node {launch.node_rank} is joining {launch.host}:{launch.port}. Node 0 shows the run.", flush=True)
-        lend_this_node(launch)
+        join_cluster(launch)
         return
-    from mm_rl.trainer.chain import train
+    from mm_rl.driver.stages import train
 
     if train(config).ending == "interrupted":
         # Not 0, so that a script does not go on as if the run were complete.

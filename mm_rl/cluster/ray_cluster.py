@@ -8,7 +8,7 @@ import signal
 import socket
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from ray._private import ray_constants
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray.exceptions import AuthenticationError
+from ray.exceptions import AuthenticationError, GetTimeoutError, RpcError
 
 from mm_rl.config.addresses import is_loopback
 from mm_rl.errors import InputError, RunError
@@ -25,6 +25,8 @@ from mm_rl.platform.patches.ray_dashboard import no_dashboard_process
 
 _JOIN_SECONDS = 900
 _SAVE_SECONDS = 600
+_SILENCE_SECONDS = 60
+_ENDING = b"mm_rl_ending"
 _TOKEN_CURE = "Set RAY_AUTH_TOKEN to the same text on every node, such as the output of `openssl rand -hex 32`."
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
@@ -110,18 +112,58 @@ def _wait(condition: Any, failure: str) -> None:
         time.sleep(0.5)
 
 
-def lend_this_node(launch: Launch) -> None:
-    """What a node other than the first does: it joins the cluster, and leaves when the first one does."""
+def join_cluster(launch: Launch) -> None:
+    """What a node other than the first does. Returns when the run has ended normally, and raises otherwise."""
     _prepare(launch.host, private=False)
     _wait(launch.head_listens, f"Node 0 did not answer at {launch.host}:{launch.port}")
     deadlines: list[float] = []
     with _own_node(launch) as node:
         # Node 0 has most likely got it too, and needs this node's workers for its save.
         signal.signal(signal.SIGTERM, lambda *_: deadlines.append(time.monotonic() + _SAVE_SECONDS))
-        while launch.head_listens() and node.remaining_processes_alive():
+
+        def ask_head() -> bytes | None:
             if deadlines and time.monotonic() > deadlines[0]:
-                return
-            time.sleep(1)
+                raise RunError("Leaving the run, because this node was told to stop.")
+            if not node.remaining_processes_alive():
+                raise RunError("Leaving the run, because Ray's processes on this node have ended.")
+            with contextlib.suppress(RpcError, GetTimeoutError):
+                if launch.head_listens():
+                    return node.get_gcs_client().internal_kv_get(_ENDING, None, timeout=5) or b""
+            return None
+
+        wait_for_ending(ask_head)
+
+
+def wait_for_ending(
+    ask_head: Callable[[], bytes | None],
+    clock: Callable[[], float] = time.monotonic,
+    sleep: Callable[[float], None] = time.sleep,
+) -> None:
+    """`ask_head` gives how the run ended, nothing while it goes on, and None if node 0 does not answer."""
+    last_answer = clock()
+    while not (ending := ask_head()):
+        if ending is not None:
+            last_answer = clock()
+        elif clock() - last_answer > _SILENCE_SECONDS:
+            raise RunError(f"Leaving the run, because node 0 has not answered for {_SILENCE_SECONDS} s.")
+        sleep(0.5)
+    if ending != b"normal":
+        raise RunError("The run failed. Node 0 shows why.")
+
+
+@contextlib.contextmanager
+def _announcing_the_end(node: Any) -> Iterator[None]:
+    """Tells the other nodes how the run ended, and gives them a moment to leave."""
+    ending = b"failed"
+    try:
+        yield
+        ending = b"normal"
+    finally:
+        with contextlib.suppress(RpcError, GetTimeoutError):
+            node.get_gcs_client().internal_kv_put(_ENDING, ending, True, None, timeout=5)
+            deadline = time.monotonic() + 10
+            while sum(other["Alive"] for other in ray.nodes()) > 1 and time.monotonic() < deadline:
+                time.sleep(0.2)
 
 
 @contextlib.contextmanager
@@ -130,14 +172,14 @@ def ray_cluster() -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    launch, address = Launch.from_environment(), os.environ.get("RAY_ADDRESS")
+    launch, address, head = Launch.from_environment(), os.environ.get("RAY_ADDRESS"), None
     with contextlib.ExitStack() as stack:
         with warnings.catch_warnings(action="ignore"):
             _prepare(address.rpartition(":")[0] if address else launch.host, private=not address and launch.nodes == 1)
             if not address and launch.nodes > 1:
                 if launch.head_listens():
                     raise InputError(f"Port {launch.port} of {launch.host} is in use. Set MASTER_PORT to a free one.")
-                address = stack.enter_context(_own_node(launch)).gcs_address
+                address = (head := stack.enter_context(_own_node(launch))).gcs_address
             stack.callback(ray.shutdown, wait_for_processes=True)
             # Workers ask for no CPUs, and Ray would start an idle process for each.
             alone = {} if address else {"num_cpus": 0, "include_dashboard": False}
@@ -151,6 +193,8 @@ def ray_cluster() -> Iterator[None]:
                 ) from None
             except Exception as error:  # Ray raises the bare Exception when its start times out.
                 raise RunError(f"Ray did not start: {str(error).splitlines()[0]} Is the machine overloaded?") from None
+        if head:
+            stack.enter_context(_announcing_the_end(head))
         wait_for_nodes()
         yield
 

@@ -1,153 +1,49 @@
-"""The driver's handle on all workers: starting them, calling them and noticing their faults."""
+"""Typed calls to one worker on each rank, and the faults that show while the driver waits for them."""
 
 import contextlib
+import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, TypeVarTuple, cast
 
 import ray
-from ray._private.state import available_resources_per_node
-from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from mm_rl.cluster.worker import Seat, Worker
-from mm_rl.config.schema import Config
+from mm_rl.cluster.process import Status, WorkerProcess
 from mm_rl.errors import InputError, RunError
-from mm_rl.planning.placement import place_ranks
-from mm_rl.platform.detect import VARIABLE, current_platform
 
-_ANSWER_SECONDS = 10
-_LEAST_START_SECONDS = 1800
+ANSWER_SECONDS = 10
+LEAST_START_SECONDS = 1800
+
+W = TypeVar("W")
+New = TypeVar("New")
+R = TypeVar("R")
+P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 
 
 class WorkerLost(RunError):
     """A worker died or hangs. New ones may succeed."""
 
 
-def _place(nodes: list[str], resource: str | None, config: Config) -> list[str]:
-    """Each rank's node. Before a restart, Ray takes a moment to count the old workers' devices as free."""
-    deadline = time.monotonic() + _ANSWER_SECONDS
-    while True:
-        free = available_resources_per_node()
-        devices = [int(free.get(node, {}).get(resource, 0)) if resource else None for node in nodes]
-        try:
-            return [nodes[number] for number in place_ranks(devices, config.layout)]
-        except InputError:
-            if time.monotonic() > deadline:
-                raise
-        time.sleep(0.5)
+@dataclass
+class Processes:
+    """Started `WorkerProcess` actors in the order of their ranks."""
 
+    handles: list[Any]
+    node_of: list[str]
+    log_folder: Path
+    timeout: float
+    answer_seconds: float = ANSWER_SECONDS
 
-class WorkerGroup:
-    def __init__(
-        self, config: Config, environment: dict[str, str], log_folder: Path, others: int = 0, devices: bool = True
-    ) -> None:
-        """`others` are the ranks of another group, with which these share the cores of a CPU."""
-        self._log_folder, self.handles = log_folder, []
-        self._timeout = config.run.worker_timeout
-        platform, own_node = current_platform(), ray.get_runtime_context().get_node_id()
-        resource, platform_name = (platform.ray_resource, platform.name) if devices else (None, "cpu")
-        # The driver's node first, then in an order that survives a restart.
-        nodes = sorted(
-            (node for node in ray.nodes() if node["Alive"]),
-            key=lambda node: (node["NodeID"] != own_node, node["NodeManagerAddress"], node["NodeID"]),
-        )
-        self.node_of = _place([node["NodeID"] for node in nodes], resource, config)
-        claim = {"num_gpus": 1} if resource == "GPU" else {"resources": {resource: 1} if resource else {}}
-        remote = ray.remote(
-            num_cpus=0,
-            concurrency_groups={"watch": 1},
-            runtime_env={"env_vars": {**environment, VARIABLE: platform_name}},
-            **claim,
-        )(Worker)
-        self._seats = []
-        for rank, node in enumerate(self.node_of):
-            follows_driver = node == own_node or not config.run.separate_disks
-            here = str(Path.cwd()) if follows_driver else None
-            beside = Counter(self.node_of)[node] + others // len(nodes)
-            self._seats.append(Seat(rank, config.layout.ranks, beside, here, str(log_folder)))
-            self.handles.append(
-                remote.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote()
-            )
-
-    def __enter__(self) -> Self:
-        try:
-            self._order_by_device()
-            addresses = self.wait(self.send_each("take_seat", lambda rank: (self._seats[rank],)), starting=True)
-            self.wait(self.send("join", *addresses[0], max(self._timeout, _LEAST_START_SECONDS) + 300), starting=True)
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def _order_by_device(self) -> None:
-        """Ray deals a node's devices in any order, but neighbouring ranks talk most and need neighbouring devices."""
-        indices = self.call("device_index", starting=True)
-        order = sorted(range(len(indices)), key=lambda rank: (self.node_of.index(self.node_of[rank]), indices[rank]))
-        self.handles = [self.handles[rank] for rank in order]
-
-    def __exit__(self, *_: object) -> None:
-        for handle in self.handles:
-            ray.kill(handle)
-
-    def send(self, method: str, *arguments: Any) -> list[ray.ObjectRef]:
-        return self.send_each(method, lambda _: arguments)
-
-    def send_each(self, method: str, arguments_of: Callable[[int], Sequence[Any]]) -> list[ray.ObjectRef]:
-        return [getattr(handle, method).remote(*arguments_of(rank)) for rank, handle in enumerate(self.handles)]
-
-    def call(self, method: str, *arguments: Any, starting: bool = False) -> list[Any]:
-        return self.wait(self.send(method, *arguments), starting=starting)
-
-    def run_on(self, ranks: Sequence[int], function: Callable[..., Any], *arguments: Any) -> list[Any]:
-        """Run `function(worker, *arguments)` in some workers."""
-        return self.wait([self.handles[rank].__ray_call__.remote(function, *arguments) for rank in ranks], ranks)
-
-    def wait(
-        self, results: list[ray.ObjectRef], ranks: Sequence[int] | None = None, starting: bool = False
-    ) -> list[Any]:
-        """The results in order. Raises at the first failure, since the other ranks may then wait for ever."""
-        return self.wait_beside(results, None, [], ranks, starting)
-
-    def wait_beside(
-        self,
-        results: list[ray.ObjectRef],
-        other: "WorkerGroup | None",
-        others_results: list[ray.ObjectRef],
-        ranks: Sequence[int] | None = None,
-        starting: bool = False,
-    ) -> list[Any]:
-        """Also for another group, with which these are in one collective."""
-        limit = max(self._timeout, _LEAST_START_SECONDS) if starting else self._timeout
-        deadline, values = time.monotonic() + limit, {}
-        pending = {result: (self, rank) for result, rank in zip(results, ranks or range(len(results)), strict=True)}
-        pending |= {result: (other or self, rank) for rank, result in enumerate(others_results)}
-        while pending:
-            done, _ = ray.wait(list(pending), timeout=max(deadline - time.monotonic(), 0))
-            if not done:
-                slow, _ = next(iter(pending.values()))
-                raise slow._hung(sorted(rank for group, rank in pending.values() if group is slow), limit)
-            group, rank = pending.pop(done[0])
-            try:
-                values[done[0]] = ray.get(done[0])
-            except RayError as error:
-                failure = group._failed(rank, error)
-                if other and not isinstance(failure, WorkerLost):
-                    failure = (other if group is self else self)._death() or failure
-                raise failure from None
-        return [values[result] for result in results]
-
-    @staticmethod
-    def are_ready(results: list[ray.ObjectRef]) -> bool:
-        return not ray.wait(results, num_returns=len(results), timeout=0)[1]
-
-    def _ask_around(self) -> list[tuple[bool, str] | RayError | None]:
-        """Each rank's whereabouts; an error where it is dead, None where it is silent."""
-        questions = self.send("whereabouts")
-        answered, _ = ray.wait(questions, num_returns=len(questions), timeout=_ANSWER_SECONDS)
-        answers: list[tuple[bool, str] | RayError | None] = []
+    def statuses(self) -> list[Status | RayError | None]:
+        """An error where a rank is dead, and None where it is silent."""
+        questions = [handle.status.remote() for handle in self.handles]
+        answered, _ = ray.wait(questions, num_returns=len(questions), timeout=self.answer_seconds)
+        answers: list[Status | RayError | None] = []
         for question in questions:
             try:
                 answers.append(ray.get(question) if question in answered else None)
@@ -155,38 +51,112 @@ class WorkerGroup:
                 answers.append(error)
         return answers
 
-    def _failed(self, rank: int, error: RayError) -> Exception:
+    def failure(self, rank: int, error: RayError, peers: Iterable["Processes"]) -> Exception:
         cause = error.cause if isinstance(error, RayTaskError) else error
         if isinstance(cause, InputError) and self.node_of[rank] != ray.get_runtime_context().get_node_id():
             return InputError(f"On the node of rank {rank}: {cause}")
         if isinstance(cause, InputError | RunError):
             return cause
-        # A death often shows first as a broken collective on another rank.
-        if lost := self._death(rank if isinstance(cause, RayError) else None):
-            return lost
+        if isinstance(cause, RayActorError):
+            return self._died(rank)
         with contextlib.suppress(OSError), self._log(rank).open("a") as log:
             print(getattr(error, "traceback_str", error), file=log)
-        return RunError(f"Rank {rank} failed with {cause!r}. The traceback is in {self._log(rank)}.")
+        failed = f"Rank {rank} failed with {cause!r}. The traceback is in {self._log(rank)}."
+        # A death often shows first as a broken collective on another rank. A silent rank may just be busy.
+        for processes in peers:
+            for other, answer in enumerate(processes.statuses()):
+                if isinstance(answer, RayActorError):
+                    return WorkerLost(f"{processes._died(other)} {failed}")
+        # Ray raises its own errors for objects that were lost with a node.
+        return WorkerLost(failed) if isinstance(cause, RayError) else RunError(failed)
 
-    def _death(self, suspect: int | None = None) -> WorkerLost | None:
-        dead = next((rank for rank, answer in enumerate(self._ask_around()) if not isinstance(answer, tuple)), suspect)
-        return None if dead is None else WorkerLost(f"The worker of rank {dead} died. See {self._log(dead)}.")
+    def hang(self, unfinished: list[int], answers: Sequence[object], limit: float) -> WorkerLost:
+        silent = Status(False, "and does not answer", math.inf)
+        states = {rank: answer if isinstance(answer := answers[rank], Status) else silent for rank in unfinished}
+        # The ranks that wait in a collective are not the cause, unless all wait.
+        culprits = [rank for rank in unfinished if states[rank] is silent]
+        culprits = culprits or [rank for rank in unfinished if not states[rank].waits_for_others] or unfinished
+        # On an accelerator they wait at their next read from the device instead, so most share one place.
+        (usual, _), *others = Counter(states[rank].place for rank in culprits).most_common()
+        if others and sum(count for _, count in others) < len(culprits) / 2:
+            culprits = [rank for rank in culprits if states[rank].place != usual]
+        named = "; ".join(f"rank {rank} hangs {states[rank].place}" for rank in culprits)
+        return WorkerLost(f"No progress for {limit:g} s (rl_config.worker_timeout): {named}.")
+
+    def _died(self, rank: int) -> WorkerLost:
+        return WorkerLost(f"The worker of rank {rank} died. See {self._log(rank)}.")
 
     def _log(self, rank: int) -> Path:
-        return self._log_folder / f"rank_{rank}.log"
+        return self.log_folder / f"rank_{rank}.log"
 
-    def _hung(self, unfinished: list[int], limit: float) -> WorkerLost:
-        answers = self._ask_around()
-        states = {
-            rank: answer if isinstance(answer := answers[rank], tuple) else (False, "and does not answer")
-            for rank in unfinished
-        }
-        # The ranks that wait in a collective are the victims, unless all do.
-        silent = [rank for rank in unfinished if not isinstance(answers[rank], tuple)]
-        culprits = silent or [rank for rank, (waits, _) in states.items() if not waits] or unfinished
-        # On an accelerator they wait at their next read from the device instead, so most share one place.
-        (usual, _), *others = Counter(states[rank][1] for rank in culprits).most_common()
-        if others and sum(count for _, count in others) < len(culprits) / 2:
-            culprits = [rank for rank in culprits if states[rank][1] != usual]
-        named = "; ".join(f"rank {rank} hangs {states[rank][1]}" for rank in culprits)
-        return WorkerLost(f"No result after {limit:g} s (rl_config.worker_timeout): {named}.")
+
+class Pending(Generic[R]):
+    """A call that is running on some ranks."""
+
+    def __init__(self, processes: Processes, ranks: Iterable[int], references: Iterable[ray.ObjectRef]) -> None:
+        self._owners = {reference: (processes, rank) for reference, rank in zip(references, ranks, strict=True)}
+
+    def done(self) -> bool:
+        return not ray.wait(list(self._owners), num_returns=len(self._owners), timeout=0)[1]
+
+    def result(self, starting: bool = False, together_with: "Pending[Any] | None" = None) -> list[R]:
+        """Each rank's result. Raises at the first failure, since the other ranks may then wait for ever.
+
+        `starting` allows for downloads and compilation. `together_with` is another group's part of one collective.
+        """
+        pending, values = self._owners | (together_with._owners if together_with else {}), {}
+        groups = list({id(processes): processes for processes, _ in pending.values()}.values())
+        limit = max(groups[0].timeout, LEAST_START_SECONDS * starting)
+        deadline = time.monotonic() + limit
+        while pending:
+            # All at once where they are quick, since each wait costs time for every rank.
+            done, _ = ray.wait(list(pending), num_returns=len(pending), timeout=0.1)
+            for reference in done:
+                processes, rank = pending.pop(reference)
+                try:
+                    values[reference] = ray.get(reference)
+                except RayError as error:
+                    raise processes.failure(rank, error, groups) from None
+            if pending and not done and time.monotonic() > deadline:
+                answers = {id(processes): processes.statuses() for processes in groups}
+                heard = (answer for own in answers.values() for answer in own if isinstance(answer, Status))
+                if (idle := min((status.seconds_without_progress for status in heard), default=limit)) >= limit:
+                    slow, _ = next(iter(pending.values()))
+                    unfinished = sorted(rank for processes, rank in pending.values() if processes is slow)
+                    raise slow.hang(unfinished, answers[id(slow)], limit)
+                deadline = time.monotonic() + limit - idle
+        return [values[reference] for reference in self._owners]
+
+
+class WorkerGroup(Generic[W]):
+    """One worker of type `W` in each process. Colocated groups share their processes."""
+
+    def __init__(self, processes: Processes, kind: type[W] | None = None) -> None:
+        self.processes, self._kind = processes, kind
+
+    @property
+    def ranks(self) -> range:
+        return range(len(self.processes.handles))
+
+    def call(self, method: Callable[Concatenate[W, P], R], /, *args: P.args, **kwargs: P.kwargs) -> Pending[R]:
+        return self.call_on(self.ranks, method, *args, **kwargs)
+
+    def call_on(
+        self, ranks: Sequence[int], method: Callable[Concatenate[W, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Pending[R]:
+        return Pending(self.processes, ranks, (self._send(rank, method, args, kwargs) for rank in ranks))
+
+    def call_each(self, method: Callable[[W, *Args], R], arguments: Sequence[tuple[*Args]]) -> Pending[R]:
+        """With each rank's own arguments."""
+        references = (self._send(rank, method, own, {}) for rank, own in zip(self.ranks, arguments, strict=True))
+        return Pending(self.processes, self.ranks, references)
+
+    def create(
+        self: "WorkerGroup[WorkerProcess]", kind: Callable[[WorkerProcess, *Args], New], *args: *Args
+    ) -> "WorkerGroup[New]":
+        """Builds a worker of the class `kind` in each of these processes."""
+        self.call(WorkerProcess.add, kind, args).result(starting=True)
+        return WorkerGroup(self.processes, cast(type[New], kind))
+
+    def _send(self, rank: int, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> ray.ObjectRef:
+        return self.processes.handles[rank].execute.remote(self._kind, method, args, kwargs)

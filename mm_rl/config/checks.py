@@ -30,13 +30,13 @@ def _layout(config: Config) -> Iterator[str]:
 
 
 def _placement(config: Config) -> Iterator[str]:
-    placement = config.placement
+    placement = config.disaggregation
     separate = f"Set {placement.key_of('colocated')} to false."
     if placement.colocated and config.servers.addresses:
         yield f"With {config.servers.key_of('addresses')}, the trainer's devices hold no engine. {separate}"
-    if config.shares_devices and config.layout.rollout_ranks:
+    if placement.colocated and config.run.stage != "sft" and config.layout.rollout_ranks:
         yield f"{config.layout.key_of('rollout_ranks')} asks for devices that only do rollout. {separate}"
-    if placement.partial_rollout and not config.staleness:
+    if placement.partial_rollout and not config.placement.staleness:
         yield f"{placement.key_of('partial_rollout')} needs use_integrated_worker false, and max_staleness above 0."
     if placement.partial_rollout and config.filter.enabled and not config.filter.streaming:
         yield f"{placement.key_of('partial_rollout')} needs {config.filter.key_of('streaming')}."

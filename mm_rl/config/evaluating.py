@@ -9,7 +9,7 @@ from mm_rl.config.loading import build_config
 from mm_rl.config.schema import Config
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.config.settings.declaration import Settings
-from mm_rl.config.settings.layout import LayoutSettings, PlacementSettings
+from mm_rl.config.settings.layout import DisaggregationSettings, LayoutSettings
 from mm_rl.config.settings.learning import FilterSettings
 from mm_rl.config.settings.model import LoraSettings, ModelSettings
 from mm_rl.config.settings.reward import RewardSettings
@@ -54,5 +54,6 @@ def for_scoring(config: Config) -> Config:
         "data": config.data if config.data.split_shares[1] else config.data.model_copy(update={"files": ()}),
     }
     return config.model_copy(
-        update=changes | {"lora": LoraSettings(), "placement": PlacementSettings(), "servers": ServerSettings()}
+        update=changes
+        | {"lora": LoraSettings(), "disaggregation": DisaggregationSettings(), "servers": ServerSettings()}
     )

@@ -7,7 +7,7 @@ from mm_rl.config.schema import GROUPS, Config
 from mm_rl.config.settings.agent import AgentSettings
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.config.settings.declaration import Settings
-from mm_rl.config.settings.layout import LayoutSettings, PlacementSettings
+from mm_rl.config.settings.layout import DisaggregationSettings, LayoutSettings
 from mm_rl.config.settings.learning import BatchSettings, FilterSettings, LossSettings, OptimizerSettings
 from mm_rl.config.settings.model import LoraSettings, ModelSettings
 from mm_rl.config.settings.reward import RewardSettings
@@ -28,7 +28,7 @@ CHANGEABLE = frozenset(
         *_keys(OptimizerSettings, "decay_iterations"),
         *_keys(LoraSettings, "adapter"),
         *_keys(RunSettings, but=("seed", "stage")),
-        *_keys(PlacementSettings),
+        *_keys(DisaggregationSettings),
         *_keys(ServerSettings),
         *_keys(AgentSettings, "tool_timeout", "episode_timeout", "parallel_calls"),
         *(key for key in _keys(AgentSettings) if ".python_" in key),
@@ -41,7 +41,7 @@ CHANGEABLE = frozenset(
         *_keys(BatchSettings, "update_tokens", "logprob_tokens", "reference_tokens"),
         *_keys(RewardSettings, "timeout", "max_failure_share", "cores", "concurrency"),
         *_keys(FilterSettings, "streaming"),
-        *_keys(LossSettings, "gap_limit"),
+        *_keys(LossSettings, "mismatch_limit"),
     ]
 )
 
@@ -49,7 +49,7 @@ CHANGEABLE = frozenset(
 # Those of them that change how much memory a device needs.
 _MEMORY_KEYS = (
     *_keys(LayoutSettings, but=("automatic",)),
-    *_keys(PlacementSettings, "colocated"),
+    *_keys(DisaggregationSettings, "colocated"),
     *_keys(OptimizerSettings, "distributed"),
     *_keys(ModelSettings, "recompute", "recompute_method", "recompute_layers"),
     *_keys(DataSettings, "max_prompt_tokens", "multimodal"),

@@ -5,10 +5,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from mm_rl.config.placement import EngineLayout, Placement, TrainLayout
 from mm_rl.config.settings.agent import AgentSettings
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.config.settings.declaration import Settings
-from mm_rl.config.settings.layout import LayoutSettings, PlacementSettings
+from mm_rl.config.settings.layout import DisaggregationSettings, LayoutSettings
 from mm_rl.config.settings.learning import BatchSettings, FilterSettings, LossSettings, OptimizerSettings
 from mm_rl.config.settings.model import LoraSettings, ModelSettings
 from mm_rl.config.settings.reward import RewardSettings
@@ -16,6 +17,11 @@ from mm_rl.config.settings.rollout import EngineSettings, SamplingSettings
 from mm_rl.config.settings.run import Planned, RunSettings
 from mm_rl.config.settings.servers import ServerSettings
 from mm_rl.platform.detect import CHUNK_LOGITS, SLEEP_LEVELS, platform_name
+
+Purpose = Literal["update", "logprob", "reference"]
+"""Of a pass of the trainer."""
+Changes = dict[tuple[str, str], object]
+"""New values by group of settings and field."""
 
 
 class Config(BaseModel):
@@ -27,7 +33,7 @@ class Config(BaseModel):
     lora: LoraSettings
     data: DataSettings
     layout: LayoutSettings
-    placement: PlacementSettings
+    disaggregation: DisaggregationSettings
     batch: BatchSettings
     filter: FilterSettings
     reward: RewardSettings
@@ -43,6 +49,13 @@ class Config(BaseModel):
     planned: Planned = Planned()
     stages: dict[str, "Config"] = {}
     """Of a recipe that chains several runs, in order."""
+
+    def changed(self, changes: Changes) -> "Config":
+        """A copy with other values, which are not checked again."""
+        groups: dict[str, dict[str, object]] = {}
+        for (group, field), value in changes.items():
+            groups.setdefault(group, {})[field] = value
+        return self.model_copy(update={name: getattr(self, name).model_copy(update=groups[name]) for name in groups})
 
     def by_key(self) -> Mapping[str, Any]:
         """Every setting under its dotted recipe key, as plain JSON values."""
@@ -62,13 +75,23 @@ class Config(BaseModel):
         return -(-self.groups_per_iteration // self.groups_per_step) * self.batch.epochs
 
     @property
-    def shares_devices(self) -> bool:
-        """Whether the trainer's workers also hold an engine."""
-        return self.placement.colocated and self.run.stage != "sft"
+    def samples_per_group(self) -> int:
+        return self.batch.samples_per_prompt if self.placement.actor and self.placement.rollout else 1
 
     @property
-    def staleness(self) -> int:
-        return 0 if self.placement.colocated else self.placement.max_staleness
+    def placement(self) -> Placement:
+        keys, sharing, served = self.layout, self.disaggregation, bool(self.servers.addresses)
+        actor = TrainLayout(keys.ranks, keys.tp, keys.pp, keys.cp, keys.ep, keys.sequence_parallel, keys.stage_layers)
+        ranks = 1 if served else keys.ranks if sharing.colocated else keys.engine_ranks
+        rollout = EngineLayout(ranks, keys.engine_tp, keys.engine_ep, served)
+        trains, generates = self.run.stage != "eval", self.run.stage != "sft"
+        return Placement(
+            actor if trains else None,
+            rollout if generates else None,
+            colocated=trains and generates and sharing.colocated and not served,
+            staleness=0 if sharing.colocated else sharing.max_staleness,
+            partial_rollout=sharing.partial_rollout,
+        )
 
     @property
     def builds_reference(self) -> bool:
@@ -103,16 +126,16 @@ class Config(BaseModel):
     def filter_verifier(self) -> str:
         return self.filter.verifier or self.reward.verifiers[0]
 
-    def gap_limit(self, has_experts: bool = False) -> float:
+    def mismatch_limit(self, has_experts: bool = False) -> float:
         """Rounding errors of the logits are divided by the temperature, so the default limit is too.
 
         With experts, rounding also flips a route now and then.
         """
         exact = not self.model.bf16 and self.engine_dtype == "float32"
         default = (1e-3 if exact else 0.1) * (3 if has_experts else 1)
-        return self.loss.gap_limit or default / min(1.0, self.sampling.temperature)
+        return self.loss.mismatch_limit or default / min(1.0, self.sampling.temperature)
 
-    def token_budget(self, purpose: Literal["update", "logprob", "reference"]) -> int:
+    def token_budget(self, purpose: Purpose) -> int:
         """Tokens that one micro-batch may hold."""
         if self.batch.token_budgets:
             return int(getattr(self.batch, f"{purpose}_tokens"))
@@ -125,3 +148,4 @@ GROUPS: dict[str, type[Settings]] = {
     if isinstance(field.annotation, type) and issubclass(field.annotation, Settings)
 }
 SETTING_KEYS = tuple(group.key_of(name) for group in GROUPS.values() for name in group.model_fields)
+FIELD_OF = {group.key_of(field): (name, field) for name, group in GROUPS.items() for field in group.model_fields}

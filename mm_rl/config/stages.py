@@ -10,7 +10,7 @@ from mm_rl.config.schema import GROUPS, Config
 from mm_rl.errors import InputError
 
 STAGES = "stages"
-RL_GROUPS = ("placement", "filter", "reward", "loss", "engine", "sampling", "agent", "servers")
+RL_GROUPS = ("disaggregation", "filter", "reward", "loss", "engine", "sampling", "agent", "servers")
 KEPT_IN_SFT = {"sampling": ("max_tokens",)}
 RL_BATCH_FIELDS = ("samples_per_prompt", "prompts_per_step", "epochs", "shuffle")
 

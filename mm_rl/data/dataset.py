@@ -40,19 +40,19 @@ class JoinedRows:
 @dataclass(frozen=True)
 class Dataset:
     training: JoinedRows
-    held_out: JoinedRows
+    validation: JoinedRows
 
-    def rows(self, held_out: bool) -> JoinedRows:
-        return self.held_out if held_out else self.training
+    def rows(self, validation: bool) -> JoinedRows:
+        return self.validation if validation else self.training
 
 
 def open_dataset(settings: DataSettings, tokenizer: Any) -> Dataset:
-    training, held_out = [], []
+    training, validation = [], []
     for name, path in settings.validation_sets.items():
-        rows = open_rows(path, settings, held_out=True, tokenizer=tokenizer)
+        rows = open_rows(path, settings, validation=True, tokenizer=tokenizer)
         if not len(rows):
             raise InputError(f"{path} has no rows. Correct megatron_training.val_data_path.")
-        held_out.append(_Part(name, rows, range(len(rows))[: settings.max_held_out_rows]))
+        validation.append(_Part(name, rows, range(len(rows))[: settings.max_held_out_rows]))
     training_share, held_out_share = settings.split_shares
     for file in settings.files:
         rows = open_rows(file.path, settings, tokenizer=tokenizer)
@@ -60,7 +60,7 @@ def open_dataset(settings: DataSettings, tokenizer: Any) -> Dataset:
         if not first_cut:
             raise InputError(f"{file.path} leaves no rows to train on. Check the file and megatron_training.split.")
         training.append(_Part(file.path, rows, range(first_cut)[: settings.max_rows]))
-        held_out.append(_Part("valid", rows, range(first_cut, second_cut)[: settings.max_held_out_rows]))
-    if held_out_share and settings.files and not any(part.indices for part in held_out[-len(settings.files) :]):
+        validation.append(_Part("valid", rows, range(first_cut, second_cut)[: settings.max_held_out_rows]))
+    if held_out_share and settings.files and not any(part.indices for part in validation[-len(settings.files) :]):
         raise InputError(f"megatron_training.split ({settings.split}) holds out no row. Raise its second weight.")
-    return Dataset(JoinedRows(training), JoinedRows(held_out))
+    return Dataset(JoinedRows(training), JoinedRows(validation))

@@ -33,7 +33,7 @@ def draw_shapes(count: int, chance: random.Random) -> Image.Image:
     return image
 
 
-def make_pictures(total: int, seed: int) -> list[tuple[Image.Image, int]]:
+def make_images(total: int, seed: int) -> list[tuple[Image.Image, int]]:
     """All different, with each count equally often."""
     chance = random.Random(seed)
     pictures: dict[bytes, tuple[Image.Image, int]] = {}
@@ -61,11 +61,11 @@ def write_rows(path: Path, pictures: Iterable[tuple[Image.Image, int]], question
 
 
 def write_inputs(folder: Path) -> None:
-    pictures = make_pictures(4200, seed=0)
-    held_out, training = pictures[:200], pictures[200:]
+    pictures = make_images(4200, seed=0)
+    validation, training = pictures[:200], pictures[200:]
     write_rows(folder / "train.parquet", training)
-    write_rows(folder / "val.parquet", held_out)
-    write_rows(folder / "blank.parquet", ((draw_shapes(0, random.Random()), count) for _, count in held_out))
+    write_rows(folder / "val.parquet", validation)
+    write_rows(folder / "blank.parquet", ((draw_shapes(0, random.Random()), count) for _, count in validation))
 
     answers = [f"Answer: {count}" for count in COUNTS]
     processor = tiny_processor([QUESTION, *answers])

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from transformers.utils import logging
 
-from mm_rl.checkpoint.disk import new_folder
 from mm_rl.checkpoint.run_folder import claim_run_folder
 from mm_rl.config.schema import Config
+from mm_rl.files import new_folder
 
 
 def prepare_inputs(config: Config, write: Callable[[Path], None]) -> None:

@@ -2,22 +2,25 @@
 
 import math
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import ray
 from transformers.utils import logging
 
-from mm_rl.cluster.worker_group import WorkerGroup
+from mm_rl.checkpoint.run_format import Progress
 from mm_rl.config.schema import Config
 from mm_rl.config.settings.layout import LayoutSettings
-from mm_rl.demo.counting import QUESTION, make_pictures, write_rows
+from mm_rl.demo.counting import QUESTION, make_images, write_rows
 from mm_rl.demo.tiny_model import tiny_processor, tiny_qwen
+from mm_rl.driver.colocated import generating
+from mm_rl.driver.preflight import RunContext
+from mm_rl.driver.starting_point import StartingPoint
+from mm_rl.driver.startup import Processes, build_workers
 from mm_rl.errors import SelfCheckError
-from mm_rl.models.assets import find_assets
-from mm_rl.planning.batches import plan_update
 from mm_rl.platform.detect import current_platform
-from mm_rl.rollout.messages import Draw, Orders, Sampled
+from mm_rl.rollout.messages import GroupRequest, Sampled, StepInput
 
 
 def _sizes(layout: LayoutSettings) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -40,20 +43,23 @@ def write_inputs(config: Config) -> None:
     folder, processor = Path(str(config.model.weights)), tiny_processor([QUESTION])
     tiny_qwen(processor.tokenizer, 0, *_sizes(config.layout)).save_pretrained(folder)
     processor.save_pretrained(folder)
-    write_rows(Path(config.data.files[0].path), make_pictures(config.groups_per_iteration, seed=0))
+    write_rows(Path(config.data.files[0].path), make_images(config.groups_per_iteration, seed=0))
 
 
 class Cycle:
     """Its checks depend on those before them."""
 
-    def __init__(self, workers: WorkerGroup, config: Config) -> None:
-        self._workers, self._config = workers, config
+    def __init__(self, processes: Processes, context: RunContext) -> None:
+        self._processes, self._context, self._config = processes, context, context.config
+        self.warnings: list[str] = []
 
     def build(self) -> str:
-        config = self._config
-        self._workers.call("configure", config, starting=True)
-        self._dp_ranks = self._workers.call("build_trainer", None, False, starting=True)
-        self._workers.call("build_engine", starting=True)
+        config, start = self._config, StartingPoint(Progress(), None, load_optimizer=False)
+        console = SimpleNamespace(status=lambda _: None, note=lambda _: None, warn=self.warnings.append)
+        processes = self._processes, self._processes
+        workers = build_workers(self._context, processes, start, Path(config.run.folder), console)
+        assert workers.rollout and workers.sync
+        self._actor, self._rollout, self._sync = workers.actor, workers.rollout, workers.sync
         layout, mode = config.layout, "eager" if config.engine_eager else "with graphs"
         return f"trainer of TP {layout.tp} x PP {layout.pp} x DP {layout.dp}, engine of TP {layout.engine_tp}, {mode}"
 
@@ -64,34 +70,28 @@ class Cycle:
         if _tokens(first) != _tokens(second):
             raise SelfCheckError("With the same weights and seeds, the engine answers differently after a sleep.")
         freed = "memory freed, " if current_platform().engine_sleeps else "a CPU engine does not sleep; "
-        return f"{freed}the same answers in two turns"
+        return f"{freed}the same answers before and after"
 
     def train_and_sync(self) -> str:
         """Each update checks its samples' log-probs against the trainer's, and each sync what arrived."""
-        before = self._update(self._samples, iteration=0)
+        before = self._update(self._samples)
         samples = self._generate()
         if _logprobs(samples) == _logprobs(self._samples):
             raise SelfCheckError("The engine's log-probs are the same after an update.")
-        after = self._update(samples, iteration=1)
+        after = self._update(samples)
         return f"engine and trainer differ by {before:.2g} in log-prob before an update, and {after:.2g} after it"
 
     def _generate(self) -> list[Sampled]:
-        config, workers, layout = self._config, self._workers, self._config.layout
-        draws = [Draw(n, n, config.batch.samples_per_prompt, seed=1000 * n) for n in range(config.groups_per_iteration)]
+        samples, count = self._config.batch.samples_per_prompt, self._config.groups_per_iteration
+        requests = [GroupRequest(n, n, samples, seed=1000 * n) for n in range(count)]
+        with generating(self._actor, self._rollout, self._sync, {}):
+            outputs = self._rollout.step(StepInput(requests), 10_000).result()
+        finished = (sampled for output in outputs for _, sampled in output.finished if isinstance(sampled, Sampled))
+        return sorted(finished, key=lambda one: one.draw.number)
 
-        workers.call("begin_rollout")
-        shares = Orders(draws).by_rank(layout)
-        ticks = workers.wait(workers.send_each("advance", lambda rank: (shares[rank], 10_000)))
-        workers.call("end_rollout", ())
-        return sorted((sampled for tick in ticks for _, sampled in tick.finished), key=lambda one: one.draw.number)
-
-    def _update(self, samples: list[Sampled], iteration: int) -> float:
-        config, workers = self._config, self._workers
-        advantages = [np.linspace(-1, 1, config.batch.samples_per_prompt)] * len(samples)
-        decoder = find_assets(config.model).architecture.decoder
-        plans = plan_update([sampled.shape for sampled in samples], advantages, config, decoder, iteration)
-        groups = {number: sampled.group for number, sampled in enumerate(samples)}
-        metrics = workers.wait(workers.send_each("update", lambda rank: (plans[self._dp_ranks[rank]], groups)))[0]
+    def _update(self, samples: list[Sampled]) -> float:
+        advantages = [np.linspace(-1, 1, self._config.batch.samples_per_prompt)] * len(samples)
+        metrics = self._actor.update(samples, advantages)
         if metrics["train/skipped_steps"]:
             raise SelfCheckError("The gradient is not finite.")
         return float(metrics["rollout/logprob_gap_mean"])

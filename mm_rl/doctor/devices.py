@@ -7,22 +7,23 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from mm_rl.cluster.process import WorkerProcess
 from mm_rl.cluster.ray_cluster import ray_cluster
-from mm_rl.cluster.worker_group import WorkerGroup
 from mm_rl.config.files import read_mapping
 from mm_rl.config.loading import build_config
 from mm_rl.config.schema import Config
-from mm_rl.config.settings.layout import LayoutSettings
+from mm_rl.config.settings.layout import DisaggregationSettings, LayoutSettings
 from mm_rl.config.settings.learning import BatchSettings
 from mm_rl.config.settings.run import RunSettings
 from mm_rl.doctor import probes
 from mm_rl.doctor.cycle import Cycle, write_inputs
 from mm_rl.doctor.findings import Finding
 from mm_rl.doctor.shell import check_device_mask
+from mm_rl.driver.preflight import RunContext, check_inputs
+from mm_rl.driver.startup import Processes, launch
 from mm_rl.errors import InputError, RunError, SelfCheckError
 from mm_rl.platform.accelerator import Accelerator
 from mm_rl.platform.detect import current_platform
-from mm_rl.trainer.preflight import check_inputs
 
 
 def doctor_recipe(folder: Path, ranks: int, overrides: Sequence[str] = ()) -> Config:
@@ -31,6 +32,7 @@ def doctor_recipe(folder: Path, ranks: int, overrides: Sequence[str] = ()) -> Co
     changes = {
         RunSettings.key_of("folder"): str(folder),
         LayoutSettings.key_of("ranks"): ranks,
+        DisaggregationSettings.key_of("colocated"): True,
         # A prompt for every engine.
         BatchSettings.key_of("prompts_per_round"): max(ranks, 4),
     }
@@ -58,12 +60,12 @@ def check_devices(overrides: Sequence[str]) -> Iterator[Finding]:
     try:
         config = doctor_recipe(folder, ranks, overrides)
         warnings: list[str] = []
-        environment = check_inputs(config, warnings.append).environment
+        context = check_inputs(config, warnings.append)
         yield from (Finding("note", "recipe", warning) for warning in warnings)
         try:
-            with ray_cluster(), WorkerGroup(config, environment, folder / "logs") as workers:
+            with ray_cluster(), launch(context, folder / "logs") as (processes, _):
                 yield Finding("ok", "workers", f"{config.layout.ranks} started")
-                for finding in check_workers(workers, config):
+                for finding in check_workers(processes, context):
                     keep_logs |= finding.verdict == "FAIL"
                     yield finding
         except (InputError, RunError) as error:
@@ -76,11 +78,11 @@ def check_devices(overrides: Sequence[str]) -> Iterator[Finding]:
             shutil.rmtree(folder)
 
 
-def check_workers(workers: WorkerGroup, config: Config) -> Iterator[Finding]:
-    def everywhere(probe: Callable[..., str | None]) -> str | None:
-        return workers.run_on(range(config.layout.ranks), probe)[0]
+def check_workers(processes: Processes, context: RunContext) -> Iterator[Finding]:
+    def everywhere(probe: Callable[[WorkerProcess], str | None]) -> str | None:
+        return processes.call(probe).result(starting=True)[0]
 
-    cycle = Cycle(workers, config)
+    cycle = Cycle(processes, context)
     # Subject, check, whether the ranks talk in it, and why it may have nothing to check.
     checks: list[tuple[str, Callable[[], str | None], bool, str]] = [
         ("attention", functools.partial(everywhere, probes.attention), False, ""),
@@ -104,3 +106,4 @@ def check_workers(workers: WorkerGroup, config: Config) -> Iterator[Finding]:
             yield Finding("FAIL", subject, str(error))
         else:
             yield Finding("ok", subject, text) if text else Finding("skip", subject, nothing)
+    yield from (Finding("note", "fallback", warning) for warning in cycle.warnings)

@@ -10,10 +10,10 @@ from mm_rl.errors import SelfCheckError
 from mm_rl.platform.attention import Segments, check_kernel, portable_attention
 from mm_rl.platform.detect import current_platform
 from mm_rl.platform.kernel_checks import KernelSizes, kernel_faults
-from mm_rl.training.offload import Parking
+from mm_rl.training.offload import Offloader
 
 _PRECISIONS = (torch.bfloat16, torch.float32)
-_PARKED_BYTES = 256 * 2**20
+_OFFLOADED_BYTES = 256 * 2**20
 
 
 def attention(_: Any) -> str:
@@ -90,13 +90,13 @@ def collectives(_: Any) -> str | None:
 
 def offload(_: Any) -> str:
     platform = current_platform()
-    original = torch.arange(_PARKED_BYTES // 4, dtype=torch.int32).float()
+    original = torch.arange(_OFFLOADED_BYTES // 4, dtype=torch.int32).float()
     tensor = original.to(platform.device, copy=True)
-    parking = Parking(platform, [tensor])
-    with platform.freeing(_PARKED_BYTES, "Offloading"):
-        parking.offload()
-    parking.restore()
+    offloader = Offloader(platform, [tensor])
+    with platform.freeing(_OFFLOADED_BYTES, "Offloading"):
+        offloader.offload()
+    offloader.onload()
     if not torch.equal(tensor.cpu(), original):
         raise SelfCheckError("An offloaded tensor came back changed.")
     freed = "was freed on the device and " if platform.engine_sleeps else ""
-    return f"{_PARKED_BYTES // 2**20} MiB {freed}came back unchanged"
+    return f"{_OFFLOADED_BYTES // 2**20} MiB {freed}came back unchanged"

@@ -31,7 +31,7 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Stack:
+class TransformerSpec:
     """A run of equal transformer layers."""
 
     layers: int
@@ -92,7 +92,7 @@ def rope_settings(config: Mapping[str, Any], also: str | None = None) -> dict[st
 
 
 @dataclass(frozen=True)
-class Stretch:
+class RopeScaling:
     """Llama 3's rotary scaling: frequencies that turn seldom within the trained length are divided by `factor`."""
 
     factor: float
@@ -108,8 +108,8 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Architecture(ABC):
-    decoder: Stack
-    tower: Stack | None
+    decoder: TransformerSpec
+    tower: TransformerSpec | None
     """None for a text model."""
     vocabulary: int
     tied: bool
@@ -123,7 +123,7 @@ class Architecture(ABC):
     """-1 for a text model."""
     banned_ids: tuple[int, ...]
     """Placeholders, which a response must never hold."""
-    rope_stretch: Stretch | None = field(default=None, kw_only=True)
+    rope_stretch: RopeScaling | None = field(default=None, kw_only=True)
 
     image_encoder: ClassVar[str]
     """`module:class` of the family's `ImageEncoder`; a name, because that module imports Megatron."""

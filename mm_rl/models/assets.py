@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mm_rl.config.files import user_path
-from mm_rl.config.schema import Config
+from mm_rl.config.settings.data import DataSettings
 from mm_rl.config.settings.model import ModelSettings
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
@@ -79,7 +79,7 @@ def find_assets(settings: ModelSettings, *, weights_may_be_absent: bool = False)
 
 
 def load_prompt_encoder(
-    config: Config, assets: Assets | None = None, tools: Sequence[dict[str, Any]] = ()
+    settings: ModelSettings, data: DataSettings, assets: Assets | None = None, tools: Sequence[dict[str, Any]] = ()
 ) -> "PromptEncoder":
     from transformers import AutoProcessor, AutoTokenizer
     from transformers.utils import logging
@@ -87,21 +87,19 @@ def load_prompt_encoder(
     from mm_rl.data.prompts import PromptEncoder
 
     logging.set_verbosity_error()
-    assets = assets or find_assets(config.model, weights_may_be_absent=True)
+    assets = assets or find_assets(settings, weights_may_be_absent=True)
     model, folder = assets.architecture, assets.tokenizer_folder
-    cure = f"Set {config.model.key_of('tokenizer')} to the model's HF folder."
+    cure = f"Set {settings.key_of('tokenizer')} to the model's HF folder."
     loader = AutoProcessor if model.tower else AutoTokenizer
     try:
-        processor = loader.from_pretrained(folder, trust_remote_code=config.model.trust_remote_code)
+        processor = loader.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
     except Exception as error:  # transformers and tokenizers raise anything, down to the bare Exception.
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"Cannot load a processor from {folder}: {cause} {cure}") from None
     if model.tower and not hasattr(processor, "image_processor"):
         raise InputError(f"{folder} has no image processor. {cure}")
-    if config.data.chat_template and not processor.chat_template:
-        raise InputError(
-            f"{folder} has no chat template. {cure} Or set {config.data.key_of('chat_template')} to false."
-        )
+    if data.chat_template and not processor.chat_template:
+        raise InputError(f"{folder} has no chat template. {cure} Or set {data.key_of('chat_template')} to false.")
     tokens = len(getattr(processor, "tokenizer", processor))
     if not max(model.banned_ids, default=0) < tokens <= model.vocabulary:
         image = f" and the image token {model.image_token_id}" if model.tower else ""
@@ -109,6 +107,4 @@ def load_prompt_encoder(
             f"The tokenizer in {folder} has {tokens} tokens, which does not suit a model with "
             f"{model.vocabulary}{image}. {cure}"
         )
-    return PromptEncoder(
-        processor, model.image_format(processor, config.data), model.image_token_id, config.data, tools
-    )
+    return PromptEncoder(processor, model.image_format(processor, data), model.image_token_id, data, tools)

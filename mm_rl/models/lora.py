@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from mm_rl.config.schema import Config
+from mm_rl.config.settings.model import LoraSettings, ModelSettings
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.weight_map import Weight
@@ -48,24 +48,24 @@ def loaded_name(module: str, model: Architecture) -> str:
     return loaded.get(published, "") + module.removeprefix(published)
 
 
-def adapted_modules(model: Architecture, config: Config) -> list[str]:
+def adapted_modules(model: Architecture, lora: LoraSettings, settings: ModelSettings, stages: int = 1) -> list[str]:
     """The published names of the modules that the recipe adapts."""
-    if config.lora.adapter and not config.lora.rank:
-        raise InputError(f"{config.lora.key_of('adapter')}: {config.lora.adapter} is not a folder. Correct the path.")
-    if not config.lora.rank:
+    if lora.adapter and not lora.rank:
+        raise InputError(f"{lora.key_of('adapter')}: {lora.adapter} is not a folder. Correct the path.")
+    if not lora.rank:
         return []
-    frozen = (_TOWER,) * config.model.freeze_tower + (_PROJECTOR,) * config.model.freeze_projector
+    frozen = (_TOWER,) * settings.freeze_tower + (_PROJECTOR,) * settings.freeze_projector
     linear = {name: weight for name, weight in _linear_modules(model).items() if not weight.name.startswith(frozen)}
-    key, chosen = config.lora.key_of("targets"), set[str]()
+    key, chosen = lora.key_of("targets"), set[str]()
     loaded = {name: f".{loaded_name(name, model)}" for name in linear}
-    for target in config.lora.targets:
+    for target in lora.targets:
         # An adapter saved under an older transformers has the published names.
         matches = {name for name in linear if name == target or loaded[name].endswith(f".{target}")}
         if not matches and target != ALL_LINEAR:
             ends = sorted({name.rpartition(".")[2] for name in linear})
             raise InputError(f"{key} names {target}, which is no linear layer that may train. Choose from {ends}.")
         chosen |= matches or linear.keys()
-    if config.layout.pp > 1 and not any(linear[name].stage == model.decoder.layers - 1 for name in chosen):
+    if stages > 1 and not any(linear[name].stage == model.decoder.layers - 1 for name in chosen):
         raise InputError(f"{key} leaves a pipeline stage with nothing to train. Name a layer of the decoder too.")
     return [name for name in linear if name in chosen]
 
@@ -91,21 +91,18 @@ def factors(adapters: Collection[Adapter]) -> tuple[Weight, ...]:
     return tuple(weight for adapter in adapters for weight in (adapter.down, adapter.up))
 
 
-def adapters(model: Architecture, config: Config) -> tuple[Weight, ...]:
+def adapters(model: Architecture, lora: LoraSettings, settings: ModelSettings) -> tuple[Weight, ...]:
     """All that a LoRA recipe trains."""
-    return factors(adapters_of(model, adapted_modules(model, config), config.lora.rank))
+    return factors(adapters_of(model, adapted_modules(model, lora, settings), lora.rank))
 
 
-def with_unadapted_parts_frozen(config: Config, model: Architecture) -> Config:
-    """So that the features of a tower without adapters are computed once."""
-    if not (config.lora.rank or config.lora.adapter):
-        return config
-    names = [weight.name for weight in adapters(model, config)]
-    frozen = {
-        field: not any(name.startswith(part) for name in names)
-        for field, part in (("freeze_tower", _TOWER), ("freeze_projector", _PROJECTOR))
-    }
-    return config.model_copy(update={"model": config.model.model_copy(update=frozen)})
+def unadapted_parts(model: Architecture, lora: LoraSettings, settings: ModelSettings) -> dict[str, bool]:
+    """The freeze switches of a LoRA run, so that the features of a tower without adapters are computed once."""
+    if not (lora.rank or lora.adapter):
+        return {}
+    names = [weight.name for weight in adapters(model, lora, settings)]
+    parts = {"freeze_tower": _TOWER, "freeze_projector": _PROJECTOR}
+    return {field: not any(name.startswith(part) for name in names) for field, part in parts.items()}
 
 
 def initial_down(weight: Weight, seed: int) -> "Tensor":

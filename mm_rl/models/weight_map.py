@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from mm_rl.models.architecture import Experts, Stack
+    from mm_rl.models.architecture import Experts, TransformerSpec
 
 DECODER_LAYERS = "text_decoder.decoder.layers."
 TOWER_LAYERS = "image_encoder.encoder.blocks.layers."
@@ -101,7 +101,7 @@ def linear(
         yield Weight(f"{name}.bias", shapes, 0 if axis == 0 else None, head_groups)
 
 
-def norm(name: str, hf: str, stack: "Stack") -> Iterator[Weight]:
+def norm(name: str, hf: str, stack: "TransformerSpec") -> Iterator[Weight]:
     for kind in ("weight",) if stack.norm == "rms" else ("weight", "bias"):
         yield Weight(f"{name}.{kind}", {f"{hf}.{kind}": (stack.hidden,)})
 
@@ -118,7 +118,7 @@ class LayerNames:
     mlp_out: str = "mlp.down_proj"
 
 
-def layer(name: str, hf: str, stack: "Stack", names: LayerNames) -> Iterator[Weight]:
+def layer(name: str, hf: str, stack: "TransformerSpec", names: LayerNames) -> Iterator[Weight]:
     queries, keys, hidden = stack.heads * stack.head_dim, stack.kv_heads * stack.head_dim, stack.hidden
     qkv_rows = (queries, keys, keys) if len(names.qkv) == 3 else (queries + 2 * keys,)
     qkv = {f"{hf}.{part}": rows for part, rows in zip(names.qkv, qkv_rows, strict=True)}
@@ -147,7 +147,7 @@ def _experts(name: str, hf: str, experts: "Experts", hidden: int) -> Iterator[We
         yield Weight(f"{own}.linear_fc2.weight", {f"{theirs}.down_proj.weight": (hidden, experts.ffn)}, expert=index)
 
 
-def decoder(hf: str, stack: "Stack", vocabulary: int, tied: bool, head: str = HF_HEAD) -> Iterator[Weight]:
+def decoder(hf: str, stack: "TransformerSpec", vocabulary: int, tied: bool, head: str = HF_HEAD) -> Iterator[Weight]:
     yield Weight(EMBEDDING, {f"{hf}.embed_tokens.weight": (vocabulary, stack.hidden)}, axis=0)
     for index in range(stack.layers):
         for weight in layer(f"{DECODER_LAYERS}{index}", f"{hf}.layers.{index}", stack, LayerNames()):

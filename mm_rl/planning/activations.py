@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mm_rl.config.schema import Config
-from mm_rl.models.architecture import Architecture, Stack
+from mm_rl.models.architecture import Architecture, TransformerSpec
 from mm_rl.planning.fullest import Fullest
 
 FP32 = 4
@@ -47,7 +47,7 @@ class Layer:
 
     def __init__(
         self,
-        stack: Stack,
+        stack: TransformerSpec,
         tokens: Tokens,
         width: int,
         tp: int,
@@ -221,7 +221,7 @@ class StagePass:
         plain = (layers - recomputed) * layer.saved()
         return recomputed * layer.residual + plain, 0 if plain else layer.saved()
 
-    def _tower_layer(self, tower: Stack) -> Layer:
+    def _tower_layer(self, tower: TransformerSpec) -> Layer:
         patches = self._image_tokens * tower_sizes(self._model)[0]
         return Layer(tower, Tokens.plain(patches), self._width, self._tp, adapted=self._adapted)
 

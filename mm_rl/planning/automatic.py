@@ -1,8 +1,7 @@
 """`auto_layout`: the parallel sizes and recompute that a recipe leaves out."""
 
-from mm_rl.config.schema import Config
+from mm_rl.config.schema import Changes, Config
 from mm_rl.models.architecture import Architecture
-from mm_rl.planning import roles
 from mm_rl.planning.memory import (
     GIB,
     PREFERRED_SHARE,
@@ -14,10 +13,8 @@ from mm_rl.planning.memory import (
 )
 from mm_rl.planning.options import (
     KEEP,
-    Changes,
     Option,
     by_distance,
-    changed,
     engine_cuts,
     full_recompute,
     trainer_cuts,
@@ -36,10 +33,10 @@ def settle_layout(config: Config, model: Architecture, device_bytes: int | None)
     if not config.layout.automatic:
         return config
     device = round(config.run.device_gib * GIB) if config.run.device_gib else device_bytes or ASSUMED_DEVICE
-    candidates = _trainer_candidates(config, model) if roles.has_trainer(config) else [config]
+    candidates = _trainer_candidates(config, model) if config.placement.actor else [config]
     for room in (round(device * PREFERRED_SHARE), device):
         for candidate in candidates:
-            if roles.has_trainer(config) and not trainer_fits(candidate, model, room):
+            if config.placement.actor and not trainer_fits(candidate, model, room):
                 continue
             whole = _with_engine(candidate, model, device)
             if not shortages(whole, model, engine_phases(whole, model, device), device):
@@ -66,26 +63,26 @@ def _allowed(config: Config, options: list[Option]) -> list[Option]:
 def _trainer_candidates(config: Config, model: Architecture) -> list[Config]:
     layout = config.layout
     if layout.stage_layers and "pp" not in layout.model_fields_set:
-        config = changed(config, {("layout", "pp"): len(layout.stage_layers)})
+        config = config.changed({("layout", "pp"): len(layout.stage_layers)})
     cuts = _allowed(config, trainer_cuts(config, model, layout.ranks))
     axes = ([_with_idle_ranks(config, cut) for cut in cuts], _allowed(config, full_recompute(config)))
-    return [changed(config, changes) for changes in by_distance(axes)]
+    return [config.changed(changes) for changes in by_distance(axes)]
 
 
 def _with_idle_ranks(config: Config, cut: Option) -> Option:
     """A DP rank without a sample does nothing, which costs more than splitting the model."""
-    samples = roles.prompts_per_step(config) * roles.samples_per_prompt(config)
-    return Option(cut.distance + 3 * max(changed(config, cut.changes).layout.dp / samples - 1, 0), cut.changes)
+    samples = config.groups_per_step * config.samples_per_group
+    return Option(cut.distance + 3 * max(config.changed(cut.changes).layout.dp / samples - 1, 0), cut.changes)
 
 
 def _with_engine(config: Config, model: Architecture, device: int) -> Config:
     """The most replicas whose caches hold the responses in progress; failing that, the most cache."""
-    if not roles.has_engine(config):
+    if not config.placement.engine_ranks:
         return config
-    ranks, drawn = roles.engine_ranks(config), config.batch.prompts_per_round * roles.samples_per_prompt(config)
+    ranks, drawn = config.placement.engine_ranks, config.batch.prompts_per_round * config.samples_per_group
 
     def merit(changes: Changes) -> tuple[bool, float, int]:
-        candidate = changed(config, changes)
+        candidate = config.changed(changes)
         phases, tp = engine_phases(candidate, model, device), candidate.layout.engine_tp
         if shortages(candidate, model, phases, device):
             return False, 0, tp
@@ -94,4 +91,4 @@ def _with_engine(config: Config, model: Architecture, device: int) -> Config:
         return True, min(cached / wanted, 1), -tp
 
     cuts = _allowed(config, engine_cuts(config, model, ranks)) or [KEEP]
-    return changed(config, max((cut.changes for cut in cuts), key=merit))
+    return config.changed(max((cut.changes for cut in cuts), key=merit))

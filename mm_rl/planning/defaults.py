@@ -6,13 +6,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from mm_rl.batching.mini_batches import Splitter
 from mm_rl.config.resuming import needs_other_memory
-from mm_rl.config.schema import Config
+from mm_rl.config.schema import Changes, Config, Purpose
 from mm_rl.config.settings.run import Planned
 from mm_rl.models.architecture import Architecture
-from mm_rl.planning import roles
-from mm_rl.planning.batches import Splitter
-from mm_rl.planning.fullest import Purpose, passes_of, rank_share, shape_of
+from mm_rl.planning.fullest import passes_of, rank_share, shape_of
 from mm_rl.planning.memory import (
     PREFERRED_SHARE,
     engine_phases,
@@ -22,7 +21,6 @@ from mm_rl.planning.memory import (
     rollout_room,
     tensor_room,
 )
-from mm_rl.planning.options import Changes, changed
 
 _PURPOSES: tuple[Purpose, ...] = ("update", "logprob", "reference")
 _BUDGETS = ("token_budgets", *(f"{purpose}_tokens" for purpose in _PURPOSES))
@@ -38,15 +36,15 @@ _SPARE_SHARE = 0.03
 
 def choose_defaults(config: Config, model: Architecture, device: int | None) -> Config:
     """Without the size of a device, and where nothing better fits, the keys keep their own defaults."""
-    if not device or not roles.has_trainer(config):
+    if not device or not config.placement.actor:
         return config
     changes: Changes = {}
     if config.batch.model_fields_set.isdisjoint({*_BUDGETS, "longest_samples_per_pass"}):
         changes |= _budgets(config, model, device)
-    if roles.shares_devices(config):
+    if config.placement.colocated:
         changes |= _offloads(config, model, device)
     keys = tuple(getattr(config, group).key_of(field) for group, field in changes)
-    return changed(config, changes).model_copy(update={"planned": Planned(keys=keys, device_memory=device)})
+    return config.changed(changes).model_copy(update={"planned": Planned(keys=keys, device_memory=device)})
 
 
 def repeat_choice(config: Config, saved: Mapping[str, Any], then: Planned | None) -> Config:
@@ -61,7 +59,7 @@ def repeat_choice(config: Config, saved: Mapping[str, Any], then: Planned | None
         return config
     fields = [*(("batch", f) for f in (*_BUDGETS, "longest_samples_per_pass")), *(("engine", f) for f in _OFFLOADS)]
     keys = {(group, field): getattr(config, group).key_of(field) for group, field in fields}
-    return changed(config, {name: saved[key] for name, key in keys.items() if key in now.keys and key in saved})
+    return config.changed({name: saved[key] for name, key in keys.items() if key in now.keys and key in saved})
 
 
 def enlarged_passes(config: Config) -> list[Purpose]:
@@ -118,7 +116,7 @@ def _largest_budget(config: Config, model: Architecture, device: int, purpose: P
     room = tensor_room(config, device) * PREFERRED_SHARE
 
     def too_large(budget: int) -> bool:
-        trial = changed(config, {("batch", "token_budgets"): True, ("batch", f"{purpose}_tokens"): budget})
+        trial = config.changed({("batch", "token_budgets"): True, ("batch", f"{purpose}_tokens"): budget})
         return any(usage.total > room for usage in passes_by_stage(trial, model, purpose))
 
     return candidates[bisect.bisect_left(candidates, True, lo=1, key=too_large) - 1]
@@ -134,7 +132,7 @@ def _offloads(config: Config, model: Architecture, device: int) -> Changes:
         return {("engine", field): field in leaving for field in fields}
 
     def fits(leaving: tuple[str, ...]) -> bool:
-        phases = engine_phases(changed(config, changes(leaving)), model, device)
+        phases = engine_phases(config.changed(changes(leaving)), model, device)
         rooms = {"sync": tensor_room(config, device), "rollout": rollout_room(config, device)}
         return all(usage.total <= rooms[name] - _SPARE_SHARE * device for name, usage in phases.items())
 

@@ -3,15 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
-from mm_rl.config.schema import Config
+from mm_rl.batching.mini_batches import Splitter
+from mm_rl.config.schema import Config, Purpose
 from mm_rl.data.group import GroupShape
-from mm_rl.models.architecture import Stack
-from mm_rl.planning import roles
-from mm_rl.planning.batches import Splitter
-
-Purpose = Literal["update", "logprob", "reference"]
+from mm_rl.models.architecture import TransformerSpec
 
 
 @dataclass(frozen=True)
@@ -25,12 +21,12 @@ class Fullest:
 def passes_of(config: Config) -> list[Purpose]:
     """In an iteration's order. With one mini-batch, the training pass itself gives the old log-probs."""
     runs: dict[Purpose, bool] = {
-        "reference": config.loss.needs_reference and roles.samples_responses(config),
-        "logprob": roles.prompts_per_step(config) < roles.prompts_per_iteration(config)
-        or (bool(config.loss.reward_kl_weight) and roles.samples_responses(config)),
+        "reference": config.loss.needs_reference and bool(config.placement.rollout),
+        "logprob": config.groups_per_step < config.groups_per_iteration
+        or (bool(config.loss.reward_kl_weight) and bool(config.placement.rollout)),
         "update": True,
     }
-    return [purpose for purpose in runs if runs[purpose] and roles.has_trainer(config)]
+    return [purpose for purpose in runs if runs[purpose] and config.placement.actor]
 
 
 def shape_of(prompt: int, responses: list[int]) -> GroupShape:
@@ -40,13 +36,13 @@ def shape_of(prompt: int, responses: list[int]) -> GroupShape:
 def rank_share(config: Config, purpose: Purpose) -> tuple[int, int]:
     """The prompts that one DP rank packs together, and the responses that share each."""
     # The passes without gradients pack all of an iteration's mini-batches together.
-    groups = roles.prompts_per_step(config) if purpose == "update" else roles.prompts_per_iteration(config)
-    samples = math.ceil(groups * roles.samples_per_prompt(config) / config.layout.dp)
-    per_prompt = min(roles.samples_per_prompt(config), samples) if config.batch.share_prompt else 1
+    groups = config.groups_per_step if purpose == "update" else config.groups_per_iteration
+    samples = math.ceil(groups * config.samples_per_group / config.layout.dp)
+    per_prompt = min(config.samples_per_group, samples) if config.batch.share_prompt else 1
     return math.ceil(samples / per_prompt), per_prompt
 
 
-def fullest_micro_batches(config: Config, decoder: Stack, purpose: Purpose) -> list[Fullest]:
+def fullest_micro_batches(config: Config, decoder: TransformerSpec, purpose: Purpose) -> list[Fullest]:
     """Two extremes: the longest responses, and as many prompts as fit, which is the most for the tower."""
     prompts, per_prompt = rank_share(config, purpose)
     prompt, longest = config.data.max_prompt_tokens, config.sampling.max_tokens

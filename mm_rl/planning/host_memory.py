@@ -5,7 +5,6 @@ from collections import Counter
 
 from mm_rl.config.schema import Config
 from mm_rl.models.architecture import Architecture
-from mm_rl.planning import roles
 from mm_rl.planning.activations import tower_sizes
 from mm_rl.planning.memory import engine_weights, engine_width, fullest_state, trainer_width
 from mm_rl.platform.pinned_memory import pinned_size
@@ -30,10 +29,10 @@ def _pinned_engine(config: Config, model: Architecture) -> int:
 
 def pinned_memory(config: Config, model: Architecture, platform: str) -> dict[str, int]:
     """For one of the trainer's devices. Only the engine's copy is rounded: the trainer pins powers of two."""
-    if not roles.has_trainer(config):
+    if not config.placement.actor:
         return {}
-    state, settings, shares = fullest_state(config, model), config.engine, roles.shares_devices(config)
-    reference = config.builds_reference and roles.samples_responses(config)
+    state, settings, shares = fullest_state(config, model), config.engine, config.placement.colocated
+    reference = config.builds_reference and bool(config.placement.rollout)
     copies_engine = shares and config.sleep_level_on(platform) == 1
     engine = engine_weights(config, model) * copies_engine
     return {
@@ -46,10 +45,10 @@ def pinned_memory(config: Config, model: Architecture, platform: str) -> dict[st
 
 def host_memory(config: Config, model: Architecture) -> dict[str, int]:
     """Bytes of tensors on the host for one of the trainer's devices, on the fullest stage."""
-    if not roles.has_trainer(config):
+    if not config.placement.actor:
         return {}
     state = fullest_state(config, model)
-    prompts = math.ceil(roles.prompts_per_iteration(config) / config.layout.dp)
+    prompts = math.ceil(config.groups_per_iteration / config.layout.dp)
     patches = tower_sizes(model)[0] * prompts * config.data.max_prompt_tokens * config.data.multimodal
     tower_width = model.tower.hidden if model.tower else 0
     # A checkpoint holds the masters and the moments; in fp32 the masters are the weights.
@@ -61,6 +60,6 @@ def host_memory(config: Config, model: Architecture) -> dict[str, int]:
         "checkpoint": checkpoint,
     }
     if (experts := model.decoder.experts) and config.model.routing_replay != "none":
-        tokens = config.data.max_prompt_tokens + roles.samples_per_prompt(config) * config.sampling.max_tokens
+        tokens = config.data.max_prompt_tokens + config.samples_per_group * config.sampling.max_tokens
         parts["routes"] = prompts * tokens * model.decoder.layers * experts.top_k
     return parts

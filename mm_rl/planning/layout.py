@@ -4,10 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mm_rl.config.model_file import SIZES, read_model_file
+from mm_rl.config.placement import TrainLayout
 from mm_rl.config.schema import Config
+from mm_rl.config.settings.layout import LayoutSettings
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
-from mm_rl.models.parallel_limits import check_parallel_limits
+from mm_rl.models.lora import adapted_modules, unadapted_parts
+from mm_rl.planning.parallel_limits import check_parallel_limits
 
 
 def split_layers(model: Architecture, stages: int, given: Sequence[int] | None, what: str) -> tuple[int, ...]:
@@ -22,8 +25,8 @@ def split_layers(model: Architecture, stages: int, given: Sequence[int] | None, 
     return tuple(given)
 
 
-def stage_layers(config: Config, model: Architecture) -> tuple[int, ...]:
-    return split_layers(model, config.layout.pp, config.layout.stage_layers, config.layout.key_of("stage_layers"))
+def stage_layers(layout: LayoutSettings | TrainLayout, model: Architecture) -> tuple[int, ...]:
+    return split_layers(model, layout.pp, layout.stage_layers, LayoutSettings.key_of("stage_layers"))
 
 
 def _undivided(model: Architecture, tp: int, copies_kv_heads: bool) -> Iterator[str]:
@@ -64,7 +67,14 @@ def check_layout(config: Config, model: Architecture) -> None:
     check_tensor_parallel(model, layout.tp, layout.key_of("tp"))
     check_tensor_parallel(model, layout.engine_tp, layout.key_of("engine_tp"), copies_kv_heads=True)
     check_parallel_limits(config, model)
-    stages = stage_layers(config, model)
+    stages = stage_layers(config.layout, model)
     chunked = settings.recompute == "full" and settings.recompute_method == "uniform"
     if chunked and any(count % settings.recompute_layers for count in stages):
         raise InputError(f"{settings.key_of('recompute_layers')} must divide each stage's layers {list(stages)}.")
+
+
+def with_unadapted_parts_frozen(config: Config, model: Architecture) -> Config:
+    adapted_modules(model, config.lora, config.model, config.layout.pp)
+    return config.changed(
+        {("model", name): on for name, on in unadapted_parts(model, config.lora, config.model).items()}
+    )

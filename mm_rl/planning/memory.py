@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from mm_rl.config.schema import Config
+from mm_rl.config.schema import Config, Purpose
 from mm_rl.models.architecture import Architecture
-from mm_rl.planning import roles
 from mm_rl.planning.activations import FP32, Layer, StagePass, Tokens, tower_forward
-from mm_rl.planning.fullest import Purpose, fullest_micro_batches, passes_of
+from mm_rl.planning.fullest import fullest_micro_batches, passes_of
 from mm_rl.planning.layout import stage_layers
 from mm_rl.planning.state import dense_sizes, largest_weight, layer_experts, trainer_shard
 
@@ -55,7 +54,7 @@ def engine_width(config: Config) -> int:
 
 def trainer_state(config: Config, model: Architecture) -> list[Usage]:
     """What each stage holds between passes."""
-    stages = stage_layers(config, model)
+    stages = stage_layers(config.layout, model)
     shards = (trainer_shard(config, model, stages, stage) for stage in range(len(stages)))
     # Adam's two moments, and in bf16 the masters.
     optimizer = FP32 * (3 if config.model.bf16 else 2)
@@ -74,8 +73,12 @@ def device_size(config: Config, reported: Sequence[int]) -> int | None:
 
 def reserve(config: Config) -> int:
     """The bytes of a device that no tensor can use. The engine's graphs stay while it sleeps."""
-    communicates = config.layout.ranks > 1 or roles.has_rollout_ranks(config)
-    return _RUNTIME + _COMMUNICATORS * communicates + _GRAPHS * (roles.has_engine(config) and not config.engine_eager)
+    communicates = config.layout.ranks > 1 or config.placement.rollout_only_ranks
+    return (
+        _RUNTIME
+        + _COMMUNICATORS * communicates
+        + _GRAPHS * bool(config.placement.engine_ranks and not config.engine_eager)
+    )
 
 
 def rollout_room(config: Config, device: int) -> int:
@@ -96,7 +99,7 @@ def least_state(config: Config, model: Architecture) -> int:
 def passes_by_stage(config: Config, model: Architecture, purpose: Purpose) -> list[Usage]:
     batches, usages = fullest_micro_batches(config, model.decoder, purpose), []
     for stage, (layers, state) in enumerate(
-        zip(stage_layers(config, model), trainer_state(config, model), strict=True)
+        zip(stage_layers(config.layout, model), trainer_state(config, model), strict=True)
     ):
         passes = (StagePass(config, model, stage, layers, batch) for batch in batches)
         moments = (moment for one in passes for moment in (one.training() if purpose == "update" else one.inference()))
@@ -119,7 +122,7 @@ def trainer_fits(config: Config, model: Architecture, device: int) -> bool:
 
 
 def engine_weights(config: Config, model: Architecture) -> int:
-    if not roles.has_engine(config):
+    if not config.placement.engine_ranks:
         return 0
     tp, decoder = config.layout.engine_tp, model.decoder
     # With more ranks than key/value heads, each still holds a whole head.
@@ -137,7 +140,7 @@ def cache_per_sample(config: Config, model: Architecture) -> int:
 
 def engine_phases(config: Config, model: Architecture, device: int | None) -> dict[str, Usage]:
     """The weights' way from trainer to engine, and the rollout. `receive` is on an engine's own device."""
-    if not roles.samples_responses(config):
+    if not config.placement.rollout:
         return {}
     settings, tp = config.engine, config.layout.engine_tp
     bucket = min(settings.sync_bucket_mib * 2**20, model.parameters * trainer_width(config))
@@ -145,12 +148,12 @@ def engine_phases(config: Config, model: Architecture, device: int | None) -> di
     sending = round(2 * max(bucket, largest_weight(model) * trainer_width(config)))
     # vLLM keeps a layer's experts until it has them all, and then its own share of them twice.
     staging = sending + round(layer_experts(model) * (trainer_width(config) + 2 * engine_width(config) / tp))
-    states = trainer_state(config, model) if roles.has_trainer(config) else []
+    states = trainer_state(config, model) if config.placement.actor else []
     phases = {"sync": replace(_largest(states), activations=sending)} if states else {}
-    if not roles.has_engine(config):
+    if not config.placement.engine_ranks:
         return phases
     engine = _engine_at_work(config, model, device)
-    if not roles.shares_devices(config):
+    if not config.placement.colocated:
         return phases | {"receive": replace(engine, activations=staging, logits=0), "rollout": engine}
 
     staying = [

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from mm_rl.config.schema import Config
+from mm_rl.config.schema import Changes, Config
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.lora import adapted_modules
@@ -15,9 +15,6 @@ from mm_rl.planning.layout import check_tensor_parallel
 # Tensor and context parallelism stay inside a node.
 _NODE_SIZES = (1, 2, 4, 8)
 _STAGES = (1, 2, 3, 4, 6, 8, 16)
-
-Changes = dict[tuple[str, str], object]
-"""Values by group of settings and field."""
 
 
 @dataclass(frozen=True)
@@ -28,13 +25,6 @@ class Option:
 
 
 KEEP = Option(0, {})
-
-
-def changed(config: Config, changes: Changes) -> Config:
-    groups: dict[str, dict[str, object]] = {}
-    for (group, field), value in changes.items():
-        groups.setdefault(group, {})[field] = value
-    return config.model_copy(update={name: getattr(config, name).model_copy(update=groups[name]) for name in groups})
 
 
 def by_distance(axes: Iterable[list[Option]]) -> Iterator[Changes]:
@@ -65,7 +55,7 @@ def _tp_sizes(model: Architecture, present: int, copies_kv_heads: bool = False) 
 
 def _can_pipeline(config: Config, model: Architecture) -> bool:
     try:
-        adapted_modules(model, changed(config, {("layout", "pp"): 2}))
+        adapted_modules(model, config.lora, config.model, stages=2)
     except InputError:
         return False
     return True

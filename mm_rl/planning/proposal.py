@@ -3,16 +3,13 @@
 import json
 from collections.abc import Iterator
 
-from mm_rl.config.schema import Config
+from mm_rl.config.schema import Changes, Config
 from mm_rl.models.architecture import Architecture
-from mm_rl.planning import roles
 from mm_rl.planning.memory import engine_phases, least_state, shortages, trainer_fits
 from mm_rl.planning.options import (
     KEEP,
-    Changes,
     Option,
     by_distance,
-    changed,
     engine_cuts,
     full_recompute,
     switch,
@@ -35,36 +32,36 @@ def least_devices(config: Config, model: Architecture, device: int) -> tuple[int
     """For this model, precision and lengths: the count, with any rollout ranks, and the overrides for it."""
     for ranks in sorted({*_DEVICE_COUNTS, config.layout.ranks}):
         if (changes := _fit_on(config, model, device, ranks, least=True)) is not None:
-            apart = roles.engine_ranks(changed(config, changes)) * roles.has_rollout_ranks(config)
+            apart = config.changed(changes).placement.rollout_only_ranks
             return ranks + apart, _overrides(config, changes)
     return None
 
 
 def _fit_on(config: Config, model: Architecture, device: int, ranks: int, least: bool) -> Changes | None:
     count: Changes = {("layout", "ranks"): ranks}
-    if not roles.has_trainer(config):
-        own: Changes = {} if config.placement.colocated else {("layout", "rollout_ranks"): ranks}
+    if not config.placement.actor:
+        own: Changes = {} if config.disaggregation.colocated else {("layout", "rollout_ranks"): ranks}
         return _engine_fit(config, model, device, count | own, [ranks])
     if least_state(config, model) > ranks * device:
         return None
     engine_counts = [ranks]
-    if roles.has_rollout_ranks(config):
+    if config.placement.rollout_only_ranks:
         present = config.layout.engine_ranks
         engine_counts = sorted(own for own in {*_DEVICE_COUNTS, present} if least or own >= present)
     for trainer in by_distance(_trainer_options(config, model, ranks)):
-        if trainer_fits(changed(config, count | trainer), model, device):
+        if trainer_fits(config.changed(count | trainer), model, device):
             whole = _engine_fit(config, model, device, count | trainer, engine_counts)
             # On devices of its own, an engine that does not fit is no fault of the trainer's layout.
-            if whole is not None or roles.has_rollout_ranks(config):
+            if whole is not None or config.placement.rollout_only_ranks:
                 return whole
     return None
 
 
 def _engine_fit(config: Config, model: Architecture, device: int, base: Changes, counts: list[int]) -> Changes | None:
     for ranks in counts:
-        own = base | ({("layout", "rollout_ranks"): ranks} if roles.has_rollout_ranks(config) else {})
+        own = base | ({("layout", "rollout_ranks"): ranks} if config.placement.rollout_only_ranks else {})
         for engine in by_distance(_engine_options(config, model, ranks)):
-            whole = changed(config, own | engine)
+            whole = config.changed(own | engine)
             if not shortages(whole, model, engine_phases(whole, model, device), device):
                 return own | engine
     return None
@@ -92,10 +89,10 @@ def _smaller_budgets(config: Config) -> Iterator[Option]:
 
 
 def _engine_options(config: Config, model: Architecture, ranks: int) -> Iterator[list[Option]]:
-    if not roles.has_engine(config):
+    if not config.placement.engine_ranks:
         return
     yield engine_cuts(config, model, ranks)
-    for part in ("gradients", "optimizer", "parameters") if roles.shares_devices(config) else ():
+    for part in ("gradients", "optimizer", "parameters") if config.placement.colocated else ():
         yield switch(config, 0.5, {("engine", f"offload_{part}"): True})
     share = config.engine.memory_share
     yield [Option(10 * abs(other - share), {("engine", "memory_share"): other}) for other in sorted({share, 0.8, 0.9})]

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mm_rl.batching.mini_batches import Splitter
 from mm_rl.config.schema import Config
-from mm_rl.models.architecture import Stack
-from mm_rl.planning import roles
-from mm_rl.planning.batches import Splitter
+from mm_rl.models.architecture import TransformerSpec
 from mm_rl.planning.fullest import shape_of
 
 _GROUPS_DRAWN = 1000
@@ -24,12 +23,12 @@ class Splitting:
     """Repeated prompts, as a share of the tokens of whole groups."""
 
 
-def splitting(config: Config, decoder: Stack) -> list[Splitting]:
+def splitting(config: Config, decoder: TransformerSpec) -> list[Splitting]:
     """With the longest prompts, and response lengths spread evenly over some ranges, since the plan reads no data."""
     splitter, budget = Splitter(decoder, config.batch.share_prompt), config.token_budget("update")
     prompt, limit, samples = config.data.max_prompt_tokens, config.sampling.max_tokens, config.batch.samples_per_prompt
     rows: list[Splitting] = []
-    if roles.samples_per_prompt(config) == 1:
+    if config.samples_per_group == 1:
         return rows
     for low, high in dict.fromkeys([*((1, math.ceil(limit / part)) for part in (4, 2, 1)), (limit, limit)]):
         lengths = np.random.default_rng(0).integers(low, high + 1, (_GROUPS_DRAWN, samples))
@@ -41,8 +40,8 @@ def splitting(config: Config, decoder: Stack) -> list[Splitting]:
     return rows
 
 
-def whole_group_tokens(config: Config, decoder: Stack) -> int:
+def whole_group_tokens(config: Config, decoder: TransformerSpec) -> int:
     """The least budget that holds any group whole."""
-    samples = roles.samples_per_prompt(config)
+    samples = config.samples_per_group
     longest = shape_of(config.data.max_prompt_tokens, [config.sampling.max_tokens] * samples)
     return math.ceil(Splitter(decoder, share_prompt=True).cost(longest, range(samples)))

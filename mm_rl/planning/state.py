@@ -57,7 +57,7 @@ def _adapters_by_layer(config: Config, model: Architecture) -> dict[int | str, i
     key = (model, config.lora, config.model.freeze_tower, config.model.freeze_projector, config.layout.tp)
     if key not in _adapter_sizes:
         sizes: dict[int | str, int] = {}
-        for weight in adapters(model, config):
+        for weight in adapters(model, config.lora, config.model):
             sizes[weight.stage] = sizes.get(weight.stage, 0) + math.prod(weight.shard_shape(config.layout.tp))
         _adapter_sizes[key] = sizes
     return _adapter_sizes[key]
@@ -84,6 +84,6 @@ def trainer_shard(config: Config, model: Architecture, stages: tuple[int, ...], 
 
 def trained_parameters(config: Config, model: Architecture) -> int:
     if config.lora.rank:
-        return sum(weight.size for weight in adapters(model, config))
+        return sum(weight.size for weight in adapters(model, config.lora, config.model))
     tower, projector, _ = dense_sizes(model, 1, (model.decoder.layers,), 0)
     return model.parameters - tower * config.model.freeze_tower - projector * config.model.freeze_projector

@@ -10,14 +10,11 @@ from mm_rl.config.schema import Config
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import find_assets
-from mm_rl.models.lora import with_unadapted_parts_frozen
-from mm_rl.planning import roles
 from mm_rl.planning.automatic import settle_layout
 from mm_rl.planning.defaults import choose_defaults, describe_choice
 from mm_rl.planning.host_memory import host_memory, pinned_memory
-from mm_rl.planning.layout import check_layout, stage_layers
+from mm_rl.planning.layout import check_layout, stage_layers, with_unadapted_parts_frozen
 from mm_rl.planning.memory import cache_per_sample, device_phases, device_size, reserve, shortages
-from mm_rl.planning.options import changed
 from mm_rl.planning.proposal import least_devices, nearest_fit
 from mm_rl.planning.splits import splitting, whole_group_tokens
 from mm_rl.planning.state import trained_parameters
@@ -40,7 +37,7 @@ def summarize(config: Config, device_gib: float | None = None) -> dict[str, Any]
 
 def _whole_chain(config: Config, plans: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """The last training stage's plan, with the worst of each phase and the first fit that fails."""
-    trained = [plans[name] for name, stage in config.stages.items() if roles.has_trainer(stage)]
+    trained = [plans[name] for name, stage in config.stages.items() if stage.placement.actor]
     last, every = (trained or list(plans.values()))[-1], list(plans.values())
     phases = sorted(
         (item for plan in every for item in plan["memory_parts"].items()), key=lambda item: sum(item[1].values())
@@ -58,7 +55,7 @@ def _whole_chain(config: Config, plans: dict[str, dict[str, Any]]) -> dict[str, 
 
 
 def _one_run(given: Config, model: Architecture, device_gib: float | None) -> dict[str, Any]:
-    sized = changed(given, {("run", "device_gib"): device_gib or given.run.device_gib})
+    sized = given.changed({("run", "device_gib"): device_gib or given.run.device_gib})
     device = device_size(sized, reported=())
     settled = settle_layout(with_unadapted_parts_frozen(sized, model), model, device)
     check_layout(settled, model)
@@ -69,13 +66,13 @@ def _one_run(given: Config, model: Architecture, device_gib: float | None) -> di
     if config.model.file:
         inert = read_model_file(config.model.file).inert
         no_effect |= {f"model:{name}": "architecture: the HF config or the recipe decides it" for name in inert}
-    phases, trains, run = device_phases(config, model, device), roles.has_trainer(config), config.run
+    phases, trains, run = device_phases(config, model, device), bool(config.placement.actor), config.run
     by_epochs = run.epochs and "iterations" not in run.model_fields_set
     return {
         "config": resolved_recipe(config),
         "iterations": None if by_epochs or not trains else run.iterations,
         "epochs": run.epochs if by_epochs and trains else None,
-        "samples_per_iteration": roles.prompts_per_iteration(config) * roles.samples_per_prompt(config) * trains,
+        "samples_per_iteration": config.groups_per_iteration * config.samples_per_group * trains,
         "optimizer_steps_per_iteration": config.steps_per_iteration * trains,
         "layout": _layout(config),
         "automatic": _chosen(given, config) if given.layout.automatic else None,
@@ -83,8 +80,8 @@ def _one_run(given: Config, model: Architecture, device_gib: float | None) -> di
         "chosen": {key: value for key, value in config.by_key().items() if config.planned.chose(key)},
         "choice": describe_choice(config) if config.planned.keys else None,
         "data_parallel_size": config.layout.dp,
-        "rollout_replicas": roles.engine_ranks(config) // config.layout.engine_tp * roles.has_engine(config),
-        "pipeline_layers": list(stage_layers(config, model)),
+        "rollout_replicas": config.placement.engine_ranks // config.layout.engine_tp,
+        "pipeline_layers": list(stage_layers(config.layout, model)),
         "parameters": model.parameters,
         "trained_parameters": trained_parameters(config, model) * trains,
         "no_effect": no_effect,
@@ -103,7 +100,7 @@ def _one_run(given: Config, model: Architecture, device_gib: float | None) -> di
 
 def _layout(config: Config) -> dict[str, int]:
     sizes = {name: getattr(config.layout, name) for name in ("tp", "pp", "cp", "ep", "dp", "engine_tp", "engine_ep")}
-    apart = roles.engine_ranks(config) * roles.has_rollout_ranks(config)
+    apart = config.placement.rollout_only_ranks
     return sizes | {"ranks": config.layout.ranks, "rollout_ranks": apart}
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mm_rl.files import remove_partials, write_atomically
 from mm_rl.reporting import rollouts
-from mm_rl.reporting.atomic import remove_partials, write_atomically
 from mm_rl.reporting.rollouts import LoggedGroup, LoggedSample
 
 __all__ = ["METRICS_FILE", "REPORT_FILE", "LoggedGroup", "LoggedSample", "RunHistory", "read_metrics"]

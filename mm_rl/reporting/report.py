@@ -9,8 +9,8 @@ import jinja2
 from markupsafe import Markup
 
 from mm_rl.errors import InputError
+from mm_rl.files import write_atomically
 from mm_rl.reporting import figures, gallery, plot, units
-from mm_rl.reporting.atomic import write_atomically
 from mm_rl.reporting.history import METRICS_FILE, REPORT_FILE, read_metrics
 from mm_rl.reporting.terminal import printable
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 from PIL import Image
 from pydantic import BaseModel, Field, PositiveInt
 
-from mm_rl.reporting.atomic import write_atomically
+from mm_rl.files import write_atomically
 
 FOLDER = "rollouts"
 FORMAT_VERSION = 1

@@ -16,7 +16,7 @@ from mm_rl.data.record import ABSENT, CellError, Record, Records, as_text, is_em
 from mm_rl.data.row import IMAGE_MARKER
 from mm_rl.data.schemas import RECOGNISED, Schema
 from mm_rl.errors import InputError
-from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.grade import RewardInput
 
 _ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model.ground_truth", "solution")
 _PROMPT_COLUMNS = tuple(name for names in RECOGNISED["prompt"] for name in names)
@@ -29,7 +29,7 @@ _WHOLE_FLOAT = re.compile(r"-?(0|[1-9]\d{0,14})\.0")
 class FileAttempt(NamedTuple):
     origin: str
     """File and row, for messages."""
-    attempt: Attempt
+    attempt: RewardInput
     group: str | None
     """Equal for the responses to one prompt. None where the row names neither a prompt nor a group."""
 
@@ -86,7 +86,7 @@ def _open(path: Path) -> Records:
         raise InputError(f"{path} cannot be read ({error.strerror}). Check its permissions.") from None
 
 
-def _attempt(record: Record, all_text: bool) -> tuple[Attempt, str]:
+def _attempt(record: Record, all_text: bool) -> tuple[RewardInput, str]:
     """The attempt from the cells as they are, and the answer's column."""
     response, answer_column = record.get("response"), record.first_present(_ANSWER_COLUMNS)
     if response is ABSENT or answer_column is None:
@@ -104,7 +104,7 @@ def _attempt(record: Record, all_text: bool) -> tuple[Attempt, str]:
     sizes, resized = _sizes(record, "image_sizes"), _sizes(record, "resized_image_sizes")
     if resized and len(resized) != len(sizes):
         raise CellError("resized_image_sizes needs image_sizes, with one size for each image in both.")
-    attempt = Attempt(
+    attempt = RewardInput(
         response=as_text(response),
         answer=answer,
         raw_response=as_text(_optional(record, "raw_response", response)),
@@ -133,7 +133,7 @@ def _schema(answer_column: str, folder: Path) -> Schema:
     return Schema(DataSettings.model_validate({"columns": {"answer": answer_column}}), folder, "")
 
 
-def _as_in_training(attempt: Attempt, record: Record, answer_column: str, folder: Path) -> Attempt:
+def _as_in_training(attempt: RewardInput, record: Record, answer_column: str, folder: Path) -> RewardInput:
     """A file of responses may lack the prompt, the images or the answer's text, so placeholders fill those gaps."""
     left_out = set(map(plain_name, _RESPONSE_COLUMNS))
     own = {name: cell for name, cell in record.cells.items() if plain_name(name) not in left_out}
@@ -163,14 +163,14 @@ def _has_images(record: Record, folder: Path) -> bool:
     return any(image_sources(record.get(name), folder) for name in RECOGNISED["images"][0])
 
 
-def _group(record: Record, attempt: Attempt) -> str | None:
+def _group(record: Record, attempt: RewardInput) -> str | None:
     if name := next((name for name in ("group", "uid") if not is_empty(record.get(name))), None):
         return as_text(record.get(name))
     shared = (attempt.messages or attempt.prompt, attempt.answer, attempt.data_source, hash(attempt.images))
     return repr((*shared, _optional(record, "step", 0))) if attempt.prompt else None
 
 
-def _with_request(attempt: Attempt, record: Record, needs: Collection[str]) -> Attempt:
+def _with_request(attempt: RewardInput, record: Record, needs: Collection[str]) -> RewardInput:
     """What training knows of a response beyond its text, from the row's own columns."""
     if not needs:
         return attempt.keeping(needs)

@@ -4,7 +4,7 @@ import re
 from collections import deque
 from typing import NamedTuple
 
-from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.grade import RewardInput
 
 _BOX = re.compile(r"\\boxed\s*\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
@@ -92,14 +92,14 @@ def after_thinking(text: str) -> str:
     return ""
 
 
-def answer_text(attempt: Attempt) -> str:
+def answer_text(attempt: RewardInput) -> str:
     """The part of a response in which an answer counts."""
     if "think>" in attempt.raw_response and "think>" not in attempt.response:  # the tags are special tokens
         return after_thinking(_SPECIAL_TOKEN.sub("", attempt.raw_response))
     return after_thinking(attempt.response)
 
 
-def only_thinks(attempt: Attempt) -> bool:
+def only_thinks(attempt: RewardInput) -> bool:
     """Whether the response is all reasoning. That differs from an empty reply, which can be right."""
     return "think>" in attempt.response + attempt.raw_response and not answer_text(attempt)
 

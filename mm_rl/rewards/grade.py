@@ -8,7 +8,7 @@ from mm_rl.data.row import ImageSource
 
 
 @dataclass(frozen=True)
-class Attempt:
+class RewardInput:
     response: str
     """The response without special tokens."""
     answer: Any
@@ -40,7 +40,7 @@ class Attempt:
     def chat(self) -> list[dict[str, str]]:
         return self.messages or [{"role": "user", "content": self.prompt}]
 
-    def keeping(self, needs: Container[str]) -> "Attempt":
+    def keeping(self, needs: Container[str]) -> "RewardInput":
         """Without the optional fields that are not among `needs`."""
         unread = [name for name in ("token_ids", "images", "messages", "columns") if name not in needs]
         emptied = {name: type(value)() for name in unread if (value := getattr(self, name))}
@@ -48,7 +48,7 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Grade:
+class Reward:
     score: float
     """The weighted sum over the verifiers, before any length penalty."""
     correct: bool

@@ -12,7 +12,7 @@ from typing import Any
 
 from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.rewards.process import GradingProcess
-from mm_rl.rewards.verifier import Failure, Result, Traits, Verdict
+from mm_rl.rewards.verifier import Failure, Result, Traits, VerifierResult
 
 _CHUNK = 32
 """Calls sent at once: each exchange waits for the GIL, which a busy trainer gives up only every 5 ms."""
@@ -40,7 +40,7 @@ class Call:
         if "failure" in message:
             self.done([Failure(**message["failure"])] * self.size)
         else:
-            self.done([Failure(**each) if "kind" in each else Verdict(**each) for each in message["results"]])
+            self.done([Failure(**each) if "kind" in each else VerifierResult(**each) for each in message["results"]])
 
     def lose(self, error: OSError, process: GradingProcess) -> None:
         if isinstance(error, TimeoutError):

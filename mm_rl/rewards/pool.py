@@ -15,11 +15,11 @@ from typing import Self
 
 from mm_rl.config.settings.reward import JUDGE, RewardSettings
 from mm_rl.errors import RunError
-from mm_rl.rewards.grade import Attempt, Grade
+from mm_rl.rewards.grade import Reward, RewardInput
 from mm_rl.rewards.lanes import Call, ConcurrentLane, Lane, SerialLane
 from mm_rl.rewards.registry import check_names
 from mm_rl.rewards.routing import reachable, resolve
-from mm_rl.rewards.verifier import Failure, Result, Traits, Verdict
+from mm_rl.rewards.verifier import Failure, Result, Traits, VerifierResult
 
 _Results = dict[int, Result]
 """By the attempt's index in its batch."""
@@ -27,8 +27,8 @@ _Results = dict[int, Result]
 
 @dataclass
 class _Batch:
-    attempts: Sequence[Attempt]
-    future: Future[list[Grade]] = field(default_factory=Future)
+    attempts: Sequence[RewardInput]
+    future: Future[list[Reward]] = field(default_factory=Future)
     results: dict[str, _Results] = field(default_factory=dict)
     """By the verifier's name in the recipe."""
 
@@ -62,14 +62,14 @@ class GradingPool:
 
     @property
     def needs(self) -> frozenset[str]:
-        """The optional fields of `Attempt` that some verifier reads. Waits until the verifiers are loaded."""
+        """The optional fields of `RewardInput` that some verifier reads. Waits until the verifiers are loaded."""
         return frozenset(need for traits in self._traits.result().values() for need in traits.needs)
 
     @property
     def grades_groups(self) -> bool:
         return any(traits.grouped for traits in self._traits.result().values())
 
-    def submit(self, attempts: Sequence[Attempt]) -> Future[list[Grade]]:
+    def submit(self, attempts: Sequence[RewardInput]) -> Future[list[Reward]]:
         """The grades of one group, in the order given. Cancelling the future drops the calls that have not begun.
 
         The future fails only if the pool is closed or cannot load its verifiers.
@@ -183,7 +183,7 @@ class GradingPool:
             return done(results)
 
         def after_singles(singles: _Results) -> None:
-            sound = sorted(index for index, result in singles.items() if isinstance(result, Verdict))
+            sound = sorted(index for index, result in singles.items() if isinstance(result, VerifierResult))
             if len(sound) < 2 or name in self._ungrouped:
                 return done(singles)
             self._queue(self._calls(batch, name, [sound], partial(after_rest, singles)), first=True)
@@ -207,16 +207,16 @@ class GradingPool:
             with contextlib.suppress(InvalidStateError):  # cancelled, or the pool has ended
                 batch.future.set_result([self._combine(batch, index) for index in range(len(batch.attempts))])
 
-    def _combine(self, batch: _Batch, index: int) -> Grade:
+    def _combine(self, batch: _Batch, index: int) -> Reward:
         names, verdicts, failures = self._settings.verifiers, [], []
         for name in names:
             if isinstance(result := batch.results[name][index], Failure):
                 target = resolve(name, batch.attempts[index].data_source, self._settings.routes)
                 failures.append(Failure(result.kind, f"{target or name}: {result.detail}"))
                 wrong = {known: traits.wrong_score for known, traits in self._traits.result().items()}
-                result = Verdict(wrong[target] if target else min(wrong.values()), False)
+                result = VerifierResult(wrong[target] if target else min(wrong.values()), False)
             verdicts.append(result)
-        return Grade(
+        return Reward(
             score=math.fsum(weight * (each.score or 0) for weight, each in zip(self._weights, verdicts, strict=True)),
             correct=next((verdict.correct for verdict in verdicts if verdict.score is not None), False),
             scores={name: verdict.score for name, verdict in zip(names, verdicts, strict=True)},

@@ -4,18 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.grade import RewardInput
 
 
 @dataclass(frozen=True)
-class Verdict:
+class VerifierResult:
     score: float | None
     """None where a user's function abstains."""
     correct: bool
     extras: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, correct: bool, wrong_score: float = 0.0) -> "Verdict":
+    def of(cls, correct: bool, wrong_score: float = 0.0) -> "VerifierResult":
         return cls(1.0 if correct else wrong_score, correct)
 
 
@@ -31,7 +31,7 @@ class Failure:
         return cls("timeout", f"no score within {seconds:g} s", "apart")
 
 
-Result = Verdict | Failure
+Result = VerifierResult | Failure
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,14 @@ class Traits:
     divisible: bool = False
     """It takes a group, but may have been written for a list of one."""
     needs: list[str] = field(default_factory=list)
-    """The optional fields of `Attempt` that it reads."""
+    """The optional fields of `RewardInput` that it reads."""
     keywords: list[str] = field(default_factory=list)
     """The keys of `reward_kwargs` that it takes."""
 
 
 @dataclass(frozen=True)
 class Verifier:
-    judge: Callable[[Attempt], Verdict]
+    judge: Callable[[RewardInput], VerifierResult]
     wrong_score: float = 0.0
     """The score after a time-out or an error, so that breaking the grader never pays."""
     symbolic: bool = False

@@ -23,7 +23,7 @@ from mm_rl.errors import InputError
 from mm_rl.rewards.catalog import built_in
 from mm_rl.rewards.forms.base import Form
 from mm_rl.rewards.forms.loading import load_function
-from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.grade import RewardInput
 from mm_rl.rewards.user_function import describe, event_loop
 from mm_rl.rewards.verifier import Failure, Result, Traits
 
@@ -48,7 +48,7 @@ class _BuiltIn:
                 raise InputError(f"{name} needs {error.name}, which is not installed. Run `mm-rl setup`.") from None
             warm_up()
 
-    async def grade(self, attempts: Sequence[Attempt]) -> list[Result]:
+    async def grade(self, attempts: Sequence[RewardInput]) -> list[Result]:
         judge, (attempt,) = self._verifier.judge, attempts
         return [await asyncio.to_thread(judge, attempt) if self.traits.concurrent else judge(attempt)]
 

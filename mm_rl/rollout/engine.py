@@ -15,17 +15,18 @@ from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from mm_rl.config.schema import Config
+from mm_rl.config.roles import RolloutConfig
 from mm_rl.data.group import Prompt, Response
 from mm_rl.data.prompts import PromptEncoder
 from mm_rl.errors import SelfCheckError
+from mm_rl.metrics import note_progress
 from mm_rl.models.assets import Assets
 from mm_rl.platform.base import Platform
 from mm_rl.platform.patches.vllm_image_features import KeptFeatures
 from mm_rl.platform.patches.vllm_sampler import RecordingSampler
 from mm_rl.rollout.engine_arguments import engine_arguments
 from mm_rl.rollout.engine_checks import check_engine, falling_back
-from mm_rl.rollout.weight_sync import load_and_verify
+from mm_rl.sync.verified_load import load_and_verify
 
 _SAMPLING_ON_HOST = "The sampler failed its check on this device, so tokens are chosen on the host, which is slow."
 
@@ -34,10 +35,10 @@ class Engine:
     """All ranks build theirs together. The ranks of one replica must make the same calls."""
 
     def __init__(
-        self, config: Config, assets: Assets, encoder: PromptEncoder, platform: Platform, ranks_on_node: int
+        self, config: RolloutConfig, assets: Assets, encoder: PromptEncoder, platform: Platform, ranks_on_node: int
     ) -> None:
         self._config, self._model, self._platform = config, assets.architecture, platform
-        self._images, self._dtype = encoder.image_format, getattr(torch, config.engine_dtype)
+        self._images, self._dtype = encoder.image_format, getattr(torch, config.dtype)
         self._stop_ids = assets.stop_token_ids(encoder.tokenizer.eos_token_id)
         self.weight_version: int | None = None
         self.sleeping_bytes = 0
@@ -48,7 +49,7 @@ class Engine:
         arguments = engine_arguments(config, assets, self._images, platform, ranks_on_node)
         # vLLM captures its graphs while it is built.
         capturing = falling_back(config.engine, "eager", True, "Building the engine with graphs")
-        with contextlib.nullcontext() if config.engine_eager else capturing:
+        with contextlib.nullcontext() if config.eager else capturing:
             self._vllm = LLMEngine.from_engine_args(arguments)
         self._runner = self._vllm.model_executor.driver_worker.worker.model_runner
         self._scheduler = self._vllm.engine_core.engine_core.scheduler
@@ -97,6 +98,7 @@ class Engine:
 
     def step(self) -> list[tuple[int, tuple[Response, ...]]]:
         """The requests that finished in this step."""
+        note_progress()
         return [(int(output.request_id), self._responses(output)) for output in self._vllm.step() if output.finished]
 
     def image_features(self, prompt: Prompt) -> Tensor | None:

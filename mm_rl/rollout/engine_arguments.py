@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm import EngineArgs
 
-from mm_rl.config.schema import Config
+from mm_rl.config.roles import RolloutConfig
 from mm_rl.data.image_format import ImageFormat
 from mm_rl.errors import InputError
 from mm_rl.models.assets import Assets
@@ -19,13 +19,13 @@ _DECODE_GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECO
 
 
 def engine_arguments(
-    config: Config, assets: Assets, images: ImageFormat, platform: Platform, ranks_on_node: int
+    config: RolloutConfig, assets: Assets, images: ImageFormat, platform: Platform, ranks_on_node: int
 ) -> EngineArgs:
     settings, model, decoder = config.engine, assets.architecture, assets.architecture.decoder
     length = settings.max_length or config.longest_sample
-    token_values = 2 * decoder.layers * max(decoder.kv_heads // config.layout.engine_tp, 1) * decoder.head_dim
+    token_values = 2 * decoder.layers * max(decoder.kv_heads // config.layout.tp, 1) * decoder.head_dim
     full_cache = (settings.max_sequences + 1) * (length + 128) * token_values
-    width = 2 if config.engine_dtype == "bfloat16" else 4
+    width = 2 if config.dtype == "bfloat16" else 4
     arguments = {
         "model": str(assets.tokenizer_folder),
         "hf_config_path": str(assets.config_folder),
@@ -35,16 +35,16 @@ def engine_arguments(
         "tokenizer_mode": "hf",
         # Where a config is silent, transformers may assume a tied head, and vLLM would drop the real one.
         "hf_overrides": {"tie_word_embeddings": model.tied},
-        "dtype": config.engine_dtype,
+        "dtype": config.dtype,
         "distributed_executor_backend": "external_launcher",
-        "tensor_parallel_size": config.layout.engine_tp,
-        "enable_expert_parallel": config.layout.engine_ep > 1,
+        "tensor_parallel_size": config.layout.tp,
+        "enable_expert_parallel": config.layout.ep > 1,
         "enable_return_routed_experts": config.model.routing_replay == "engine",
         "seed": config.sampling.seed % 2**31,
         "max_model_len": length,
         "max_num_seqs": settings.max_sequences,
         "max_num_batched_tokens": settings.max_batched_tokens or max(2048, settings.max_sequences),
-        "enforce_eager": config.engine_eager,
+        "enforce_eager": config.eager,
         "enable_prefix_caching": True,
         "async_scheduling": settings.async_scheduling,
         # Nothing is inherited from the checkpoint's generation_config.json.
@@ -60,9 +60,9 @@ def engine_arguments(
         memory_share=settings.memory_share,
         full_cache_bytes=full_cache * width,
         ranks_on_node=ranks_on_node,
-        weight_bytes=model.parameters * width // config.layout.engine_tp,
+        weight_bytes=model.parameters * width // config.layout.tp,
     )
-    if settings.eager is None and not config.engine_eager:
+    if settings.eager is None and not config.eager:
         arguments = _merged(arguments, _DECODE_GRAPHS)
         # By vLLM's default, batches above 512 would decode eagerly.
         if settings.max_sequences > 512 and "capture_size" not in str(settings.vllm_arguments):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mm_rl.config.schema import Config
+from mm_rl.config.roles import RolloutConfig
 from mm_rl.config.settings.rollout import EngineSettings
 from mm_rl.data.group import Prompt, Response
 from mm_rl.errors import DefaultFailed, InputError, SelfCheckError
@@ -35,12 +35,12 @@ def falling_back(settings: EngineSettings, field: str, safe_value: object, featu
         raise SelfCheckError(f"{cause} Set {settings.key_of(field)} to {str(safe_value).lower()}.") from error
 
 
-def check_engine(engine: "Engine", config: Config, model: Architecture, device: torch.device) -> None:
+def check_engine(engine: "Engine", config: RolloutConfig, model: Architecture, device: torch.device) -> None:
     """Leaves the engine awake, and without weights."""
-    discards_weights = engine.sleep_level == 2 and config.placement.colocated
-    if config.engine_eager and not discards_weights:
+    discards_weights = engine.sleep_level == 2 and config.colocated
+    if config.eager and not discards_weights:
         return
-    limit = config.gap_limit(has_experts=model.decoder.experts is not None)
+    limit = config.mismatch_limit
     length = min(16, max(config.longest_sample - _TOKENS, 1))
     tokens = min(_TOKENS, config.longest_sample - length)
     allowed = np.setdiff1d(np.arange(model.vocabulary), model.banned_ids)
@@ -51,7 +51,7 @@ def check_engine(engine: "Engine", config: Config, model: Architecture, device: 
             raise SelfCheckError(f"log-probs differ by {gap:.3g} {what}")
 
     engine.load_weights(_random_weights(model, device), version=0)
-    if config.engine_eager:
+    if config.eager:
         decoded = _greedy(engine, prompts, tokens)
     else:
         with falling_back(config.engine, "eager", True, "Decoding with graphs"):

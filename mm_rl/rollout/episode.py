@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mm_rl.config.schema import Config
+from mm_rl.config.roles import RolloutConfig
 from mm_rl.data.group import Prompt, Response
 from mm_rl.data.prompts import PromptEncoder
 from mm_rl.rollout.messages import EpisodeOutcome, Transcript
@@ -14,7 +14,7 @@ from mm_rl.tools.result import ToolResult
 
 
 class Episode:
-    def __init__(self, prompt: Prompt, encoder: PromptEncoder, config: Config) -> None:
+    def __init__(self, prompt: Prompt, encoder: PromptEncoder, config: RolloutConfig) -> None:
         self._prompt, self._encoder, self._settings = prompt, encoder, config.agent
         self._limit, self._began = config.sampling.max_tokens, time.monotonic()
         self._turns: list[str | ToolResult] = []

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from mm_rl.config.settings.layout import LayoutSettings
+from mm_rl.config.placement import EngineLayout
 from mm_rl.data.group import GroupShape
 from mm_rl.data.row import Row
 from mm_rl.data.skips import Skip
-from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.grade import RewardInput
 from mm_rl.tools.calls import ToolCall
 from mm_rl.tools.result import ToolResult
 
@@ -15,19 +15,19 @@ EpisodeOutcome = Literal["answered", "turn_limit", "turn_too_long", "context_lim
 
 
 @dataclass(frozen=True)
-class Draw:
+class GroupRequest:
     number: int
     row: int
     samples: int
     seed: int | None
     """None for a greedy response."""
-    held_out: bool = False
-    admitted_at: int = 0
-    """The iterations that the engine's weights then had behind them."""
+    validation: bool = False
+    weight_version: int = 0
+    """The engines' when the group was submitted, with partial rollout."""
     given_row: Row | None = field(default=None, compare=False)
     """In place of a row of the data."""
 
-    def replica(self, layout: LayoutSettings) -> int:
+    def replica(self, layout: EngineLayout) -> int:
         return self.number % layout.replicas
 
 
@@ -42,9 +42,9 @@ class Transcript:
 
 @dataclass(frozen=True)
 class Sampled:
-    draw: Draw
+    draw: GroupRequest
     shape: GroupShape
-    attempts: list[Attempt]
+    attempts: list[RewardInput]
     truncated: list[bool]
     group: Any
     """A reference to the `Group`, which stays with the workers."""
@@ -55,7 +55,7 @@ class Sampled:
 
 @dataclass(frozen=True)
 class ToolRequest:
-    draw: Draw
+    draw: GroupRequest
     sample: int
     calls: list[ToolCall]
     age: float
@@ -64,39 +64,39 @@ class ToolRequest:
 
 @dataclass(frozen=True)
 class ToolReply:
-    draw: Draw
+    draw: GroupRequest
     sample: int
     results: list[ToolResult] | None
     """None where the episode's time ran out."""
 
 
 @dataclass(frozen=True)
-class Orders:
+class StepInput:
     """What a replica is to do before its next steps."""
 
-    admit: list[Draw] = field(default_factory=list)
-    abort: list[Draw] = field(default_factory=list)
+    submit: list[GroupRequest] = field(default_factory=list)
+    abort: list[GroupRequest] = field(default_factory=list)
     replies: list[ToolReply] = field(default_factory=list)
     needs: frozenset[str] = frozenset()
-    """The optional fields of `Attempt` that the verifiers read."""
+    """The optional fields of `RewardInput` that the verifiers read."""
 
-    def by_rank(self, layout: LayoutSettings) -> list["Orders"]:
+    def by_rank(self, layout: EngineLayout) -> list["StepInput"]:
         """Each engine rank's share. The ranks of one replica get the same."""
-        shares = [Orders(needs=self.needs) for _ in range(layout.replicas)]
-        for draw in self.admit:
-            shares[draw.replica(layout)].admit.append(draw)
+        shares = [StepInput(needs=self.needs) for _ in range(layout.replicas)]
+        for draw in self.submit:
+            shares[draw.replica(layout)].submit.append(draw)
         for draw in self.abort:
             shares[draw.replica(layout)].abort.append(draw)
         for reply in self.replies:
             shares[reply.draw.replica(layout)].replies.append(reply)
-        return [share for share in shares for _ in range(layout.engine_tp)]
+        return [share for share in shares for _ in range(layout.ranks_per_replica)]
 
 
 @dataclass(frozen=True)
-class Tick:
+class StepOutput:
     """What came of a few engine steps."""
 
-    finished: list[tuple[Draw, Sampled | Skip]] = field(default_factory=list)
+    finished: list[tuple[GroupRequest, Sampled | Skip]] = field(default_factory=list)
     requests: list[ToolRequest] = field(default_factory=list)
     idle: bool = True
     """The engine has nothing left to do."""

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from mm_rl.config.schema import Config
+from mm_rl.config.roles import RolloutConfig
 from mm_rl.data.dataset import Dataset
 from mm_rl.data.group import Group, GroupShape, Prompt, Response
 from mm_rl.data.prompts import PromptEncoder
@@ -16,10 +16,10 @@ from mm_rl.data.row import Row
 from mm_rl.data.sampler import derive_seed
 from mm_rl.data.skips import Skip
 from mm_rl.errors import RowError
-from mm_rl.reporting.metrics import Metrics, timed
-from mm_rl.rewards.grade import Attempt
+from mm_rl.metrics import Metrics, timed
+from mm_rl.rewards.grade import RewardInput
 from mm_rl.rollout.episode import Episode
-from mm_rl.rollout.messages import Draw, Orders, Sampled, Tick, ToolRequest
+from mm_rl.rollout.messages import GroupRequest, Sampled, StepInput, StepOutput, ToolRequest
 
 _Loaded = tuple[Row, Prompt] | Skip
 
@@ -59,7 +59,7 @@ class Replica:
         engine: Generator,
         dataset: Dataset,
         encoder: PromptEncoder,
-        config: Config,
+        config: RolloutConfig,
         publish: Callable[[Group], Any],
     ) -> None:
         self._engine, self._dataset, self._encoder, self._publish = engine, dataset, encoder, publish
@@ -69,9 +69,9 @@ class Replica:
         self._loader = ThreadPoolExecutor(max(config.data.loader_threads, 1), "loader")
         self.timings = Metrics()
         self._ahead: dict[int, Future[_Loaded]] = {}
-        self._waiting: dict[Draw, Future[_Loaded]] = {}
-        self._running: dict[Draw, _Running] = {}
-        self._requests: dict[int, tuple[Draw, int | None]] = {}
+        self._waiting: dict[GroupRequest, Future[_Loaded]] = {}
+        self._running: dict[GroupRequest, _Running] = {}
+        self._requests: dict[int, tuple[GroupRequest, int | None]] = {}
         """Each request's draw, and in an episode its sample."""
         self._request_numbers = itertools.count()
         self._needs = frozenset[str]()
@@ -79,14 +79,14 @@ class Replica:
     def load_ahead(self, rows: Iterable[int]) -> None:
         """Start on training rows that are about to be drawn."""
         self._ahead = {
-            row: self._ahead.get(row) or self._loader.submit(self._load, Draw(0, row, 0, None)) for row in rows
+            row: self._ahead.get(row) or self._loader.submit(self._load, GroupRequest(0, row, 0, None)) for row in rows
         }
 
-    def advance(self, orders: Orders, steps: int) -> Tick:
-        tick, self._needs = Tick(), orders.needs
+    def advance(self, orders: StepInput, steps: int) -> StepOutput:
+        tick, self._needs = StepOutput(), orders.needs
         self._abort(orders.abort)
-        for draw in orders.admit:
-            ready = None if draw.held_out else self._ahead.pop(draw.row, None)
+        for draw in orders.submit:
+            ready = None if draw.validation else self._ahead.pop(draw.row, None)
             self._waiting[draw] = ready or self._loader.submit(self._load, draw)
         for reply in orders.replies:
             if reply.draw in self._running:
@@ -105,7 +105,7 @@ class Replica:
     def abort_all(self) -> None:
         self._abort([*self._waiting, *self._running])
 
-    def _abort(self, draws: Sequence[Draw]) -> None:
+    def _abort(self, draws: Sequence[GroupRequest]) -> None:
         for draw in draws:
             if loading := self._waiting.pop(draw, None):
                 loading.cancel()
@@ -114,7 +114,7 @@ class Replica:
             self._engine.abort(aborted)
             self._requests = {n: owner for n, owner in self._requests.items() if owner[0] in self._running}
 
-    def _submit_waiting(self, tick: Tick) -> None:
+    def _submit_waiting(self, tick: StepOutput) -> None:
         # Episodes that wait for a tool do not count, so others take their place.
         submitted = sum(draw.samples if sample is None else 1 for draw, sample in self._requests.values())
         while self._waiting and submitted < self._max_submitted:
@@ -132,11 +132,11 @@ class Replica:
             else:
                 self._engine.submit(self._new_request(draw, None), running.prompt, draw.samples, draw.seed)
 
-    def _new_request(self, draw: Draw, sample: int | None) -> int:
+    def _new_request(self, draw: GroupRequest, sample: int | None) -> int:
         self._requests[request := next(self._request_numbers)] = draw, sample
         return request
 
-    def _take(self, draw: Draw, sample: int | None, responses: tuple[Response, ...], tick: Tick) -> None:
+    def _take(self, draw: GroupRequest, sample: int | None, responses: tuple[Response, ...], tick: StepOutput) -> None:
         if sample is None:
             tick.finished.append((draw, self._finish(draw, responses)))
         elif calls := (episode := self._running[draw].episodes[sample]).take_turn(responses[0]):
@@ -144,7 +144,7 @@ class Replica:
         else:
             self._go_on(draw, sample, tick)
 
-    def _go_on(self, draw: Draw, sample: int, tick: Tick) -> None:
+    def _go_on(self, draw: GroupRequest, sample: int, tick: StepOutput) -> None:
         episodes = self._running[draw].episodes
         if (episode := episodes[sample]).outcome is None:
             seed = None if draw.seed is None else derive_seed(draw.seed, sample, episode.turn_count)
@@ -152,21 +152,21 @@ class Replica:
         elif all(episode.outcome for episode in episodes):
             tick.finished.append((draw, self._finish(draw, tuple(episode.response for episode in episodes))))
 
-    def _load(self, draw: Draw) -> _Loaded:
+    def _load(self, draw: GroupRequest) -> _Loaded:
         try:
-            row = draw.given_row or self._dataset.rows(draw.held_out)[draw.row]
+            row = draw.given_row or self._dataset.rows(draw.validation)[draw.row]
             return row, self._encoder.encode(row)
         except RowError as error:
             return Skip.of(error)
 
-    def _finish(self, draw: Draw, responses: tuple[Response, ...]) -> Sampled:
+    def _finish(self, draw: GroupRequest, responses: tuple[Response, ...]) -> Sampled:
         running = self._running.pop(draw)
         row, prompt, episodes = running.row, running.prompt, running.episodes
         group = Group(draw.number, prompt, responses, running.weight_version, self._engine.image_features(prompt))
         # Only an episode's last turn is graded: a tool's words are not the model's answer.
         graded = [(e.last_turn, e.turn_count) for e in episodes] or [(r.token_ids, 1) for r in responses]
         attempts = [
-            Attempt(
+            RewardInput(
                 response=self._encoder.decode(token_ids, special_tokens=False),
                 raw_response=self._encoder.decode(token_ids, special_tokens=True),
                 answer=row.answer,
@@ -190,7 +190,7 @@ class Replica:
             shape=GroupShape.of(group),
             attempts=attempts,
             truncated=[response.truncated for response in responses],
-            group=None if draw.held_out else self._publish(group),
+            group=None if draw.validation else self._publish(group),
             weight_version=running.weight_version,
             transcripts=[episode.transcript for episode in episodes],
         )

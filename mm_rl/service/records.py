@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mm_rl.errors import InputError
-from mm_rl.reporting.atomic import write_atomically
+from mm_rl.files import write_atomically
 
 FORMAT_VERSION = 1
 ORDER, ENDING, RECIPE, LOG, LOCK = "order.json", "ending.json", "recipe.yaml", "output.log", "running.lock"

@@ -18,7 +18,7 @@ from omegaconf import OmegaConf
 from mm_rl.config.files import read_mapping, user_path
 from mm_rl.config.loading import build_config
 from mm_rl.errors import InputError
-from mm_rl.reporting.atomic import write_atomically
+from mm_rl.files import write_atomically
 from mm_rl.reporting.history import read_metrics
 from mm_rl.service import records
 from mm_rl.service.records import Order, Wish, read_ending, read_order, write_record

@@ -9,7 +9,7 @@ from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from torch import nn
 
-from mm_rl.config.schema import Config
+from mm_rl.config.roles import ActorConfig
 from mm_rl.errors import SelfCheckError
 from mm_rl.models.layers.model import VisionLanguageModel
 from mm_rl.training.kernel_selection import on_all_ranks
@@ -22,7 +22,7 @@ class DataParallel(DistributedDataParallel):
     from every micro-batch. Those of the image encoder, and any others still waiting, start after the pass.
     """
 
-    def __init__(self, model: VisionLanguageModel, config: Config) -> None:
+    def __init__(self, model: VisionLanguageModel, config: ActorConfig) -> None:
         copies = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
         settings = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from mm_rl.batching.packing import ImageRun
 from mm_rl.config.settings.model import ModelSettings
 from mm_rl.data.image_format import ImageFormat
-from mm_rl.data.packing import ImageRun
 from mm_rl.errors import SelfCheckError
 from mm_rl.models.layers.model import ImageEncoder
 from mm_rl.platform.upload import upload

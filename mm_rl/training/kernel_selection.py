@@ -5,14 +5,14 @@ from dataclasses import fields
 import torch
 import torch.distributed as dist
 
-from mm_rl.config.schema import Config
+from mm_rl.config.roles import ActorConfig
 from mm_rl.models.architecture import Architecture
 from mm_rl.platform.base import Platform
 from mm_rl.platform.kernel_checks import KernelSizes, kernel_faults
 from mm_rl.platform.kernels import Kernels
 
 
-def select_kernels(config: Config, model: Architecture, platform: Platform) -> tuple[Kernels, list[str]]:
+def select_kernels(config: ActorConfig, model: Architecture, platform: Platform) -> tuple[Kernels, list[str]]:
     """With this rank's warnings. All ranks call this together, and get the same kernels."""
     wishes, tp = config.model.kernel_wishes, config.layout.tp
     wanted = platform.kernels.only(

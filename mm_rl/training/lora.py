@@ -10,18 +10,18 @@ from megatron.core import tensor_parallel as parallel
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor, nn
 
-from mm_rl.config.schema import Config
+from mm_rl.config.roles import ActorConfig
 from mm_rl.data.sampler import derive_seed
 from mm_rl.models.layers.model import VisionLanguageModel
 from mm_rl.models.lora import Adapter, initial_down
 
 
 class _AdaptedLayer:
-    def __init__(self, layer: Any, adapters: Sequence[Adapter], config: Config) -> None:
+    def __init__(self, layer: Any, adapters: Sequence[Adapter], config: ActorConfig) -> None:
         self._layer = layer
         self._base, self._scale, tp = adapters[0].base, config.lora.scale, config.layout.tp
         # In RL, dropout would make the trainer's policy differ from the engine's.
-        self._dropout = config.lora.dropout if config.run.stage == "sft" else 0.0
+        self._dropout = config.lora.dropout if config.supervised else 0.0
         self._rows = [shape[0] // (tp if self._base.axis == 0 else 1) for shape in self._base.hf.values()]
         self._groups = self._base.head_groups // tp or 1
         self.enabled = True
@@ -32,7 +32,7 @@ class _AdaptedLayer:
                 vars(parameter)["tensor_model_parallel"] = weight.axis is not None
                 # Makes Megatron sum these gradients over the TP ranks, which each saw a part of the sequence.
                 vars(parameter)["sequence_parallel"] = weight.axis is None and self._layer.sequence_parallel
-            down = initial_down(adapter.down, derive_seed(config.run.seed, adapter.down.name))
+            down = initial_down(adapter.down, derive_seed(config.seed, adapter.down.name))
             layer.lora_A[str(adapter.part)].data.copy_(adapter.down.shard([down], self._layer.tp_group.rank(), tp))
         layer.register_forward_hook(self._add)
 
@@ -102,7 +102,7 @@ def _require_gradient(_: nn.Module, arguments: tuple[Any, ...], named: dict[str,
 class Lora:
     """Freezes a stage's model and gives it new adapters, which become parameters of it."""
 
-    def __init__(self, model: VisionLanguageModel, adapters: Sequence[Adapter], config: Config) -> None:
+    def __init__(self, model: VisionLanguageModel, adapters: Sequence[Adapter], config: ActorConfig) -> None:
         model.requires_grad_(False)
         by_base = defaultdict(list)
         for adapter in adapters:

@@ -6,18 +6,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mm_rl.config.schema import Config
+from mm_rl.batching.mini_batches import RankPlan, Splitter, fill_bins
+from mm_rl.batching.packing import Packed, PackedGroup, pack
+from mm_rl.config.roles import ActorConfig
 from mm_rl.data.group import Group, GroupShape
-from mm_rl.data.packing import Packed, Piece, pack
 from mm_rl.models.architecture import Architecture
-from mm_rl.planning.batches import RankPlan, Splitter, fill_bins
 
 
 class RankBatch:
     """Each loss token has one slot in the arrays, however the passes are packed."""
 
     def __init__(
-        self, plan: RankPlan, groups: Mapping[int, Group], config: Config, model: Architecture, device: torch.device
+        self,
+        plan: RankPlan,
+        groups: Mapping[int, Group],
+        config: ActorConfig,
+        model: Architecture,
+        device: torch.device,
     ) -> None:
         self.plan, self._groups, self._model = plan, groups, model
         self._splitter = Splitter(model.decoder, config.batch.share_prompt)
@@ -35,7 +40,7 @@ class RankBatch:
         self.sample_of = torch.from_numpy(np.repeat(np.arange(len(counts)), counts)).to(device)
         """Each slot's place in `samples`."""
         self.lengths = per_sample(counts.tolist())
-        self.engine_logprobs = torch.from_numpy(np.concatenate([np.empty(0, np.float32), *logprobs])).to(device)
+        self.rollout_logprobs = torch.from_numpy(np.concatenate([np.empty(0, np.float32), *logprobs])).to(device)
         self.advantages = per_sample(value for share in shares for value in share.advantages)[self.sample_of]
         self.weights = per_sample(value for share in shares for value in share.token_weights)[self.sample_of]
         self.weight_versions = per_sample(groups[group].weight_version for group, _ in self.samples)[self.sample_of]
@@ -49,11 +54,11 @@ class RankBatch:
             shape = GroupShape.of(group)
             for samples in self._splitter.split(shape, share.samples, budget):
                 slots = tuple(self._first_slots[share.group, sample] for sample in samples)
-                sized.append((self._splitter.cost(shape, samples), Piece(group, samples, slots)))
+                sized.append((self._splitter.cost(shape, samples), PackedGroup(group, samples, slots)))
         return [self._pack([piece for _, piece in held]) for held in fill_bins(sized, lambda pair: pair[0], budget)]
 
     def filler(self) -> Packed:
         return self._pack([])
 
-    def _pack(self, pieces: list[Piece]) -> Packed:
+    def _pack(self, pieces: list[PackedGroup]) -> Packed:
         return pack(pieces, self._model.positions, self._model.image_token_id, self._multiple)

@@ -13,9 +13,9 @@ from mm_rl.algorithms.losses import (
     sequence_log_ratios,
     token_log_ratios,
 )
-from mm_rl.config.schema import Config
+from mm_rl.config.roles import ActorConfig
 from mm_rl.errors import SelfCheckError
-from mm_rl.reporting.metrics import Metrics
+from mm_rl.metrics import Metrics
 from mm_rl.training.micro_batches import RankBatch
 
 _DEFAULT_CAP = 2.0
@@ -27,12 +27,12 @@ class Objective:
     All ranks call the methods that return metrics together.
     """
 
-    def __init__(self, batch: RankBatch, config: Config, reports: bool) -> None:
+    def __init__(self, batch: RankBatch, config: ActorConfig, reports: bool) -> None:
         self._batch, self._settings, self._reports = batch, config.loss, reports
-        off_policy = config.loss.engine_as_old or config.staleness
+        off_policy = config.loss.rollout_as_old or config.staleness
         self._cap = config.loss.importance_cap or (_DEFAULT_CAP if off_policy else None)
         self._sums = batch.weights.new_zeros(7)
-        self._compared = torch.full_like(batch.weights, not config.loss.engine_as_old, dtype=torch.bool)
+        self._compared = torch.full_like(batch.weights, not config.loss.rollout_as_old, dtype=torch.bool)
         """The tokens whose log-probs the trainer has computed before its first step."""
         self.weights_unchanged = True
         """Until the first step, a training pass's own log-probs are the old ones."""
@@ -42,8 +42,8 @@ class Objective:
         if self.weights_unchanged:
             batch.old_logprobs[slots] = logprobs.detach()
             self._compared[slots] = torch.ones_like(slots, dtype=torch.bool)
-        engine, weights = batch.engine_logprobs[slots], batch.weights[slots]
-        old = engine if settings.engine_as_old else batch.old_logprobs[slots]
+        engine, weights = batch.rollout_logprobs[slots], batch.weights[slots]
+        old = engine if settings.rollout_as_old else batch.old_logprobs[slots]
         if settings.algorithm == "gspo":
             log_ratios = sequence_log_ratios(logprobs, old, batch.sample_of[slots], batch.lengths)
         else:
@@ -51,7 +51,7 @@ class Objective:
         policy, *clips = clipped_policy_loss(
             log_ratios, batch.advantages[slots], settings.ratio_range, settings.dual_clip
         )
-        if self._cap and settings.engine_as_old:
+        if self._cap and settings.rollout_as_old:
             # The ratio is the importance weight here, so only its excess is taken away.
             policy = policy * (self._cap / log_ratios.detach().exp()).clamp(max=1)
         elif self._cap:
@@ -68,7 +68,7 @@ class Objective:
     def take_kl_from_rewards(self) -> Metrics:
         """Once old and reference log-probs are complete. A group may lie on several ranks."""
         batch, settings = self._batch, self._settings
-        old = batch.engine_logprobs if settings.engine_as_old else batch.old_logprobs
+        old = batch.rollout_logprobs if settings.rollout_as_old else batch.old_logprobs
         per_token = kl_estimate(old, batch.reference_logprobs, settings.reward_kl_estimator)
         rewards = np.array(batch.plan.rewards)
         places = tuple(torch.tensor(batch.samples, dtype=torch.long, device=old.device).view(-1, 2).T)
@@ -94,7 +94,7 @@ class Objective:
         # A skipped sample adds nothing to the terms above, but has an entropy that is not known.
         return means | ({"actor/ppo_kl": drift / computed, "actor/entropy": entropy / computed} if computed else {})
 
-    def check_gap(self, weight_version: int, limit: float) -> Metrics:
+    def check_mismatch(self, weight_version: int, limit: float) -> Metrics:
         """Once the old log-probs are complete. All ranks raise together. Older samples may differ by any amount."""
         fresh = self._batch.weight_versions == weight_version
         metrics = self._gap("rollout/logprob_gap", fresh) | self._gap("rollout/stale_logprob_gap", ~fresh)
@@ -102,13 +102,13 @@ class Objective:
         if (mean := metrics.get("rollout/logprob_gap_mean", 0.0)) > limit:
             raise SelfCheckError(
                 f"Engine and trainer disagree: their log-probs differ by {mean:.3g} on average, over the limit of "
-                f"{limit:.3g} ({self._settings.key_of('gap_limit')}). They hold different weights or see "
+                f"{limit:.3g} ({self._settings.key_of('mismatch_limit')}). They hold different weights or see "
                 "different inputs. This iteration's update was not applied."
             )
         return metrics
 
     def _gap(self, name: str, chosen: Tensor) -> Metrics:
-        gaps = (self._batch.old_logprobs - self._batch.engine_logprobs).abs()[chosen & self._compared & self._reports]
+        gaps = (self._batch.old_logprobs - self._batch.rollout_logprobs).abs()[chosen & self._compared & self._reports]
         totals = torch.stack([gaps.sum(), gaps.new_tensor(len(gaps))])
         largest = torch.cat([gaps, gaps.new_zeros(1)]).max()
         dist.all_reduce(totals)

@@ -36,7 +36,7 @@ def _beside(tensor: Tensor, copies: list[Tensor]) -> Iterator[tuple[Tensor, Tens
     return zip(tensor.split_with_sizes([len(copy) for copy in copies]), copies, strict=True)
 
 
-class Parking:
+class Offloader:
     def __init__(self, platform: Platform, tensors: Iterable[Tensor], except_for: Iterable[Tensor] = ()) -> None:
         owners = {tensor.untyped_storage().data_ptr(): tensor for tensor in tensors}
         for tensor in except_for:
@@ -54,7 +54,7 @@ class Parking:
             tensor.untyped_storage().resize_(0)
         self._platform.release_memory()
 
-    def restore(self) -> None:
+    def onload(self) -> None:
         for tensor, copies in zip(self._parked, self._copies, strict=True):
             tensor.untyped_storage().resize_(tensor.nbytes)
             for part, copy in _beside(tensor, copies):

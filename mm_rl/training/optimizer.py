@@ -13,7 +13,7 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
 
 from mm_rl.checkpoint.run_format import MOMENTS, Kind
-from mm_rl.config.schema import Config
+from mm_rl.config.roles import ActorConfig
 from mm_rl.models.layers.model import VisionLanguageModel
 from mm_rl.training.data_parallel import DataParallel
 
@@ -29,7 +29,7 @@ class OwnedState:
 
 
 class Optimizer:
-    def __init__(self, model: VisionLanguageModel, config: Config) -> None:
+    def __init__(self, model: VisionLanguageModel, config: ActorConfig) -> None:
         settings = self._settings = config.optimizer
         self._model = model
         self.ddp = DataParallel(model, config)
@@ -52,7 +52,7 @@ class Optimizer:
         self._parts = self._megatron.chained_optimizers
         # The first part's. The other's is of the same class, and follows the same schedule.
         self._adam = self._parts[0].optimizer
-        total_steps = (settings.decay_iterations or config.run.iterations) * config.steps_per_iteration
+        total_steps = (settings.decay_iterations or config.iterations) * config.steps_per_iteration
         warmup_steps = settings.warmup_iterations * config.steps_per_iteration or int(
             settings.warmup_share * total_steps
         )

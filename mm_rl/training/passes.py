@@ -9,8 +9,9 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
-from mm_rl.config.schema import Config
-from mm_rl.data.packing import Packed
+from mm_rl.batching.packing import Packed
+from mm_rl.config.roles import ActorConfig
+from mm_rl.metrics import note_progress
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.layers.model import VisionLanguageModel
 from mm_rl.platform.attention import Segments
@@ -29,7 +30,7 @@ TokenLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
 class Passes:
     def __init__(
         self,
-        config: Config,
+        config: ActorConfig,
         model: Architecture,
         features: ImageFeatures,
         routes: Routes | None,
@@ -103,6 +104,8 @@ class Passes:
 
         def forward_step(remaining: Iterator[Packed], module: nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
             packed = next(remaining)
+
+            note_progress()
 
             def on_device(field: str) -> Tensor:
                 return upload(getattr(packed, field), self._device)

@@ -6,8 +6,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from mm_rl.data.packing import Packed, TokenRun
-from mm_rl.models.architecture import Stack
+from mm_rl.batching.packing import Packed, TokenRun
+from mm_rl.models.architecture import TransformerSpec
 from mm_rl.models.layers.context_parallel import own_tokens
 from mm_rl.models.layers.experts import Routing
 from mm_rl.platform.upload import upload
@@ -19,7 +19,7 @@ class Routes:
     With replay a token keeps the experts that it was first given: by the engine, or else in the policy's first pass.
     """
 
-    def __init__(self, decoder: Stack, layers: slice, replay: bool, device: torch.device) -> None:
+    def __init__(self, decoder: TransformerSpec, layers: slice, replay: bool, device: torch.device) -> None:
         assert decoder.experts
         self._layers, self._replay, self._device = layers, replay, device
         self._shape = (layers.stop - layers.start, decoder.experts.top_k)

@@ -9,8 +9,9 @@ from megatron.core import parallel_state
 from mm_rl.checkpoint.run_format import RunCheckpoint, Slice
 from mm_rl.checkpoint.source import WeightSource
 from mm_rl.checkpoint.tensor_files import write_tensors
-from mm_rl.config.schema import Config
+from mm_rl.config.roles import ActorConfig
 from mm_rl.errors import InputError
+from mm_rl.metrics import note_progress
 from mm_rl.models.layers.model import VisionLanguageModel
 from mm_rl.models.weight_map import OUTPUT_LAYER, Weight
 from mm_rl.training.optimizer import Optimizer, OwnedState
@@ -56,7 +57,7 @@ def load_optimizer(model: VisionLanguageModel, optimizer: Optimizer, checkpoint:
     optimizer.set_steps(checkpoint.manifest.progress.optimizer_steps)
 
 
-def save_rank(model: VisionLanguageModel, optimizer: Optimizer, config: Config, folder: Path) -> list[Slice]:
+def save_rank(model: VisionLanguageModel, optimizer: Optimizer, config: ActorConfig, folder: Path) -> list[Slice]:
     """Write what no other rank writes. There is no collective here, so one rank's failure blocks no other."""
 
     def is_first_copy(name: str) -> bool:
@@ -71,6 +72,7 @@ def save_rank(model: VisionLanguageModel, optimizer: Optimizer, config: Config, 
     tensors: dict[str, torch.Tensor] = {}
     slices = []
     for state in states:
+        note_progress()
         weight = model.weight_of[state.name]
         if weight.axis is None and weight.expert is None and tp_rank:
             continue

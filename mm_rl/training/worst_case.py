@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mm_rl.config.schema import Config
+from mm_rl.batching.mini_batches import GroupShard, RankPlan
+from mm_rl.config.roles import ActorConfig
+from mm_rl.config.schema import Purpose
 from mm_rl.data.group import Group, Prompt, Response
 from mm_rl.data.image_format import ImageFormat
-from mm_rl.errors import DefaultFailed, InputError
+from mm_rl.errors import OutOfMemory
 from mm_rl.models.architecture import Architecture
-from mm_rl.planning.batches import RankPlan, Share
-from mm_rl.planning.defaults import enlarged_passes
-from mm_rl.planning.fullest import Fullest, Purpose, fullest_micro_batches, passes_of
+from mm_rl.planning.fullest import Fullest
 
 if TYPE_CHECKING:
     from mm_rl.training.actor import Actor
@@ -23,36 +23,25 @@ _OUT_OF_MEMORY = ("out of memory", "alloc_failed")
 
 
 def try_worst_case(
-    actor: "Actor", config: Config, model: Architecture, images: ImageFormat, purposes: Sequence[Purpose] = ()
+    actor: "Actor",
+    config: ActorConfig,
+    model: Architecture,
+    images: ImageFormat,
+    purpose: Purpose,
+    micro_batches: Sequence[Fullest],
 ) -> None:
     """All ranks call this together. It takes no optimizer step, and the passes draw no random numbers."""
-    for purpose in purposes or passes_of(config):
-        for fullest in fullest_micro_batches(config, model.decoder, purpose):
-            groups = _groups(fullest, config, model, images)
-            try:
-                actor.rehearse(purpose, _plan(groups), dict(enumerate(groups)))
-            except RuntimeError as error:
-                if not any(sign in str(error).lower() for sign in _OUT_OF_MEMORY):
-                    raise
-                raise _out_of_memory(config, purpose) from None
+    for fullest in micro_batches:
+        groups = _groups(fullest, config, model, images)
+        try:
+            actor.dry_run(purpose, _plan(groups), dict(enumerate(groups)))
+        except RuntimeError as error:
+            if any(sign in str(error).lower() for sign in _OUT_OF_MEMORY):
+                raise OutOfMemory(str(error)) from None
+            raise
 
 
-def _out_of_memory(config: Config, purpose: Purpose) -> Exception:
-    budget = config.token_budget(purpose)
-    if purpose in enlarged_passes(config):
-        return DefaultFailed(
-            f"The {purpose} pass ran out of memory at the {budget:,} tokens that the planner chose.",
-            config.batch.key_of(f"{purpose}_tokens"),
-            max(budget // 2, config.longest_sample),
-        )
-    return InputError(
-        f"The {purpose} pass ran out of memory on the largest batch that the recipe allows, of {budget} tokens. "
-        "`mm-rl plan CONFIG --device-memory GIB` proposes a layout; give it a smaller size if it says that this "
-        "one fits."
-    )
-
-
-def _groups(fullest: Fullest, config: Config, model: Architecture, images: ImageFormat) -> list[Group]:
+def _groups(fullest: Fullest, config: ActorConfig, model: Architecture, images: ImageFormat) -> list[Group]:
     """Enough micro-batches to fill the pipeline."""
     # Many different ones, since equal tokens would all go to the same experts, and so to the same ranks.
     words = np.setdiff1d(np.arange(model.vocabulary), model.banned_ids).astype(np.int32)
@@ -85,5 +74,5 @@ def _prompt(length: int, words: np.ndarray, images: ImageFormat | None) -> Promp
 def _plan(groups: list[Group]) -> RankPlan:
     """One mini-batch, whose loss has no weight."""
     sizes = [len(group.responses) for group in groups]
-    shares = [Share(number, tuple(range(size)), (0.0,) * size, (0.0,) * size) for number, size in enumerate(sizes)]
+    shares = [GroupShard(number, tuple(range(size)), (0.0,) * size, (0.0,) * size) for number, size in enumerate(sizes)]
     return RankPlan([shares], order=[0])

@@ -105,7 +105,7 @@ def test_each_warning_is_given_once_with_its_first_row(data):
 
 
 def test_training_warns_as_the_command_does(qwen, tmp_path):
-    from mm_rl.trainer.preflight import check_inputs
+    from mm_rl.driver.preflight import check_inputs
 
     good = {"problem": "Find x.", "answer": 1}
     (tmp_path / "a.jsonl").write_text(json.dumps(good | {"hint": "Odd."}))

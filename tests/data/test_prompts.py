@@ -123,7 +123,7 @@ def test_the_system_prompt_replaces_the_templates_own(processor, tmp_path):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"question": "Why?", "answer": "1"}))
     config = recipe(load=reference(PUBLISHED), system_prompt="Be brief.")
     first = open_rows(str(tmp_path / "rows.jsonl"), config.data)[0]
-    assert_as_the_processor(processor, load_prompt_encoder(config), first, system="Be brief.")
+    assert_as_the_processor(processor, load_prompt_encoder(config.model, config.data), first, system="Be brief.")
 
 
 def test_seq_length_cuts_prompts_in_text_runs_only(encoder):

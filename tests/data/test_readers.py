@@ -222,11 +222,11 @@ def test_the_copy_is_reused_until_the_file_changes(tmp_path, monkeypatch):
         (["train/0000.jsonl", "train/0001.jsonl", "test/0000.jsonl", "train/._0000.jsonl"], [0, 1], [2]),
     ],
 )
-def test_folders_of_splits(tmp_path, files, training, held_out):
+def test_folders_of_splits(tmp_path, files, training, validation):
     for number, name in enumerate(files):
         write(tmp_path / name, line(number))
     assert answers(tmp_path) == list(map(str, training))
-    assert answers(tmp_path, held_out=True) == list(map(str, held_out))
+    assert answers(tmp_path, validation=True) == list(map(str, validation))
 
 
 def test_a_split_is_never_guessed(tmp_path):
@@ -236,7 +236,7 @@ def test_a_split_is_never_guessed(tmp_path):
     with pytest.raises(InputError, match="several sets for one split"):
         rows_of(tmp_path)
     with pytest.raises(InputError, match="no validation or test split, only train"):
-        rows_of(tmp_path / "socratic", held_out=True)
+        rows_of(tmp_path / "socratic", validation=True)
 
 
 @pytest.fixture
@@ -258,7 +258,7 @@ def splits():
 def test_a_saved_datasets_folder(tmp_path, splits):
     splits.save_to_disk(tmp_path / "saved")
     assert [Image.open(io.BytesIO(row.images[0])).width for row in rows_of(tmp_path / "saved")] == [3, 1]
-    assert answers(tmp_path / "saved", held_out=True) == answers(tmp_path / "saved/test") == ["4"]
+    assert answers(tmp_path / "saved", validation=True) == answers(tmp_path / "saved/test") == ["4"]
     next(tmp_path.glob("saved/test/*.arrow")).unlink()
     with pytest.raises(InputError, match="Save it again"):
         rows_of(tmp_path / "saved")

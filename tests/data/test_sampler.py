@@ -72,14 +72,14 @@ def test_each_file_is_split_on_its_own(dataset):
     data = dataset(files=["a.jsonl", "b.jsonl"], split="70,10,20", validation_sets={"extra": "c.jsonl"})
     assert data.training.sizes == [7, 14]
     assert [data.training[n].answer for n in (0, 6, 7, 20)] == ["a0", "a6", "b0", "b13"]
-    held_out = [(data.held_out.set_name(n), data.held_out[n].answer) for n in range(len(data.held_out))]
-    assert held_out == [("extra", "c0"), ("extra", "c1"), ("valid", "a7"), ("valid", "b14"), ("valid", "b15")]
+    validation = [(data.validation.set_name(n), data.validation[n].answer) for n in range(len(data.validation))]
+    assert validation == [("extra", "c0"), ("extra", "c1"), ("valid", "a7"), ("valid", "b14"), ("valid", "b15")]
 
 
 def test_a_file_too_small_to_give_held_out_rows_does_not_shift_the_others(dataset):
-    held_out = dataset(files=["c.jsonl", "a.jsonl"], split="9,1").held_out
-    assert (len(held_out), held_out[0].answer) == (1, "a9")
-    assert len(dataset(files=["a.jsonl"]).held_out) == 0
+    validation = dataset(files=["c.jsonl", "a.jsonl"], split="9,1").validation
+    assert (len(validation), validation[0].answer) == (1, "a9")
+    assert len(dataset(files=["a.jsonl"]).validation) == 0
 
 
 @pytest.mark.parametrize(("split", "message"), [("1,99", "no rows to train on"), ("99,1", "holds out no row")])

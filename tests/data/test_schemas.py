@@ -204,4 +204,4 @@ def test_geometry3k_as_multiple_choice():
 def test_every_gsm8k_label_is_its_final_number():
     lines = (SHARED / "gsm8k" / "test.jsonl").read_bytes().splitlines()
     expected = [json.loads(line)["answer"].split()[-1].replace(",", "") for line in lines]
-    assert [row.answer for row in open_rows(str(SHARED / "gsm8k"), DataSettings(), held_out=True)] == expected
+    assert [row.answer for row in open_rows(str(SHARED / "gsm8k"), DataSettings(), validation=True)] == expected

@@ -24,7 +24,7 @@ def test_an_image_and_its_delimiters_stay():
 def test_the_key_cuts_rows_or_stops_the_run(qwen, mixed_rows):
     def opened(**keys):
         config = recipe(load=qwen(), data_path=mixed_rows, **keys)
-        encoder = load_prompt_encoder(config)
+        encoder = load_prompt_encoder(config.model, config.data)
         return config, encoder, open_dataset(config.data, encoder.tokenizer).training
 
     (_, whole, rows), (_, cut, _) = opened(), opened(truncation="left", max_prompt_length=14)
@@ -38,7 +38,7 @@ def test_the_key_cuts_rows_or_stops_the_run(qwen, mixed_rows):
 def test_the_template_can_be_left_out_or_given_variables(qwen, mixed_rows, tmp_path):
     def text(folder, **keys):
         config = recipe(load=qwen(), tokenizer_name_or_path=folder, data_path=mixed_rows, max_samples=2, **keys)
-        encoder = load_prompt_encoder(config)
+        encoder = load_prompt_encoder(config.model, config.data)
         rows = open_dataset(config.data, encoder.tokenizer).training
         assert len(rows) == 2
         return encoder.tokenizer.decode(encoder.encode(rows[1]).token_ids)

@@ -10,12 +10,13 @@ from support.runs import assert_engine_agrees, column
 from support.updates import assert_same_update, fixed_rollout, run_update, weights_of
 from support.weight_files import hf_state, rank_state
 
-from mm_rl.checkpoint.disk import write_json
 from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_format import read_manifest
 from mm_rl.errors import InputError, SelfCheckError
+from mm_rl.files import write_json
 from mm_rl.models.families import read_architecture
 from mm_rl.planning.layout import check_layout
+from mm_rl.workers.actor import ActorWorker
 
 EP2 = {"num_npus": 2, "expert_model_parallel_size": 2}
 TP2 = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
@@ -70,9 +71,12 @@ def test_a_bf16_run_agrees_and_its_checkpoint_loads_whole_into_other_layouts(tra
     wanted, manifest = stored_state(first), read_manifest(first)
     for name in ("ep2-tp2-plain-optimizer", "ep4-tp2", "ep2-pp2-plain-optimizer", "dp2"):
         group = workers.of(config := recipe(**run | LAYOUTS[name]))
-        group.call("build_trainer", checkpoint, True)
+        group.build_actor(checkpoint, True)
         checkpoint = tmp_path / name
-        changes = {"tp": config.layout.tp, "slices": [entry for own in group.call("save", checkpoint) for entry in own]}
+        changes = {
+            "tp": config.layout.tp,
+            "slices": [entry for own in group.actors.call(ActorWorker.save, checkpoint).result() for entry in own],
+        }
         write_json(checkpoint / "manifest.json", manifest.model_copy(update=changes).model_dump())
         shutil.copy(first / "config.json", checkpoint)
         torch.testing.assert_close(stored_state(checkpoint), wanted, atol=0, rtol=0)
@@ -88,7 +92,7 @@ def test_a_megatron_folder_has_each_ranks_experts_and_loads_into_another_layout(
     assert f"{own}.2.linear_fc1.weight" not in second_of_both
 
     group = workers.of(recipe(**moe | EP2 | TP2 | {"load": tmp_path / "out"}))
-    group.call("build_trainer", None, False)
+    group.build_actor()
     torch.testing.assert_close(group.run_on([0, 1], weights_of)[1], published, atol=0, rtol=0)
 
     shutil.rmtree(tmp_path / "out/release/mp_rank_01_002")
@@ -118,9 +122,8 @@ def test_the_engine_agrees_with_experts_split_or_spread(train, workers, moe, eng
 def engine(workers, moe):
     """A worker with a trainer and an engine, both awake."""
     group = workers.of(recipe(**moe, offload_train_param=False))
-    group.call("build_trainer", None, False)
-    group.call("build_engine")
-    group.call("begin_rollout")
+    group.build_actor()
+    group.build_rollout()
     return group
 
 

@@ -118,5 +118,5 @@ def test_an_engine_whose_kernels_report_no_routes_is_noticed(workers, tiny, rows
             worker.engine.step()
 
     group = workers.of(recipe(load=tiny("qwen3_moe"), data_path=rows_for("qwen3_moe"), routing_replay="engine"))
-    group.call("build_engine")
+    group.build_rollout()
     group.run_on([0], sample_without_capture)

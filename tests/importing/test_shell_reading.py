@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from mm_rl.config.importers.shell import gaps
-from mm_rl.config.importers.shell.walk import Walk
 from mm_rl.errors import InputError
+from mm_rl.importers.shell import gaps
+from mm_rl.importers.shell.walk import Walk
 
 ENVIRONMENT = {"HOME": "/home/u", "NNODES": "4", "EMPTY": ""}
 ARGUMENTS = ["first", "second one"]

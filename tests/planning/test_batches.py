@@ -2,18 +2,21 @@ import random
 
 import numpy as np
 import pytest
+from mm_rl.planning.placement import place_ranks
 from pytest import approx
 from support.material import recipe
 
+from mm_rl.batching.mini_batches import Splitter, balance, fill_bins, plan_update
+from mm_rl.config.roles import ActorConfig
 from mm_rl.config.settings.layout import LayoutSettings
 from mm_rl.data.group import GroupShape
 from mm_rl.errors import InputError
-from mm_rl.models.architecture import Stack
-from mm_rl.planning.batches import Splitter, balance, fill_bins, plan_update
-from mm_rl.planning.placement import place_ranks
+from mm_rl.models.architecture import TransformerSpec
 
 # A gathered key costs 16 / (6 * 8 + 3 * 32 + 16) = 0.1 tokens.
-DECODER = Stack(layers=1, hidden=8, ffn=32, heads=1, kv_heads=1, head_dim=8, eps=1e-6, qkv_bias=False, bias=False)
+DECODER = TransformerSpec(
+    layers=1, hidden=8, ffn=32, heads=1, kv_heads=1, head_dim=8, eps=1e-6, qkv_bias=False, bias=False
+)
 SHARED, UNSHARED = Splitter(DECODER, share_prompt=True), Splitter(DECODER, share_prompt=False)
 
 
@@ -25,7 +28,7 @@ def plan(shapes, iteration=0, **values):
     """Each sample's advantage is 1 + 10 x its group + its number."""
     config = recipe(**{"load": "unused", "global_batch_size": len(shapes), **values})
     advantages = [1 + 10.0 * number + np.arange(len(shape.response_lengths)) for number, shape in enumerate(shapes)]
-    return plan_update(shapes, advantages, config, DECODER, iteration)
+    return plan_update(shapes, advantages, ActorConfig.of(config), DECODER, iteration)
 
 
 def samples_of(plans, step):
@@ -76,7 +79,9 @@ def test_masked_tokens_are_not_in_the_denominator():
 )
 def test_samples_without_advantage_are_skipped_but_stay_in_the_denominator(values, samples):
     config = recipe(load="unused", global_batch_size=2, **values)
-    plans = plan_update([group(5, 1, 1, 2)] * 2, [np.array([1.0, 0, -1]), np.zeros(3)], config, DECODER, 0)
+    plans = plan_update(
+        [group(5, 1, 1, 2)] * 2, [np.array([1.0, 0, -1]), np.zeros(3)], ActorConfig.of(config), DECODER, 0
+    )
     assert [entry[3] for entry in samples_of(plans, 0)] == [1 / 8] * samples
     assert [entry[:3] for entry in samples_of(plans, 0) if entry[2]] == [(0, 0, 1), (0, 2, -1)]
 

@@ -145,20 +145,20 @@ def test_the_plan_shows_the_choice_as_keys_that_repeat_it(folder, monkeypatch):
 
 def small_device(worker):
     """It holds 300 tokens in training, and after the first passes the engine only without the optimizer."""
-    rehearse = worker.actor.rehearse
+    dry_run = worker.actor.dry_run
 
     def rehearse_or_fail(purpose, plan, groups):
         lengths = [len(part.token_ids) for group in groups.values() for part in (group.prompt, *group.responses)]
         if sum(lengths) > 300:
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        rehearse(purpose, plan, groups)
-        worker._platform.device_memory = lambda: (8 * GIB * ("optimizer" in worker._offloaded), 8 * GIB)
+        dry_run(purpose, plan, groups)
+        worker.platform.device_memory = lambda: (8 * GIB * ("optimizer" in worker._offloaded), 8 * GIB)
 
-    worker.actor.rehearse = rehearse_or_fail
+    worker.actor.dry_run = rehearse_or_fail
 
 
 def usual_device(worker):
-    vars(worker._platform).pop("device_memory", None)
+    vars(worker.platform).pop("device_memory", None)
 
 
 @pytest.fixture
@@ -188,10 +188,10 @@ def test_a_choice_that_the_device_refutes_falls_back_and_a_resume_repeats_it(tra
 def test_no_engine_is_built_where_its_share_is_not_free(workers, last_workers, qwen):
     config = choose_defaults(recipe(load=qwen()), read_architecture(qwen()), 8 * GIB)
     group = workers.of(config)
-    group.call("build_trainer", None, False)
-    group.run_on([0], lambda worker: setattr(worker._platform, "device_memory", lambda: (7 * GIB, 8 * GIB)))
+    group.build_actor()
+    group.run_on([0], lambda worker: setattr(worker.platform, "device_memory", lambda: (7 * GIB, 8 * GIB)))
     with pytest.raises(DefaultFailed, match=r"needs 7.4 GiB, and 7.0 GiB is free.*offload_train_optimizer to true"):
-        group.call("build_engine")
+        group.build_rollout()
 
 
 def test_sft_checks_its_chosen_budget_too(train, capsys):

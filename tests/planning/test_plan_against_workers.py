@@ -49,7 +49,7 @@ def watch_passes(worker):
     """Notes the tokens and image tokens of each rehearsed batch."""
     from mm_rl.training.actor import Actor
 
-    worker.rehearse, worker.rehearsed = Actor.rehearse, []
+    worker.dry_run, worker.rehearsed = Actor.dry_run, []
 
     def note(actor, purpose, plan, groups):
         image = actor._architecture.image_token_id
@@ -57,13 +57,13 @@ def watch_passes(worker):
         responses = sum(len(one.token_ids) for group in groups.values() for one in group.responses)
         prompts = sum(len(group.prompt.token_ids) for group in groups.values())
         worker.rehearsed.append((purpose, prompts + responses, images))
-        worker.rehearse(actor, purpose, plan, groups)
+        worker.dry_run(actor, purpose, plan, groups)
 
-    Actor.rehearse = note
+    Actor.dry_run = note
 
 
 def stop_watching(worker):
-    type(worker.actor).rehearse = worker.rehearse
+    type(worker.actor).dry_run = worker.dry_run
     return worker.rehearsed
 
 
@@ -90,11 +90,11 @@ def test_running_out_of_memory_names_the_pass_and_the_cure(qwen):
     from mm_rl.training.worst_case import try_worst_case
 
     class SmallDevice:
-        def rehearse(self, purpose, *_):
+        def dry_run(self, purpose, *_):
             if purpose == "update":
                 raise RuntimeError("NPU out of memory. Tried to allocate 2.00 GiB")
 
     config = recipe(load=qwen(), mini_batch_size=2)
-    model, images = find_assets(config.model).architecture, load_prompt_encoder(config).image_format
+    model, images = find_assets(config.model).architecture, load_prompt_encoder(config.model, config.data).image_format
     with pytest.raises(InputError, match=r"The update pass ran out of memory .* 204 tokens. `mm-rl plan"):
         try_worst_case(SmallDevice(), config, model, images)

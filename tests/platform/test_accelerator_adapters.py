@@ -10,15 +10,15 @@ import torch
 from support.material import ROOT, recipe
 from vendor_doubles.runtime import Runtime
 
-from mm_rl.cluster.environment import worker_environment
+from mm_rl.driver.environment import worker_environment
+from mm_rl.driver.preflight import check_inputs
 from mm_rl.errors import InputError, SelfCheckError
 from mm_rl.platform import detect
 from mm_rl.platform.ascend import AscendPlatform
 from mm_rl.platform.cuda import CudaPlatform
 from mm_rl.platform.reported_memory import reported_memory
 from mm_rl.platform.variables import disarm_inherited, harm
-from mm_rl.trainer.preflight import check_inputs
-from mm_rl.training.offload import Parking
+from mm_rl.training.offload import Offloader
 
 BOTH = pytest.mark.parametrize("kind", [AscendPlatform, CudaPlatform])
 
@@ -66,10 +66,10 @@ def test_offload_reaches_the_driver_and_views_come_back(runtime, monkeypatch, ki
     monkeypatch.setattr(torch.UntypedStorage, "resize_", runtime.counting_resize())
     platform, buffer = kind(), torch.arange(1000.0).bfloat16()
     platform.pins_host_memory, view, before = False, buffer[100:200].view(10, 10).T, runtime.free
-    expected, parking = buffer.clone(), Parking(platform, [view, buffer[:5]])
-    parking.offload()
+    expected, offloader = buffer.clone(), Offloader(platform, [view, buffer[:5]])
+    offloader.offload()
     assert runtime.free - before == 2000
-    parking.restore()
+    offloader.onload()
     assert torch.equal(buffer, expected) and torch.equal(view, expected[100:200].view(10, 10).T)
 
 
@@ -109,7 +109,7 @@ def test_vllm_takes_both_platforms_arguments(workers, qwen):
 
 def test_the_engine_runs_in_bf16_on_ascend(qwen, mixed_rows, monkeypatch):
     monkeypatch.setattr("mm_rl.config.schema.platform_name", lambda: "ascend")
-    monkeypatch.setattr("mm_rl.trainer.preflight.current_platform", AscendPlatform)
+    monkeypatch.setattr("mm_rl.driver.preflight.current_platform", AscendPlatform)
     assert recipe(load=qwen(), bf16=False).engine_dtype == "bfloat16"
     with pytest.raises(InputError, match=r"cannot run in float32. Remove generate_config.dtype"):
         check_inputs(recipe(load=qwen(), data_path=mixed_rows, dtype="float32"), print)
@@ -298,12 +298,12 @@ def test_offload_pins_powers_of_two_and_no_more_than_it_holds(runtime, monkeypat
         (77, torch.bfloat16),
     ]
     tensors = [torch.randn(length).to(dtype) for length, dtype in sizes]
-    parking = Parking(CudaPlatform(), tensors)
+    offloader = Offloader(CudaPlatform(), tensors)
     monkeypatch.setattr(torch, "empty", pinned)
     for _ in range(2):
         expected = [tensor.add_(1).clone() for tensor in tensors]
-        parking.offload()
-        parking.restore()
+        offloader.offload()
+        offloader.onload()
         assert all(map(torch.equal, tensors, expected))
     assert all(size.bit_count() == 1 for size in asked)
     assert sum(asked) == 4 * (1025 + 4099) + 2 * (3 + 77)

@@ -8,8 +8,8 @@ from mm_rl.doctor import examination
 from mm_rl.doctor.devices import doctor_recipe
 from mm_rl.doctor.packages import check_packages
 from mm_rl.doctor.shell import check_device_mask, check_variables
+from mm_rl.driver.preflight import check_inputs
 from mm_rl.errors import InputError
-from mm_rl.trainer.preflight import check_inputs
 
 LIGHT = dict.fromkeys("datasets pyarrow pillow safetensors math-verify tensorboard jinja2 psutil".split(), "1")  # noqa: SIM905
 CUDA = LIGHT | {"torch": "2.11.0", "torchvision": "0.26.0", "vllm": "0.23.0"}

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from support.families import write_family
 from support.material import COIN, recipe
 
-from mm_rl.platform.turns import MemoryTurns, TurnError
+from mm_rl.platform.memory_tracker import MemoryTracker, PhaseError
 
 BOTH = [0, 1]
 COLLECTIVES = ("allreduce", "broadcast", "_allgather_base", "_reduce_scatter_base", "alltoall_base", "send", "recv")
@@ -13,11 +13,11 @@ COLLECTIVES += ("allreduce_coalesced", "allgather_into_tensor_coalesced", "reduc
 
 
 def test_the_engine_cannot_wake_beside_the_allocators_cache():
-    turns = MemoryTurns(never_offloaded=["parameters"])
+    turns = MemoryTracker(never_offloaded=["parameters"])
     turns.enter("parameters")
     for part in ("engine weights", "kv cache"):
         turns.require("parameters")
-        with pytest.raises(TurnError, match="release the allocator's cache"):
+        with pytest.raises(PhaseError, match="release the allocator's cache"):
             turns.enter(part)
         turns.release_cache(lambda: None)
         turns.enter(part)
@@ -25,12 +25,12 @@ def test_the_engine_cannot_wake_beside_the_allocators_cache():
 
 def test_cached_memory_is_released_before_each_wake_although_nothing_is_offloaded(train, workers):
     def watch(worker):
-        worker.steps, platform = [], worker._platform
+        worker.steps, platform = [], worker.platform
         platform.release_memory = lambda: worker.steps.append("release")
         worker.engine.wake = worker.steps.append
 
     def stop(worker):
-        del worker._platform.release_memory
+        del worker.platform.release_memory
         return worker.steps
 
     train(watch, train_iters=1, offload_train_param=False, offload_train_grad=False, offload_train_optimizer=False)
@@ -84,7 +84,7 @@ def test_no_group_is_first_used_after_the_trainer_is_built(workers, qwen, tmp_pa
     group = workers.of(recipe(load=model, num_npus=2, max_prompt_length=80, verifier_function=[COIN], **layout))
     group.run_on(BOTH, watch_groups)
     try:
-        group.call("build_trainer", None, False)
+        group.build_actor()
         early = group.run_on(BOTH, take_used)
         group.run_on(BOTH, rehearse_an_iteration)
         late = group.run_on(BOTH, take_used)

@@ -19,6 +19,7 @@ from mm_rl.doctor.cycle import Cycle
 from mm_rl.doctor.devices import check_workers, doctor_recipe
 from mm_rl.errors import SelfCheckError
 from mm_rl.platform.detect import current_platform, platform_name
+from mm_rl.workers.actor import ActorWorker
 
 pytestmark = pytest.mark.skipif(platform_name() != "cpu", reason="the doubles stand in for a device")
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -89,8 +90,8 @@ def test_a_wrong_fused_kernel_gives_way_to_the_portable_one(ascend, qwen):
     group = ascend.of(recipe(load=qwen(), **FUSED))
     swapped = lambda self, dim: self.chunk(2, dim)[0] * torch.nn.functional.silu(self.chunk(2, dim)[1])  # noqa: E731
     with in_workers(ascend, lambda: npu_operators, "npu_swiglu", swapped):
-        group.call("build_trainer", None, False)
-    for fused, (warning,) in group.call("kernel_report"):
+        group.build_actor()
+    for fused, (warning,) in group.actors.call(ActorWorker.kernel_report).result():
         assert fused == ["rms_norm", "rotary"] and "fused swiglu kernel is wrong" in warning
 
 
@@ -99,15 +100,17 @@ def test_parameters_that_miss_the_device_stop_the_start(ascend, qwen):
         from mm_rl.models.layers.model import VisionLanguageModel
 
         # Megatron's layers still go to the CPU, as they would if MindSpeed's patches had not taken hold.
-        platform, config = current_platform(), worker._config
+        platform, config = current_platform(), worker.worker(ActorWorker).config
         platform.device = torch.device("meta")
         try:
-            VisionLanguageModel(worker._assets.architecture, config.model, config.layout, [2], platform.kernels)
+            VisionLanguageModel(
+                worker.worker(ActorWorker).assets.architecture, config.model, config.layout, [2], platform.kernels
+            )
         finally:
             platform.device = torch.device("cpu")
 
     group = ascend.of(recipe(load=qwen(), num_npus=2))
-    group.call("build_trainer", None, False)
+    group.build_actor()
     with pytest.raises(SelfCheckError, match=r"put .*linear_proj.weight on cpu, not on meta"):
         group.run_on([0], build_with_another_device)
 
@@ -115,7 +118,7 @@ def test_parameters_that_miss_the_device_stop_the_start(ascend, qwen):
 def test_a_run_resumes_exactly_and_its_checkpoint_trains_on_without_mindspeed(
     ascend, workers, qwen, mixed_rows, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("mm_rl.trainer.run.WorkerGroup", lambda config, *_: contextlib.nullcontext(ascend.of(config)))
+    monkeypatch.setattr("mm_rl.driver.job.WorkerGroup", lambda config, *_: contextlib.nullcontext(ascend.of(config)))
     # At a temperature, so that the gap shows if the engine reports raw log-probs.
     values = {"load": qwen(), "data_path": mixed_rows, "verifier_function": [COIN], "temperature": 0.6, **FUSED}
     values |= {"lr": 1e-3, "adam_eps": 0.01, "mini_batch_size": 2, "max_tokens": 4, "save_interval": 1}
@@ -137,7 +140,7 @@ def test_a_run_resumes_exactly_and_its_checkpoint_trains_on_without_mindspeed(
     groups, weights = fixed_rollout(qwen(), mixed_rows).groups, []
     for team in (ascend, workers):
         group = team.of(config)
-        dp_ranks = group.call("build_trainer", checkpoint, True)
+        dp_ranks = group.build_actor(checkpoint, True)
         start = group.run_on(BOTH, weights_of)[0]
         train_on(group, dp_ranks, config, groups)
         weights.append({name: tensor - start[name] for name, tensor in group.run_on(BOTH, weights_of)[0].items()})

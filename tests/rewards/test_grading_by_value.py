@@ -10,14 +10,14 @@ import pytest
 from support.material import REFERENCE
 
 from mm_rl.rewards.catalog import BUILT_IN
-from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.grade import RewardInput
 
 DATA = REFERENCE / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the GSM8K and Geometry3K files in ../shared are absent")
 
 
 def accepts(response, answer):
-    verdict = BUILT_IN["acc_for_dapo"].judge(Attempt(response, answer))
+    verdict = BUILT_IN["acc_for_dapo"].judge(RewardInput(response, answer))
     assert verdict.score == (1 if verdict.correct else -1)
     return verdict.correct
 

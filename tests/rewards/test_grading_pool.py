@@ -12,7 +12,7 @@ import pytest
 from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.errors import InputError, RunError
 from mm_rl.rewards.catalog import BUILT_IN
-from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.grade import RewardInput
 from mm_rl.rewards.pool import GradingPool
 from mm_rl.rewards.registry import check_verifiers
 
@@ -57,7 +57,7 @@ def folder(tmp_path, monkeypatch):
 
 def grade(attempts, *verifiers, **settings):
     with GradingPool(RewardSettings(verifiers=verifiers, **settings)) as pool:
-        return pool.submit([Attempt(item, "3") if isinstance(item, str) else item for item in attempts]).result()
+        return pool.submit([RewardInput(item, "3") if isinstance(item, str) else item for item in attempts]).result()
 
 
 def wait_for(condition):
@@ -95,7 +95,7 @@ def test_a_megabyte_of_repeats_reaches_no_deadline():
         "Answer: " + "{" * 400 + "4" + "}" * 400,
     ]
     names = [name for name in BUILT_IN if not name.startswith(("box", "llm"))]
-    grades = grade(floods, *names, timeout=60) + grade([Attempt(text, [0, 0, 1, 1]) for text in floods], "box_iou")
+    grades = grade(floods, *names, timeout=60) + grade([RewardInput(text, [0, 0, 1, 1]) for text in floods], "box_iou")
     assert [(each.correct, each.failure_detail) for each in grades] == [(False, "")] * 12
 
 
@@ -131,7 +131,7 @@ def test_verifiers_that_finished_before_a_time_out_keep_their_scores():
 
 
 def test_signatures():
-    attempt = Attempt("r", {"n": 10}, "r<end>", "s", {"k": 100}, ((60, 9),), ((30, 9),))
+    attempt = RewardInput("r", {"n": 10}, "r<end>", "s", {"k": 100}, ((60, 9),), ((30, 9),))
     names = ("math.py:native", "math.py", "math.py:batched")
     [result] = grade([attempt], *names)
     assert result.scores == dict(zip(names, (112.5, -100, 1001), strict=True))
@@ -142,7 +142,7 @@ def test_signatures():
 def test_routes():
     routes = {"count*": "first_number", "count/strict": "strict_format", "aime25": "step"}
     sources = ["count/a", "count/strict", "aime25", "aime24", "openai/gsm8k", "hiyouga/geometry3k", "other"]
-    attempts = [Attempt("3\n#### 4\n- Answer: 5\n\\boxed{3}", "3", data_source=source) for source in sources]
+    attempts = [RewardInput("3\n#### 4\n- Answer: 5\n\\boxed{3}", "3", data_source=source) for source in sources]
     grades = grade(attempts, "by_data_source", routes=routes)
     assert [each.scores["by_data_source"] for each in grades] == [1, -0.5, 1 / 3, 1, 0, 0.9, -1]
     assert [each.failure_detail for each in grades] == [""] * 6 + ["by_data_source: no route for 'other'"]
@@ -151,30 +151,30 @@ def test_routes():
 def test_many_threads_get_their_own_grades_in_order():
     with GradingPool(RewardSettings(verifiers=("math.py:run",), cores=1.5)) as pool, ThreadPoolExecutor(4) as threads:
         batches = [range(start * 100, start * 110) for start in range(12)]
-        futures = threads.map(lambda batch: pool.submit([Attempt(str(number), "") for number in batch]), batches)
+        futures = threads.map(lambda batch: pool.submit([RewardInput(str(number), "") for number in batch]), batches)
         assert [[each.score for each in future.result()] for future in futures] == [list(batch) for batch in batches]
         assert len([child for child in psutil.Process().children() if "rewards.worker" in str(child.cmdline())]) == 2
 
 
 def test_a_row_that_cannot_be_sent_spoils_only_itself():
-    grades = grade([Attempt("3", "3", extra_info={"f": lambda: 0}), "3"], "first_number")
+    grades = grade([RewardInput("3", "3", extra_info={"f": lambda: 0}), "3"], "first_number")
     assert [(each.score, each.failure) for each in grades] == [(0, "error"), (1, None)]
 
 
 def test_a_process_killed_while_idle_costs_no_grade():
     with GradingPool(RewardSettings(verifiers=(RUN,))) as pool:
-        pid = int(pool.submit([Attempt("os.getpid()", "")]).result()[0].score)
+        pid = int(pool.submit([RewardInput("os.getpid()", "")]).result()[0].score)
         os.kill(pid, signal.SIGKILL)
         wait_for(lambda: gone(pid))
-        assert pool.submit([Attempt("5", "")]).result()[0].score == 5
+        assert pool.submit([RewardInput("5", "")]).result()[0].score == 5
 
 
 def test_closing_ends_stuck_work_and_fails_its_future():
     with GradingPool(RewardSettings(verifiers=(RUN,), timeout=3600)) as pool:
-        future = pool.submit([Attempt("stick('pid')", "")])
+        future = pool.submit([RewardInput("stick('pid')", "")])
         pid = stuck_pid()
     assert gone(pid)
-    for closed in (future, pool.submit([Attempt("1", "")])):
+    for closed in (future, pool.submit([RewardInput("1", "")])):
         with pytest.raises(RunError, match="closed"):
             closed.result()
 

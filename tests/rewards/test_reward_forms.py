@@ -11,7 +11,7 @@ from mm_rl.config.loading import build_config
 from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.errors import InputError
 from mm_rl.rewards.forms.loading import load_function
-from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.grade import RewardInput
 from mm_rl.rewards.pool import GradingPool
 from mm_rl.rewards.registry import check_verifiers
 from mm_rl.rewards.verifier import Failure
@@ -22,7 +22,7 @@ def png(width):
     return file.getvalue()
 
 
-ROW = Attempt(
+ROW = RewardInput(
     "",
     "4",
     prompt="2 + 2?",
@@ -206,7 +206,7 @@ def grade(tmp_path, monkeypatch):
         run.warnings = []
         verifiers = [f"mine.py:{name}" for name in names]
         with GradingPool(RewardSettings(verifiers=verifiers, **settings), run.warnings.append) as pool:
-            return pool.submit([Attempt(text, "") for text in responses]).result(60)
+            return pool.submit([RewardInput(text, "") for text in responses]).result(60)
 
     return run
 

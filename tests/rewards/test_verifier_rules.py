@@ -5,11 +5,11 @@ import pytest
 
 from mm_rl.rewards.boxes import find_boxes
 from mm_rl.rewards.catalog import BUILT_IN
-from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.grade import RewardInput
 
 
 def judge(name, response, answer="42", **more):
-    return BUILT_IN[name].judge(Attempt(response, answer, **more))
+    return BUILT_IN[name].judge(RewardInput(response, answer, **more))
 
 
 TAGGED = "<think>a</think>\n<answer>\\boxed{42}</answer>"

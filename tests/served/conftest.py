@@ -18,7 +18,7 @@ def served_model(qwen):
     from mm_rl.models.assets import find_assets, load_prompt_encoder
 
     config = recipe(load=qwen())
-    return find_assets(config.model), load_prompt_encoder(config)
+    return find_assets(config.model), load_prompt_encoder(config.model, config.data)
 
 
 @pytest.fixture

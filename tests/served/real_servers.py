@@ -26,7 +26,9 @@ class RealServer:
 
     def start(self, config, *arguments):
         assets = find_assets(config.model)
-        words = shlex.split(serve_command(config, assets, load_prompt_encoder(config), "127.0.0.1", self.port))
+        words = shlex.split(
+            serve_command(config, assets, load_prompt_encoder(config.model, config.data), "127.0.0.1", self.port)
+        )
         program, on_cpu = next(n for n, word in enumerate(words) if "=" not in word), platform_name() == "cpu"
         variables = dict(word.split("=") for word in words[:program]) | _LOOPBACK | (_CPU_VARIABLES if on_cpu else {})
         extra = _CPU_ARGUMENTS if on_cpu else ["--gpu-memory-utilization", "0.2"]

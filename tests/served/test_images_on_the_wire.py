@@ -16,7 +16,7 @@ FIELDS = {"pixel_values": ("flat", False), "image_grid_thw": ("batched", True)}
 
 def test_vllm_unpacks_the_processors_pixels(workers, qwen, mixed_rows):
     config = recipe(load=qwen(), data_path=mixed_rows, max_prompt_length=1024)
-    encoder = load_prompt_encoder(config)
+    encoder = load_prompt_encoder(config.model, config.data)
     prompt = encoder.encode(open_dataset(config.data, encoder.tokenizer).training[2])
     wanted = oracle.processed_prompts(qwen(), mixed_rows, **encoder.image_format.processor_settings())[2]
     packed, salted = (pack_images(prompt, encoder.image_format, FIELDS, torch.float32, salt) for salt in "ab")

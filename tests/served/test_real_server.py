@@ -18,7 +18,7 @@ from mm_rl.errors import InputError, RunError
 from mm_rl.models.assets import find_assets, load_prompt_encoder
 from mm_rl.rollout.served.checks import check_servers
 from mm_rl.rollout.served.engine import ServedEngine
-from mm_rl.rollout.served.weight_folders import write_version
+from mm_rl.sync.folder import write_version
 
 pytestmark = pytest.mark.slow
 TEMPERATURE, LONG, TOLERANCE = 0.7, 600, 1e-4
@@ -42,7 +42,10 @@ class Case:
         self.rows = write_mixed_rows(folder / "rows", (0, 0, 0) if family in TEXT_ONLY else (1, 2, 0))
         self.values = SETTINGS | {"load": self.folders[0], "data_path": self.rows, "save": folder / "run"} | values
         self.config = recipe(**self.values)
-        self.assets, self.encoder = find_assets(self.config.model), load_prompt_encoder(self.config)
+        self.assets, self.encoder = (
+            find_assets(self.config.model),
+            load_prompt_encoder(self.config.model, self.config.data),
+        )
         data = open_dataset(self.config.data, self.encoder.tokenizer).training
         self.prompts = [self.encoder.encode(data[row]) for row in range(3)]
 

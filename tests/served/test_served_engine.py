@@ -13,7 +13,7 @@ from mm_rl.data.group import Prompt
 from mm_rl.errors import RunError
 from mm_rl.rollout.served import server as keeping
 from mm_rl.rollout.served.engine import ServedEngine
-from mm_rl.rollout.served.weight_folders import write_version
+from mm_rl.sync.folder import write_version
 
 PROMPT = Prompt(np.array([5, 6, 7], np.int32))
 SAMPLE = "/v1/completions"

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from support import oracle
 
 from mm_rl.errors import RunError
-from mm_rl.rollout.served.weight_folders import write_version
+from mm_rl.sync.folder import write_version
 
 
 @pytest.fixture

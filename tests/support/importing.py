@@ -1,7 +1,7 @@
 """Importing a foreign recipe, and loading what comes of it."""
 
 from mm_rl import load_config
-from mm_rl.config.importers.formats import import_recipe
+from mm_rl.importers.formats import import_recipe
 
 
 def imported(source, folder, *arguments, overrides=(), ignored=(), **environment):

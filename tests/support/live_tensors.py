@@ -9,9 +9,10 @@ import ray
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mm_rl.batching.mini_batches import plan_update
+from mm_rl.config.roles import ActorConfig
 from mm_rl.data.group import Group, GroupShape, Prompt, Response
 from mm_rl.models.assets import find_assets
-from mm_rl.planning.batches import plan_update
 from support.material import recipe
 
 _PROMPT, _RESPONSE, _SAMPLES, _GROUPS = 62, 82, 3, 8
@@ -46,7 +47,9 @@ def measure_update(workers, config, groups=None):
     groups = groups or _rollout(model)
     # None is zero, since such a sample is skipped.
     advantages = [np.linspace(-1, 2.5, len(one.responses)) for one in groups]
-    plans = plan_update([GroupShape.of(one) for one in groups], advantages, config, model.decoder, iteration=0)
+    plans = plan_update(
+        [GroupShape.of(one) for one in groups], advantages, ActorConfig.of(config), model.decoder, iteration=0
+    )
     return group.run_on(ranks, _build_and_update, plans, dict(enumerate(map(ray.put, groups))))
 
 

@@ -9,11 +9,13 @@ import torch
 import torch.distributed as dist
 
 from mm_rl.algorithms.advantages import group_advantages
+from mm_rl.batching.mini_batches import plan_update
+from mm_rl.config.roles import ActorConfig
 from mm_rl.data.dataset import open_dataset
 from mm_rl.data.group import Group, GroupShape, Response
 from mm_rl.models.assets import find_assets, load_prompt_encoder
 from mm_rl.models.lora import adapters
-from mm_rl.planning.batches import plan_update
+from mm_rl.workers.actor import ActorWorker
 from support import oracle
 from support.material import recipe
 
@@ -48,7 +50,7 @@ def fixed_rollout(model_folder, rows_file, mini_batch_size=3, frozen=(), adapt=N
     values = {"load": model_folder, "data_path": rows_file, "global_batch_size": 6, "mini_batch_size": mini_batch_size}
     values |= {"freeze_vision_tower": "tower" in frozen, "freeze_projector": "projector" in frozen} | learning
     config = recipe(**values)
-    architecture, encoder = find_assets(config.model).architecture, load_prompt_encoder(config)
+    architecture, encoder = find_assets(config.model).architecture, load_prompt_encoder(config.model, config.data)
     rows, model = open_dataset(config.data, encoder.tokenizer).training, oracle.load_model(model_folder)
     for name, weight in model.named_parameters():
         is_projector = any(word in name for word in ("merger", "connector", "projector"))
@@ -107,7 +109,7 @@ def run_update(workers, case, sabotage=None, **changes):
     """Each rank's view of the update."""
     config = recipe(**case.values | changes)
     group, ranks = workers.of(config), range(config.layout.ranks)
-    dp_ranks = group.call("build_trainer", None, False)
+    dp_ranks = group.build_actor()
     group.run_on(ranks, _record_steps)
     if sabotage:
         group.run_on(ranks, sabotage)
@@ -117,9 +119,11 @@ def run_update(workers, case, sabotage=None, **changes):
 
 def train_on(group, dp_ranks, config, groups):
     shapes, advantages = [GroupShape.of(one) for one in groups], [group_advantages(scores) for scores in _REWARDS]
-    plans = plan_update(shapes, advantages, config, find_assets(config.model).architecture.decoder, iteration=0)
+    plans = plan_update(
+        shapes, advantages, ActorConfig.of(config), find_assets(config.model).architecture.decoder, iteration=0
+    )
     references = dict(enumerate(map(ray.put, groups)))
-    return group.wait(group.send_each("update", lambda rank: (plans[dp_ranks[rank]], references)))
+    return group.actors.call_each(ActorWorker.update, [(plans[rank], references, 0) for rank in dp_ranks]).result()
 
 
 def assert_same_update(updates, expected):
@@ -146,17 +150,17 @@ def _record_steps(worker):
     from mm_rl.training.weight_stream import stream_hf_tensors
 
     actor, step = worker.actor, worker.actor.optimizer.step
-    worker.gradients, worker.norms = [], []
+    config, worker.gradients, worker.norms = worker.worker(ActorWorker).config, [], []
 
     def record_and_step():
         parameters = dict(actor.model.named_parameters())
         shards = {name: torch.zeros_like(parameter, dtype=torch.float32) for name, parameter in parameters.items()}
         for owned in actor.optimizer.owned_state():
             shards[owned.name].view(-1)[owned.span] = parameters[owned.name].main_grad.view(-1)[owned.span]
-        for name, shard in shards.items() if worker._config.optimizer.distributed else ():
+        for name, shard in shards.items() if config.optimizer.distributed else ():
             dist.all_reduce(shard, group=copies_of(actor.model.weight_of[name]))
         like, model = next(iter(shards.values())), actor._architecture
-        weights = model.weights + adapters(model, worker._config)
+        weights = model.weights + adapters(model, config.lora, config.model)
         whole = stream_hf_tensors(shards.__getitem__, like, weights, actor._stage_layers, 2**30)
         worker.gradients.append({name: tensor.cpu().clone() for name, tensor in whole})
         worker.norms.append(step())

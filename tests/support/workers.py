@@ -1,17 +1,26 @@
-"""Started workers that tests share, since importing the stack takes longer than most tests."""
+"""Started worker processes that tests share, since importing the stack takes longer than most tests."""
 
 import contextlib
 import gc
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from mm_rl.cluster.environment import worker_environment
+from mm_rl.cluster.launcher import LAUNCHER, new_processes
 from mm_rl.cluster.ray_cluster import ray_cluster
 from mm_rl.cluster.worker_group import WorkerGroup
+from mm_rl.config.roles import ActorConfig, RolloutConfig
+from mm_rl.driver.environment import worker_environment
+from mm_rl.driver.startup import process_specs
+from mm_rl.models.assets import find_assets
 from mm_rl.platform.detect import current_platform
+from mm_rl.platform.memory_tracker import ACTOR_STATE, MemoryTracker
+from mm_rl.workers.actor import ActorWorker
+from mm_rl.workers.rollout import RolloutGroup, RolloutWorker
+from mm_rl.workers.weight_sync import load_initial_weights
 
 TESTS = str(Path(__file__).parents[1])
 
@@ -22,65 +31,130 @@ def skip_without_devices(ranks):
         pytest.skip(f"needs {ranks} devices, and there are {present}")
 
 
-def _has_engine(worker):
-    return hasattr(worker, "engine")
+def _with_shortcuts(process, function, *arguments):
+    """Test functions get the process, with `actor` and `engine` set to those of its workers."""
+    for kind, name in ((ActorWorker, "actor"), (RolloutWorker, "engine")):
+        setattr(process, name, getattr(process.workers.get(kind), name, None))
+    return function(process, *arguments)
+
+
+class Ranks(WorkerGroup):
+    """Started processes, with the steps of a run's start as single calls."""
+
+    config = None
+    after_start = None
+    """Runs in each process of a run, once its last worker is built."""
+
+    def run_on(self, ranks, function, *arguments):
+        return self.call_on(ranks, _with_shortcuts, function, *arguments).result()
+
+    def create(self, kind, *arguments):
+        group = super().create(kind, *arguments)
+        if kind is RolloutWorker and self.after_start:
+            self.run_on(self.ranks, self.after_start)
+        return group
+
+    def _settings(self, role):
+        model = find_assets(self.config.model, weights_may_be_absent=True).architecture
+        return role.of(self.config, model.decoder.experts is not None)
+
+    def create_actor(self):
+        self.actors = self.create(ActorWorker, self._settings(ActorConfig), ())
+
+    def build_actor(self, checkpoint=None, load_optimizer=False):
+        """Returns each rank's DP rank."""
+        self.create_actor()
+        return self.actors.call(ActorWorker.build, checkpoint, load_optimizer).result()
+
+    def build_rollout(self):
+        """Without an actor, the engine stays awake with the recipe's weights. With one, it is left asleep."""
+        if self.actors:
+            self.actors.call(ActorWorker.offload, ACTOR_STATE).result()
+        settings = self._settings(RolloutConfig)
+        self.rollout = RolloutGroup(self.create(RolloutWorker, settings, ()), settings)
+        if self.actors:
+            self.rollout.sleep()
+            self.actors.call(ActorWorker.onload).result()
+        else:
+            self.rollout.workers.call(load_initial_weights).result()
+
+    def emptied(self, config=None):
+        self.call(_empty).result()
+        self.config, self.actors, self.rollout, self.after_start = config, None, None, None
+        return self
 
 
 class SharedWorkers:
-    def __init__(self, log_folder, **variables):
-        self._log_folder, self._variables, self._groups = log_folder, variables, {}
-        self._cluster = contextlib.ExitStack()
+    def __init__(self, log_folder, environment=(), before_setup=lambda _: None):
+        self._log_folder, self._environment, self._before_setup = log_folder, dict(environment), before_setup
+        self._groups, self._cluster, self.last = {}, contextlib.ExitStack(), None
 
     def start_ray(self):
         self._cluster.enter_context(ray_cluster())
 
-    def of(self, config, beside=None):
-        """Configured workers. vLLM keeps its process groups, so each engine TP size has its own."""
-        key = config.layout.ranks, config.layout.engine_tp
-        if beside is not None and self._groups.get(key) is beside:
+    def of(self, config):
+        """Empty processes for a recipe's actor, or for its engines where it has no actor."""
+        environment = worker_environment(config, current_platform(), print)
+        return self._lend(process_specs(config, environment, self._log_folder)[0]).emptied(config)
+
+    @contextlib.contextmanager
+    def lending(self, after_start=None):
+        """Runs and evaluations in here borrow these processes."""
+
+        def launcher(spec):
+            group = self._lend(spec).emptied()
+            group.after_start = after_start
+            return contextlib.nullcontext(group)
+
+        self.start_ray()
+        token = LAUNCHER.set(launcher)
+        try:
+            yield
+        finally:
+            LAUNCHER.reset(token)
+
+    def _lend(self, spec):
+        # vLLM keeps its process groups, so each engine TP size has its own processes.
+        key, beside = (spec.ranks, spec.blocks[1]), spec.log_folder.name == "rollout"
+        if beside and key in self._groups and self._groups[key][0] is self.last:
             key = (*key, "rollout")
-        skip_without_devices(config.layout.ranks)
-        # vLLM allows one sleeping engine per process.
-        if current_platform().engine_sleeps and key in self._groups and self._groups[key].run_on([0], _has_engine)[0]:
+        skip_without_devices(spec.ranks)
+        # On an accelerator a group holds its devices, and vLLM allows one sleeping engine per process.
+        if current_platform().ray_resource and not beside:
             self.discard()
         if key not in self._groups:
-            # On an accelerator a group holds its devices.
-            if current_platform().ray_resource and beside is None:
-                self.discard()
             self.start_ray()
-            path = os.pathsep.join(filter(None, [TESTS, os.environ.get("PYTHONPATH")]))
-            environment = worker_environment(config, current_platform(), print) | {"PYTHONPATH": path} | self._variables
-            self._groups[key] = WorkerGroup(config, environment, self._log_folder / "x".join(map(str, key))).__enter__()
-        group = self.last = self._groups[key]
-        group.run_on(range(config.layout.ranks), _empty)
-        group.call("configure", config)
-        return group
+            path = os.pathsep.join(filter(None, [TESTS, self._environment.get("PYTHONPATH"), os.getenv("PYTHONPATH")]))
+            environment = spec.environment | self._environment | {"PYTHONPATH": path}
+            spec = replace(spec, environment=environment, log_folder=self._log_folder / "x".join(map(str, key)))
+            stack = contextlib.ExitStack()
+            self._groups[key] = Ranks(stack.enter_context(new_processes(spec, self._before_setup)).processes), stack
+        self.last = self._groups[key][0]
+        return self.last
 
     def discard(self):
         """After a fault, some ranks may still wait in a collective."""
         while self._groups:
-            self._groups.popitem()[1].__exit__()
+            self._groups.popitem()[1][1].close()
 
     def close(self):
         self.discard()
         self._cluster.close()
 
 
-def _empty(worker):
+def _empty(process):
     # Else the next engine would share the last one's rotary tables, and fill them with its dummy weights.
     if rotary := sys.modules.get("vllm.model_executor.layers.rotary_embedding"):
         rotary._ROPE_DICT.clear()
-    if hasattr(worker, "engine"):
-        worker.engine._runner.shutdown()
+    rollout = process.workers.get(RolloutWorker)
+    if hasattr(rollout, "engine"):
+        rollout.engine._runner.shutdown()
         # vLLM makes its groups once, and that of the experts only if its first model has any.
         groups = sys.modules["vllm.distributed.parallel_state"]
         groups._EP = groups._EP or groups._TP
-    if hasattr(worker, "served"):
-        vars(worker).pop("served").close()
-    # Methods among the attributes are a test's replacements.
-    for name in [name for name in vars(worker) if name in ("engine", "replica") or hasattr(type(worker), name)]:
-        if not name.startswith("_"):
-            delattr(worker, name)
+    if hasattr(rollout, "servers"):
+        rollout.servers.close()
+    process.workers, process.memory, process.actor, process.engine, rollout = {}, MemoryTracker(), None, None, None
     _end_megatrons_groups()
     gc.collect()
 

@@ -9,10 +9,10 @@ from support.material import recipe
 from mm_rl.checkpoint.run_format import Progress
 from mm_rl.data.sampler import Sampler
 from mm_rl.data.skips import SkipLedger
-from mm_rl.rewards.grade import Grade
+from mm_rl.driver.dynamic_sampling import DynamicSampler
+from mm_rl.driver.scheduler import ScoredGroup
+from mm_rl.rewards.grade import Reward
 from mm_rl.rollout.messages import Sampled
-from mm_rl.trainer.collection import Collector
-from mm_rl.trainer.sampling import Graded
 
 ROWS = 50
 
@@ -28,21 +28,22 @@ class Recording:
         chance = random.Random(f"{self._seed} {number}")
         return [0.0, 0.3 + chance.random() * 0.7] if chance.random() < 0.5 else [chance.choice((0.0, 1.0))] * 2
 
-    def advance(self, admit, abort):
+    def advance(self, submit, abort):
         self.aborted += sum(self._running.pop(draw, None) is not None for draw in abort)
-        self._running |= {draw: int(self._timing.paretovariate(1.2)) % 40 + 1 for draw in admit}
+        self._running |= {draw: int(self._timing.paretovariate(1.2)) % 40 + 1 for draw in submit}
         done = [draw for draw, left in self._running.items() if left == 1]
         self._running = {draw: left - 1 for draw, left in self._running.items() if left > 1}
-        grades = {draw: [Grade(s, s == 1, {"acc_for_dapo": s}) for s in self.scores(draw.number)] for draw in done}
+        grades = {draw: [Reward(s, s == 1, {"acc_for_dapo": s}) for s in self.scores(draw.number)] for draw in done}
         # The rewards always differ, as a length penalty makes them; the filter must not look at them.
         return [
-            (draw, Graded(Sampled(draw, None, [], [], "pixels"), grades[draw], rewards=[0.0, -0.5])) for draw in done
+            (draw, ScoredGroup(Sampled(draw, None, [], [], "pixels"), grades[draw], rewards=[0.0, -0.5]))
+            for draw in done
         ]
 
 
 def iterations(recording, count=4, **keys):
     config = recipe(load="unused", **{"global_batch_size": 8} | keys)
-    collector = Collector(config, Sampler([ROWS], None, True, 0), ROWS, SkipLedger(ROWS, config.data, print))
+    collector = DynamicSampler(config, Sampler([ROWS], None, True, 0), ROWS, SkipLedger(ROWS, config.data, print))
     progress, batches = Progress(), []
     for _ in range(count):
         batches.append(batch := collector.collect(recording, progress, lambda: False))
@@ -86,13 +87,13 @@ def test_the_filters_keys():
 def test_partial_rollout_begins_the_next_batch_and_redraws_what_grew_too_old(filtered):
     keys = {"use_integrated_worker": False, "partial_rollout": True, "filter_groups_enable": filtered}
     config, recording = recipe(load="unused", global_batch_size=8, train_iters=12, **keys), Recording(0, 0)
-    collector = Collector(config, Sampler([ROWS], None, True, 0), ROWS, SkipLedger(ROWS, config.data, print))
+    collector = DynamicSampler(config, Sampler([ROWS], None, True, 0), ROWS, SkipLedger(ROWS, config.data, print))
     progress, batches, carried = Progress(), [], 0
     for iteration in range(12):
         # The update before this batch ends a few ticks into it.
         versions = itertools.chain([max(iteration - 1, 0)] * 3, itertools.repeat(iteration))
         batches.append(batch := collector.collect(recording, progress, lambda: False, versions.__next__))
-        assert all(group.sampled.draw.admitted_at >= iteration - 1 for group in batch.kept)
+        assert all(group.sampled.draw.weight_version >= iteration - 1 for group in batch.kept)
         carried += len(recording._running)
         batch.advance(progress)
     wanted = [number for number in range(400) if not filtered or len(set(recording.scores(number))) > 1]

@@ -8,7 +8,7 @@ from support.runs import assert_engine_agrees, column, exported
 from support.updates import weights_of
 
 from mm_rl.errors import SelfCheckError
-from mm_rl.platform.turns import MemoryTurns, TurnError
+from mm_rl.platform.memory_tracker import MemoryTracker, PhaseError
 
 TRAINED_TOWER = {"freeze_vision_tower": False, "freeze_projector": False}
 CASES = {
@@ -125,10 +125,9 @@ def test_each_offload_switch_frees_its_part_alone(train, workers):
     for switch in switches:
         config = recipe(load=folder / "hf", bf16=True, **{name: name == switch for name in switches})
         group = workers.of(config)
-        group.call("build_trainer", None, False)
+        group.build_actor()
         (weights,), (before,) = group.run_on([0], weights_of), group.run_on([0], held_bytes)
-        group.call("build_engine")
-        group.call("begin_rollout")
+        group.build_rollout()
         assert min(before.values()) > 0
         assert group.run_on([0], held_bytes) == [before | {switch: 0}]
         group.call("end_rollout", ())
@@ -137,7 +136,7 @@ def test_each_offload_switch_frees_its_part_alone(train, workers):
 
 
 def test_waking_the_engine_beside_the_optimizer_is_refused():
-    turns = MemoryTurns()
+    turns = MemoryTracker()
     turns.enter("optimizer")
-    with pytest.raises(TurnError, match="offload the optimizer first"):
+    with pytest.raises(PhaseError, match="offload the optimizer first"):
         turns.enter("engine weights")

@@ -16,7 +16,7 @@ def like_cuda(worker, fault=None):
     """The next engine has CUDA's defaults, a sleep that spoils what it drops, and maybe a fault."""
     from mm_rl.rollout import engine as module
 
-    build, platform, patches = module.LLMEngine.from_engine_args, worker._platform, contextlib.ExitStack()
+    build, platform, patches = module.LLMEngine.from_engine_args, worker.platform, contextlib.ExitStack()
 
     def build_like_cuda(arguments):
         graphs, seen = not arguments.enforce_eager, {"levels": []}

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import ray
 import torch
+from mm_rl.driver.team import Team
 from PIL import Image
 from support import oracle
 from support.callers import TOOLS, call, write_caller
@@ -24,7 +25,6 @@ from mm_rl.demo.tiny_model import tiny_processor
 from mm_rl.models.assets import load_prompt_encoder
 from mm_rl.rollout.episode import Episode
 from mm_rl.tools.result import ToolResult, timed_out
-from mm_rl.trainer.team import Team
 
 ROW = Row("a row", [{"role": "user", "content": "Find x."}], "1")
 CALL = call("look")
@@ -32,7 +32,7 @@ CALL = call("look")
 
 def episode_of(folder, **keys):
     config = recipe(load=folder, **{"tools": ["python"], "max_tokens": 200} | keys)
-    encoder = load_prompt_encoder(config)
+    encoder = load_prompt_encoder(config.model, config.data)
     episode = Episode(encoder.encode(ROW), encoder, config)
 
     def say(text, ends=True):

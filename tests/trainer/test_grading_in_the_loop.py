@@ -12,10 +12,10 @@ from support.material import ROOT, recipe
 from support.runs import column
 
 from mm_rl.config.settings.layout import LayoutSettings
-from mm_rl.rewards.grade import Attempt, Grade
-from mm_rl.rollout.messages import Draw, Orders, Sampled, Tick, ToolReply
-from mm_rl.trainer.sampling import GradeWaits, Sampling
-from mm_rl.trainer.tool_calls import ToolCalls
+from mm_rl.driver.scheduler import GradeWaits, RolloutScheduler
+from mm_rl.driver.tool_calls import ToolCalls
+from mm_rl.rewards.grade import Reward, RewardInput
+from mm_rl.rollout.messages import GroupRequest, Sampled, StepInput, StepOutput, ToolReply
 
 EXAMPLES = ROOT / "examples" / "rewards"
 
@@ -23,15 +23,15 @@ EXAMPLES = ROOT / "examples" / "rewards"
 def test_each_draw_is_dealt_once_to_the_ranks_of_its_replica():
     asked = []
 
-    class Counted(Draw):
+    class Counted(GroupRequest):
         def replica(self, layout):
             asked.append(self.number)
             return super().replica(layout)
 
     draws = [Counted(number, 0, 1, None) for number in range(8)]
-    orders = Orders(draws[:6], [draws[6]], [ToolReply(draws[7], 0, None)], frozenset(["images"]))
+    orders = StepInput(draws[:6], [draws[6]], [ToolReply(draws[7], 0, None)], frozenset(["images"]))
     shares = orders.by_rank(LayoutSettings(ranks=6, engine_tp=2))
-    assert [[draw.number for draw in share.admit] for share in shares] == [[0, 3]] * 2 + [[1, 4]] * 2 + [[2, 5]] * 2
+    assert [[draw.number for draw in share.submit] for share in shares] == [[0, 3]] * 2 + [[1, 4]] * 2 + [[2, 5]] * 2
     assert [(len(share.abort), len(share.replies)) for share in shares] == [(1, 0)] * 2 + [(0, 1)] * 2 + [(0, 0)] * 2
     assert ({share.needs for share in shares}, asked) == ({orders.needs}, list(range(8)))
 
@@ -40,8 +40,8 @@ class Workers:
     """Finish each draw in the tick that admits it."""
 
     def send_each(self, _, arguments):
-        shape, attempts = SimpleNamespace(response_lengths=[1] * 3), [Attempt("", "", token_ids=[1])] * 3
-        return [Tick([(draw, Sampled(draw, shape, attempts, [], None)) for draw in arguments(0)[0].admit])]
+        shape, attempts = SimpleNamespace(response_lengths=[1] * 3), [RewardInput("", "", token_ids=[1])] * 3
+        return [StepOutput([(draw, Sampled(draw, shape, attempts, [], None)) for draw in arguments(0)[0].submit])]
 
     def wait(self, ticks):
         return ticks
@@ -51,19 +51,19 @@ def sampling_with(futures, **keys):
     config, submitted = recipe(load="unused", num_npus=1, **keys), []
     grader = SimpleNamespace(needs=frozenset(), submit=lambda group: submitted.append(group) or futures.pop(0))
     tools = ToolCalls(None, None, config.agent)
-    return Sampling(Workers(), grader, tools, config, GradeWaits(config, print), lambda: 5), submitted
+    return RolloutScheduler(Workers(), grader, tools, config, GradeWaits(config, print), lambda: 5), submitted
 
 
 def arrived(*scores):
     future = Future()
-    future.set_result([Grade(score or 0, False, {"f": score}) for score in scores])
+    future.set_result([Reward(score or 0, False, {"f": score}) for score in scores])
     return future
 
 
 def test_without_order_a_slow_grade_holds_back_no_other_and_is_dropped_at_the_end():
     slow = Future()
     sampling, submitted = sampling_with([slow, arrived(1, 0, 0)], guarantee_order=False)
-    ((draw, graded),) = sampling.advance([Draw(number, 0, 3, 0) for number in range(2)])
+    ((draw, graded),) = sampling.advance([GroupRequest(number, 0, 3, 0) for number in range(2)])
     sampling.finish()
     assert (draw.number, slow.cancelled()) == (1, True)
     assert (submitted[0][0].step, submitted[0][0].token_ids, graded.sampled.attempts[0].token_ids) == (5, [1], [])
@@ -71,7 +71,7 @@ def test_without_order_a_slow_grade_holds_back_no_other_and_is_dropped_at_the_en
 
 def test_a_response_without_any_score_has_no_advantage():
     sampling, _ = sampling_with([arrived(3, None, 1), arrived(None, None, None)])
-    (_, some), (_, none) = sampling.advance([Draw(number, 0, 3, 0) for number in range(2)])
+    (_, some), (_, none) = sampling.advance([GroupRequest(number, 0, 3, 0) for number in range(2)])
     assert some.rewards == [3, 2, 1]
     assert some.advantages(divide_by_std=True) == pytest.approx([0.5**0.5, 0, -(0.5**0.5)], abs=1e-5)
     assert none.advantages(divide_by_std=True).tolist() == [0, 0, 0]

@@ -109,7 +109,7 @@ def poison_one_rank_in_the_first_iteration(worker):
     update = worker.actor.update
 
     def poisoned(*arguments):
-        if worker._seat.rank != 1 or worker.actor.weight_version:
+        if worker.info.rank != 1 or worker.actor.weight_version:
             return update(*arguments)
         hook = worker.actor.model.text_decoder.decoder.final_layernorm.weight.register_hook(lambda g: g * math.inf)
         metrics = update(*arguments)

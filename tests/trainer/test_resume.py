@@ -15,10 +15,11 @@ from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_folder import checkpoints_in
 from mm_rl.checkpoint.run_format import read_manifest
 from mm_rl.data.skips import Skip, SkipLedger
+from mm_rl.driver.logger import RunLogger
+from mm_rl.driver.statistics import GradingFailed
 from mm_rl.errors import RowError
 from mm_rl.models.families import read_architecture
-from mm_rl.trainer.journal import Journal
-from mm_rl.trainer.statistics import GradingFailed
+from mm_rl.workers.actor import ActorWorker
 
 RUN = {
     "train_iters": 5,
@@ -35,14 +36,14 @@ RUN = {
 @pytest.fixture
 def signal_after(monkeypatch):
     """A map of iteration to the signal that this process gets when that iteration is recorded."""
-    plan, record = {}, Journal.record
+    plan, record = {}, RunLogger.record
 
     def record_and_signal(journal, metrics, *groups):
         record(journal, metrics, *groups)
         if number := plan.pop(metrics["iteration"], None):
             os.kill(os.getpid(), number)
 
-    monkeypatch.setattr(Journal, "record", record_and_signal)
+    monkeypatch.setattr(RunLogger, "record", record_and_signal)
     return plan
 
 
@@ -85,7 +86,7 @@ def optimizer_state(checkpoint):
 
 
 def test_a_checkpoint_loads_whole_into_other_layouts(train, workers, qwen, tmp_path):
-    from mm_rl.checkpoint.disk import write_json
+    from mm_rl.files import write_json
 
     model = {"load": qwen(tied=True, num_hidden_layers=5), "bf16": True}
     first = train(**RUN | model | {"train_iters": 1}, num_npus=2, tensor_model_parallel_size=2).folder / "iter_0000001"
@@ -94,10 +95,10 @@ def test_a_checkpoint_loads_whole_into_other_layouts(train, workers, qwen, tmp_p
     for number, (ranks, tp, pp) in enumerate([(2, 1, 2), (2, 1, 1), (4, 2, 2), (1, 1, 1)]):
         layout = {"num_npus": ranks, "tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp}
         group = workers.of(recipe(**RUN | model | layout))
-        group.call("build_trainer", checkpoint, True)
+        group.build_actor(checkpoint, True)
         assert group.run_on([0], lambda worker: worker.actor.optimizer.steps) == [2]
         checkpoint = tmp_path / f"copy{number}"
-        slices = [entry for own in group.call("save", checkpoint) for entry in own]
+        slices = [entry for own in group.actors.call(ActorWorker.save, checkpoint).result() for entry in own]
         write_json(checkpoint / "manifest.json", manifest.model_copy(update={"tp": tp, "slices": slices}).model_dump())
         (checkpoint / "config.json").write_bytes((first / "config.json").read_bytes())
         torch.testing.assert_close(optimizer_state(checkpoint), wanted, atol=0, rtol=0)
@@ -135,7 +136,7 @@ def test_branching_from_a_kept_iteration(train, tmp_path):
 
 def test_the_last_ones_and_the_best_are_kept(train, mixed_rows, monkeypatch):
     accuracies = iter([0.1, 0.3, 0.9, 0.5, 0.9, 0.2, 0.1])
-    monkeypatch.setattr("mm_rl.trainer.dapo.validation_metrics", lambda *_: {"val/accuracy": next(accuracies)})
+    monkeypatch.setattr("mm_rl.driver.colocated.validation_metrics", lambda *_: {"val/accuracy": next(accuracies)})
     run = train(train_iters=6, save_interval=1, eval_interval=1, keep_last_checkpoints=2, val_data_path=mixed_rows)
     assert list(checkpoints_in(run.folder)) == [2, 5, 6]
 
@@ -145,7 +146,7 @@ def fill_the_disk_at_iteration_2(worker):
 
     def save_and_fail(folder):
         slices = save(folder)
-        if "iter_0000002" in folder.name and worker._seat.rank == 1:
+        if "iter_0000002" in folder.name and worker.info.rank == 1:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return slices
 
@@ -155,26 +156,26 @@ def fill_the_disk_at_iteration_2(worker):
 def test_a_full_disk_costs_no_checkpoint_and_no_iteration(train, tmp_path, monkeypatch, capfd):
     run = RUN | {"train_iters": 3, "save_interval": 1, "keep_last_checkpoints": 1, "num_npus": 2}
     unbroken = train(**run, save=tmp_path / "unbroken").folder
-    listings, record = [], Journal.record
+    listings, record = [], RunLogger.record
 
     def list_and_record(journal, *arguments):
         listings.append(sorted(path.name for path in (tmp_path / "run").glob("iter_*")))
         record(journal, *arguments)
 
-    monkeypatch.setattr(Journal, "record", list_and_record)
+    monkeypatch.setattr(RunLogger, "record", list_and_record)
     assert_same_run(train(fill_the_disk_at_iteration_2, **run).folder, unbroken)
     assert listings == [[], ["iter_0000001"], ["iter_0000001"]]
     assert "Could not save iteration 2: [Errno 28]" in capfd.readouterr().err
 
 
 def test_a_branch_outlives_the_checkpoint_it_started_from(train, tmp_path, monkeypatch):
-    start, record = train(train_iters=1, save=tmp_path / "trunk").folder / "iter_0000001", Journal.record
+    start, record = train(train_iters=1, save=tmp_path / "trunk").folder / "iter_0000001", RunLogger.record
 
     def prune_and_record(journal, *arguments):
         shutil.rmtree(start, ignore_errors=True)
         record(journal, *arguments)
 
-    monkeypatch.setattr(Journal, "record", prune_and_record)
+    monkeypatch.setattr(RunLogger, "record", prune_and_record)
     assert train(load=start, train_iters=2).iteration == 2
     assert column(train(load=start, train_iters=3).folder, "train/optimizer_steps") == [2, 3]
 
@@ -186,7 +187,7 @@ def test_a_grader_outage_saves_the_iterations_before_it(train, tmp_path, monkeyp
         if failure := next(outcomes):
             raise failure
 
-    monkeypatch.setattr("mm_rl.trainer.dapo.check_grading", check)
+    monkeypatch.setattr("mm_rl.driver.colocated.check_grading", check)
     with pytest.raises(GradingFailed):
         train(train_iters=5)
     assert list(checkpoints_in(tmp_path / "run")) == [2]

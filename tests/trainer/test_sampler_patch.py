@@ -145,8 +145,7 @@ def sampler_operators(worker, rows):
 def test_a_decoding_step_runs_as_many_operators_for_256_seeded_rows_as_for_8(workers, qwen, mixed_rows):
     config = recipe(load=qwen(), data_path=mixed_rows, max_num_seqs=256, max_tokens=2, ignore_eos=True)
     group = workers.of(config)
-    group.call("build_engine")
-    group.call("begin_rollout")
+    group.build_rollout()
     (few,), (many,) = (group.run_on([0], sampler_operators, rows) for rows in (8, 256))
     print(len(few), "operators")
     assert few == many and not any("_local_scalar" in name for name in few)

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from mm_rl.driver.team import Team
 from support.material import recipe
 from support.runs import assert_engine_agrees, column, exported
 
 from mm_rl import InputError
-from mm_rl.trainer.team import Team
+from mm_rl.workers.actor import ActorWorker
 
 ROLLOUT = "rl_config.rollout_resource.num_npus"
 APART = {"use_integrated_worker": False}
@@ -82,7 +83,7 @@ def midway_through_new_weights(worker, other):
     from mm_rl.checkpoint.convert import hf_tensors
     from mm_rl.checkpoint.formats import open_weights
 
-    model, engine = worker._assets.architecture, worker.engine
+    model, engine = worker.worker(ActorWorker).assets.architecture, worker.engine
     prompt = worker._encoder.encode(worker._dataset.training[0])
     engine.submit(0, prompt, 1, seed=1)
     for _ in range(5):
@@ -97,8 +98,7 @@ def test_an_interrupted_response_goes_on_under_the_new_weights(workers, qwen, mi
     from support import oracle
 
     group = workers.of(recipe(load=qwen(), data_path=mixed_rows, ignore_eos=True, freeze_vision_tower=False))
-    group.call("build_engine")
-    group.call("begin_rollout")
+    group.build_rollout()
     (response,) = group.run_on([0], midway_through_new_weights, qwen(seed=1))
     prompt = oracle.processed_prompts(qwen(), mixed_rows, min_pixels=56 * 56, max_pixels=224 * 224)[0]
     with torch.no_grad():

@@ -13,10 +13,10 @@ from support.material import recipe, roughen, write_mixed_rows
 from support.runs import assert_engine_agrees
 from support.updates import assert_same_update, fixed_rollout, run_update
 
+from mm_rl.batching.mini_batches import GroupShard, RankPlan
 from mm_rl.data.dataset import open_dataset
 from mm_rl.data.group import Group, Response
 from mm_rl.models.assets import ASSET_PATTERNS, load_prompt_encoder
-from mm_rl.planning.batches import RankPlan, Share
 
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -51,7 +51,7 @@ def narrow(published, tmp_path_factory):
 def test_log_probs_of_the_published_weights_match_transformers(workers, published, tmp_path):
     rows_file = write_mixed_rows(tmp_path, (1, 0))
     config = recipe(load=published, data_path=rows_file, max_pixels=None, logprob_gap_limit=1.0)
-    encoder, model = load_prompt_encoder(config), oracle.load_model(published)
+    encoder, model = load_prompt_encoder(config.model, config.data), oracle.load_model(published)
     rows, groups = open_dataset(config.data, encoder.tokenizer).training, {}
     for number, inputs in enumerate(oracle.processed_prompts(published, rows_file, do_image_splitting=False)):
         responses = []
@@ -65,8 +65,8 @@ def test_log_probs_of_the_published_weights_match_transformers(workers, publishe
         groups[number] = ray_put(workers, Group(number, prompt, tuple(responses), weight_version=0))
 
     group = workers.of(config)
-    group.call("build_trainer", None, False)
-    shares = [Share(number, (0, 1), (1.0, -1.0), (0.1, 0.1)) for number in groups]
+    group.build_actor()
+    shares = [GroupShard(number, (0, 1), (1.0, -1.0), (0.1, 0.1)) for number in groups]
     (metrics,) = group.call("update", RankPlan([shares], [0]), groups)
     print("largest difference:", metrics["rollout/logprob_gap_max"])
     assert metrics["rollout/logprob_gap_max"] < 1e-3

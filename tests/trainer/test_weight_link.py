@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from mm_rl.errors import SelfCheckError
-from mm_rl.rollout.weight_link import WeightLink
+from mm_rl.sync.broadcast import WeightLink
 
 TENSORS = {"a": torch.arange(6.0).view(2, 3), "b": torch.ones(5), "c": torch.full((1, 2), -0.5)}
 

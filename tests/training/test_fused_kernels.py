@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import yaml
+from mm_rl.driver.team import Team
 from support.families import write_family
 from support.material import COIN, ROOT, recipe, reference, settings, write_mixed_rows
 from support.oracle import load_model
@@ -19,8 +20,8 @@ from support.workers import SharedWorkers
 
 from mm_rl.platform.detect import current_platform, platform_name
 from mm_rl.platform.kernels import CUDA_KERNELS, Kernels
-from mm_rl.trainer.team import Team
 from mm_rl.training.logprobs import Distribution, token_logprobs
+from mm_rl.workers.actor import ActorWorker
 
 pytestmark = pytest.mark.skipif(platform_name() == "ascend", reason="Ascend has other kernels")
 ALL, BOTH = ["swiglu", "rotary", "logprobs", "weight_gradient"], [0, 1]
@@ -154,7 +155,7 @@ def test_the_update_is_the_oracles(fused, qwen, tmp_path, tied, layout):
     rows = write_mixed_rows(tmp_path, (1, 0, 0, 0, 0, 0))
     case = fixed_rollout(qwen(tied=tied), rows, entropy_coeff=0.1, temperature=0.7)
     assert_same_update(run_update(fused, case, **layout), case.expected)
-    assert fused.last.call("kernel_report") == [(ALL, [])] * 2
+    assert fused.last.actors.call(ActorWorker.kernel_report).result() == [(ALL, [])] * 2
 
 
 @slow
@@ -189,13 +190,15 @@ def test_a_key_keeps_a_kernel_portable_and_a_fault_on_one_rank_reaches_all_and_t
         def fail(*_):
             raise RuntimeError("at 3:9:\nptxas fatal")
 
-        worker._platform.kernels = dataclasses.replace(CUDA_KERNELS, rotary=fail)
+        worker.platform.kernels = dataclasses.replace(CUDA_KERNELS, rotary=fail)
 
     group = fused.of(recipe(load=qwen(), **TP2, use_fused_swiglu=False))
     group.run_on([1], break_rotary)
-    group.call("build_trainer", None, False)
-    group.run_on([1], lambda worker: setattr(worker._platform, "kernels", CUDA_KERNELS))
-    assert [kernels for kernels, _ in group.call("kernel_report")] == [["logprobs", "weight_gradient"]] * 2
+    group.build_actor()
+    group.run_on([1], lambda worker: setattr(worker.platform, "kernels", CUDA_KERNELS))
+    assert [kernels for kernels, _ in group.actors.call(ActorWorker.kernel_report).result()] == [
+        ["logprobs", "weight_gradient"]
+    ] * 2
     team, notes, warnings = Team.__new__(Team), [], []
     team.workers = group
     team.report_kernels(notes.append, warnings.append)

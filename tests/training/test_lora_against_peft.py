@@ -18,12 +18,14 @@ from support.updates import _REWARDS, Update, assert_same_update, fixed_rollout,
 
 from mm_rl import InputError
 from mm_rl.algorithms.advantages import group_advantages
+from mm_rl.batching.mini_batches import plan_update
 from mm_rl.checkpoint.convert import hf_tensors
 from mm_rl.checkpoint.formats import open_weights
+from mm_rl.config.roles import ActorConfig
 from mm_rl.data.group import GroupShape
 from mm_rl.models.families import read_architecture
 from mm_rl.models.lora import adapters, with_unadapted_parts_frozen
-from mm_rl.planning.batches import plan_update
+from mm_rl.workers.actor import ActorWorker
 
 LORA = {"lora_rank": 4, "lora_alpha": 8}
 TP2 = {"num_npus": 2, "tensor_model_parallel_size": 2}
@@ -66,7 +68,7 @@ def start_from(worker, tensors):
     from megatron.core import parallel_state
 
     actor, step = worker.actor, worker.actor.optimizer.step
-    group, tp = parallel_state.get_tensor_model_parallel_group(), worker._config.layout.tp
+    group, tp = parallel_state.get_tensor_model_parallel_group(), worker.worker(ActorWorker).config.layout.tp
     trained = {name: weight for name, weight in actor.model.named_parameters() if weight.requires_grad}
     for name, parameter in trained.items():
         weight = actor.model.weight_of[name]
@@ -122,10 +124,10 @@ def test_the_update_is_pefts(workers, family, mixed_rows, tmp_path, name):
     keys = {"init_kl_coef": 0.3, "reward_kl_coef": 0.05, "norm_adv_by_std": False, "lora_dropout": 0.5}
     config = recipe(**case.values | LORA | layout | keys, lora_target_modules=targets, logprob_gap_limit=10)
     group, ranks = workers.of(config), range(config.layout.ranks)
-    group.call("build_trainer", None, False)
+    group.build_actor()
     group.run_on(ranks, start_from, start)
     shapes, advantages = [GroupShape.of(one) for one in case.groups], [group_advantages(r, False) for r in _REWARDS]
-    (plan,) = plan_update(shapes, advantages, config, model.decoder, iteration=0)
+    (plan,) = plan_update(shapes, advantages, ActorConfig.of(config), model.decoder, iteration=0)
     group.call("update", replace(plan, rewards=_REWARDS), dict(enumerate(map(ray.put, case.groups))))
 
     seen = group.run_on(ranks, lambda worker: worker.update_seen)

@@ -51,7 +51,7 @@ def test_a_reduction_that_fails_its_check_on_one_rank_is_dropped_by_all(workers,
 
         def lose(ddp):
             finish(ddp)
-            ddp.buffers[0].grad_data.mul_(1 - worker._seat.rank)
+            ddp.buffers[0].grad_data.mul_(1 - worker.info.rank)
 
         DistributedDataParallel.finish_grad_sync = lose
         try:

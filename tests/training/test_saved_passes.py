@@ -64,7 +64,7 @@ class ThreeTokens:
     """The trainer finds them 1.1, 3 and 3 times as likely as the engine did."""
 
     def __init__(self):
-        self.engine_logprobs, self.old_logprobs = torch.full((3,), -2.0), torch.zeros(3)
+        self.rollout_logprobs, self.old_logprobs = torch.full((3,), -2.0), torch.zeros(3)
         self.advantages, self.weights = torch.tensor([1.0, 1.0, -1.0]), torch.ones(3)
 
 

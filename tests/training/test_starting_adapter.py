@@ -49,8 +49,11 @@ def test_an_adapter_with_the_names_of_an_older_transformers(qwen, tmp_path):
     }
     save_file(older, tmp_path / "adapter_model.safetensors")
     config, model = recipe(load=qwen(), lora_adapter_path=tmp_path), read_architecture(qwen())
-    source = PeftAdapter(config, model)
-    found = {f"base_model.model.{next(iter(weight.hf))}": source.read(weight)[0] for weight in adapters(model, config)}
+    source = PeftAdapter(config.lora, config.model, model)
+    found = {
+        f"base_model.model.{next(iter(weight.hf))}": source.read(weight)[0]
+        for weight in adapters(model, config.lora, config.model)
+    }
     torch.testing.assert_close(found, older, atol=0, rtol=0)
     assert (config.lora.rank, config.lora.scale, config.model.freeze_tower) == (4, 1.5, False)
 

@@ -43,7 +43,7 @@ class LayoutSettings(Settings):
         return self.engine_ranks // self.engine_tp
 
 
-class PlacementSettings(Settings):
+class DisaggregationSettings(Settings):
     """Rollout beside training"""
 
     colocated: bool = key(RL + "use_integrated_worker", True, "Trainer and engine share each device and take turns")

@@ -80,7 +80,7 @@ class LossSettings(Settings):
     skip_zero_advantage: bool = key(
         RL + "skip_zero_advantage", True, "Without KL and entropy terms, run no pass on samples that have no advantage"
     )
-    engine_as_old: bool = key(
+    rollout_as_old: bool = key(
         RL + "use_engine_logprobs", False, "Take the engine's log-probs as the old ones, which saves their pass"
     )
     importance_cap: float | None = key(
@@ -89,7 +89,7 @@ class LossSettings(Settings):
         "Weight tokens by trainer over engine probability, up to this; default: 2 if stale or `use_engine_logprobs`",
         ge=1,
     )
-    gap_limit: PositiveFloat | None = key(
+    mismatch_limit: PositiveFloat | None = key(
         RL + "logprob_gap_limit", None, "Greatest mean log-prob gap between engine and trainer; default: by precision"
     )
 

@@ -49,8 +49,12 @@ class RunSettings(Settings):
     grading_lag: PositiveInt = key(
         RL + "grading_lag_steps", 24, "With `guarantee_order`, engine steps that pass before a grade is waited for"
     )
-    max_restarts: NonNegativeInt = key(RL + "max_restarts", 3, "Restarts after a dead or hung worker")
-    worker_timeout: PositiveFloat = key(RL + "worker_timeout", 3600.0, "Seconds that one call to the workers may take")
+    max_restarts: NonNegativeInt = key(
+        RL + "max_restarts", 3, "Restarts after a dead or hung worker, counted since the last checkpoint"
+    )
+    worker_timeout: PositiveFloat = key(
+        RL + "worker_timeout", 3600.0, "Seconds that the workers may go without progress"
+    )
     separate_disks: bool = key(MEGATRON + "no_shared_storage", False, "The nodes need not share the run folder")
     device_gib: PositiveFloat | None = key(
         RL + "device_memory_gib", None, "One device's memory, for the planner; default: what the devices report"

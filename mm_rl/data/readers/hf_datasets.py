@@ -27,19 +27,19 @@ class DatasetRecords:
         return origin, arrow_cells(row, origin)
 
 
-def open_saved(folder: Path, split: str | None, held_out: bool) -> DatasetRecords:
+def open_saved(folder: Path, split: str | None, validation: bool) -> DatasetRecords:
     try:
         saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
     except Exception as error:  # JSON, Arrow and file errors, none with a common base.
         raise InputError(f"{folder} cannot be read as a saved data set ({error}). Save it again.") from None
     if isinstance(saved, datasets.DatasetDict):
-        return _one_split(saved, str(folder), split, held_out)
+        return _one_split(saved, str(folder), split, validation)
     if split:
         raise InputError(f"{folder} was saved without splits. Leave out @{split}.")
     return DatasetRecords(saved, str(folder))
 
 
-def open_hub(name: str, split: str | None, held_out: bool) -> DatasetRecords:
+def open_hub(name: str, split: str | None, validation: bool) -> DatasetRecords:
     repository, _, subset = name.partition(":")
     try:
         loaded = datasets.load_dataset(repository, subset or None)
@@ -48,9 +48,9 @@ def open_hub(name: str, split: str | None, held_out: bool) -> DatasetRecords:
             f"{name} is no file or folder here, and loading it from the hub failed ({error}). "
             "Check the path, or give a local copy; owner/name:subset chooses a subset."
         ) from None
-    return _one_split(loaded, name, split, held_out)
+    return _one_split(loaded, name, split, validation)
 
 
-def _one_split(splits: Any, name: str, wanted: str | None, held_out: bool) -> DatasetRecords:
-    split = choose_split(list(splits), wanted, held_out, name)
+def _one_split(splits: Any, name: str, wanted: str | None, validation: bool) -> DatasetRecords:
+    split = choose_split(list(splits), wanted, validation, name)
     return DatasetRecords(splits[split], f"{name}@{split}")

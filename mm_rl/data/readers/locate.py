@@ -20,19 +20,19 @@ from mm_rl.errors import InputError
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?::[\w.-]+)?")
 
 
-def open_rows(path: str, settings: DataSettings, *, held_out: bool = False, tokenizer: Any = None) -> Rows:
+def open_rows(path: str, settings: DataSettings, *, validation: bool = False, tokenizer: Any = None) -> Rows:
     """The rows of a file, a folder, a hub data set or a `.bin/.idx` prefix, which needs `tokenizer`.
 
     Of several splits it takes `train`, with `held_out` the validation or test split, or the one in `path@split`.
     What is wrong with the whole file raises `InputError` here; a bad row raises `RowError` when it is read.
     """
     try:
-        return _open(os.path.expanduser(path), settings, held_out, tokenizer)  # noqa: PTH111 (Path's can raise)
+        return _open(os.path.expanduser(path), settings, validation, tokenizer)  # noqa: PTH111 (Path's can raise)
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Check its path and permissions.") from None
 
 
-def _open(path: str, settings: DataSettings, held_out: bool, tokenizer: Any) -> Rows:
+def _open(path: str, settings: DataSettings, validation: bool, tokenizer: Any) -> Rows:
     if Path(path).suffix.lower() not in SUFFIXES and (prefix := indexed_prefix(path)):
         return IndexedRows(prefix, settings, tokenizer)
     name, split = path, None
@@ -48,14 +48,14 @@ def _open(path: str, settings: DataSettings, held_out: bool, tokenizer: Any) -> 
         from mm_rl.data.readers.hf_datasets import open_saved
 
         schema = Schema(settings, place.absolute(), place.resolve().name)
-        return TableRows(path, [(open_saved(place, split, held_out), schema)])
+        return TableRows(path, [(open_saved(place, split, validation), schema)])
     elif name and place.is_dir():
-        files, source = split_files(place, split, held_out), place.resolve().name
+        files, source = split_files(place, split, validation), place.resolve().name
     elif _is_hub_name(name):
         from mm_rl.data.readers.hf_datasets import open_hub
 
         schema = Schema(settings, Path.cwd(), name.partition(":")[0])
-        return TableRows(path, [(open_hub(name, split, held_out), schema)])
+        return TableRows(path, [(open_hub(name, split, validation), schema)])
     else:
         raise InputError(_not_found(place))
     return TableRows(

@@ -15,17 +15,17 @@ _SHARD = re.compile(r"[-_.]?\d+(?:-of-\d+)?(?:-[0-9a-f]+)?$")
 _METADATA = ("dataset_info.json", "dataset_infos.json")
 
 
-def choose_split(available: Collection[str], wanted: str | None, held_out: bool, where: str) -> str:
-    for name in [wanted] if wanted else _HELD_OUT if held_out else _TRAINING:
+def choose_split(available: Collection[str], wanted: str | None, validation: bool, where: str) -> str:
+    for name in [wanted] if wanted else _HELD_OUT if validation else _TRAINING:
         if found := next((split for split in available if split.lower() == name.lower()), None):
             return found
-    missing = wanted or ("validation or test" if held_out else "train")
+    missing = wanted or ("validation or test" if validation else "train")
     raise InputError(
         f"{where} has no {missing} split, only {', '.join(sorted(available))}. Choose one with {where}@NAME."
     )
 
 
-def split_files(folder: Path, wanted: str | None, held_out: bool) -> list[Path]:
+def split_files(folder: Path, wanted: str | None, validation: bool) -> list[Path]:
     """The files of one split. The folder may be a copy of a hub data set, with its files one level down."""
     files = _data_files(folder, "*")
     if not any(_named_split(file.stem, wanted) for file in files):
@@ -43,7 +43,7 @@ def split_files(folder: Path, wanted: str | None, held_out: bool) -> list[Path]:
     if len(splits) == 1 and not wanted and only not in _TRAINING + _HELD_OUT:
         chosen = splits[only]
     else:
-        chosen = splits[choose_split(splits, wanted, held_out, str(folder))]
+        chosen = splits[choose_split(splits, wanted, validation, str(folder))]
 
     suffix = min((file.suffix.lower() for file in chosen), key=SUFFIXES.index)
     chosen = [file for file in chosen if file.suffix.lower() == suffix]

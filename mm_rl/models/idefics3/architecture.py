@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.models import weight_map
-from mm_rl.models.architecture import Architecture, Stack, require, rope_settings
+from mm_rl.models.architecture import Architecture, TransformerSpec, require, rope_settings
 from mm_rl.models.weight_map import TOWER_LAYERS, LayerNames, Weight
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _TOWER_NAMES = LayerNames(
 
 @dataclass(frozen=True)
 class Idefics3(Architecture):
-    tower: Stack
+    tower: TransformerSpec
     image_side: int
 
     image_encoder: ClassVar[str] = "mm_rl.models.idefics3.tower:Idefics3ImageEncoder"
@@ -33,11 +33,11 @@ class Idefics3(Architecture):
         text, vision = config["text_config"], config["vision_config"]
         require(text, model_type="llama")
         require(vision, hidden_act="gelu_pytorch_tanh")
-        decoder = Stack.llama_like({"num_attention_heads": 32, "rms_norm_eps": 1e-6, **text}, qkv_bias=False)
+        decoder = TransformerSpec.llama_like({"num_attention_heads": 32, "rms_norm_eps": 1e-6, **text}, qkv_bias=False)
         heads, hidden = vision.get("num_attention_heads", 16), vision.get("hidden_size", 1152)
         return cls(
             decoder=decoder,
-            tower=Stack(
+            tower=TransformerSpec(
                 layers=vision.get("num_hidden_layers", 12),
                 hidden=hidden,
                 ffn=vision.get("intermediate_size", 3072),

@@ -9,7 +9,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from mm_rl.models.idefics3.architecture import Idefics3
-from mm_rl.models.layers.blocks import Bounds, empty_parameter, parallel_linear, tower_blocks
+from mm_rl.models.layers.blocks import AttentionMetadata, empty_parameter, parallel_linear, tower_blocks
 from mm_rl.models.layers.model import ImageEncoder
 from mm_rl.platform.attention import Segments
 
@@ -37,7 +37,9 @@ class _Tower(nn.Module):
         hidden = nn.functional.linear(patches.flatten(1, 2), kernel.flatten(1), self.patch_embedding["bias"])
         hidden = (hidden + self.position_embedding["weight"]).flatten(0, 1)[:, None]
         lengths = np.full(len(images), side**2)
-        hidden = self.blocks(hidden, None, packed_seq_params=Bounds(segments=Segments(lengths, lengths, causal=False)))
+        hidden = self.blocks(
+            hidden, None, packed_seq_params=AttentionMetadata(segments=Segments(lengths, lengths, causal=False))
+        )
         squares = hidden.view(len(images), side // merge, merge, side // merge, merge, -1).transpose(2, 3)
         return squares.flatten(3).flatten(0, 2)
 

@@ -17,7 +17,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from mm_rl.models.architecture import Stack
+from mm_rl.models.architecture import TransformerSpec
 from mm_rl.models.layers.context_parallel import to_own_heads, to_own_tokens
 from mm_rl.models.layers.experts import ExpertLayer, Routing, experts_spec
 from mm_rl.platform.attention import Segments
@@ -32,7 +32,7 @@ _ACTIVATIONS = {
 
 
 @dataclass(kw_only=True)
-class Bounds(PackedSeqParams):
+class AttentionMetadata(PackedSeqParams):
     """Travels with a micro-batch to each attention layer, also under pipelining and recompute.
 
     Megatron's own fields stay empty, so it sees one segment, and it is given no angles to rotate by.
@@ -60,7 +60,7 @@ class _Attention(nn.Module):
         self._layer, self._rotary = layer_number - 1, config.kernels.rotary
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Bounds, **__: Any
+        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: AttentionMetadata, **__: Any
     ) -> Tensor:
         """[T, 1, heads, D] -> [T, 1, heads x D]"""
         if rotation := packed_seq_params.rotation:
@@ -109,7 +109,9 @@ def parallel_linear(kind: type, inputs: int, outputs: int, config: TransformerCo
     return kind(inputs, outputs, config=config, init_method=config.init_method, skip_bias_add=False, **options)
 
 
-def transformer_config(stack: Stack, dtype: torch.dtype, kernels: Kernels, **options: Any) -> TransformerConfig:
+def transformer_config(
+    stack: TransformerSpec, dtype: torch.dtype, kernels: Kernels, **options: Any
+) -> TransformerConfig:
     config = TransformerConfig(
         num_layers=stack.layers,
         hidden_size=stack.hidden,

@@ -11,11 +11,11 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor, nn
 
-from mm_rl.config.settings.layout import LayoutSettings
+from mm_rl.config.placement import TrainLayout
 from mm_rl.config.settings.model import ModelSettings
 from mm_rl.errors import SelfCheckError
 from mm_rl.models.architecture import Architecture
-from mm_rl.models.layers.blocks import Bounds, block_spec, rotation_by, transformer_config
+from mm_rl.models.layers.blocks import AttentionMetadata, block_spec, rotation_by, transformer_config
 from mm_rl.models.layers.context_parallel import own_tokens
 from mm_rl.models.layers.experts import Routing, expert_options
 from mm_rl.models.layers.rotary import Angles
@@ -42,7 +42,7 @@ class _Decoder(GPTModel):
 def _decoder_config(
     model: Architecture,
     settings: ModelSettings,
-    layout: LayoutSettings,
+    layout: TrainLayout,
     stage_layers: Sequence[int],
     dtype: torch.dtype,
     kernels: Kernels,
@@ -79,7 +79,7 @@ class VisionLanguageModel(MegatronModule):
         self,
         model: Architecture,
         settings: ModelSettings,
-        layout: LayoutSettings,
+        layout: TrainLayout,
         stage_layers: Sequence[int],
         kernels: Kernels,
     ) -> None:
@@ -165,7 +165,7 @@ class VisionLanguageModel(MegatronModule):
             if self.config.sequence_parallel:
                 embedded = tensor_parallel.scatter_to_sequence_parallel_region(embedded)
         rotation = rotation_by(self._angles(position_ids[:, own]), self.config.params_dtype)
-        bounds = Bounds(
+        bounds = AttentionMetadata(
             segments=segments, rotation=rotation, context=context, routing=routing, first_layer=self.layer_span.start
         )
         hidden = self.text_decoder(None, None, None, decoder_input=embedded, packed_seq_params=bounds)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.models import weight_map
-from mm_rl.models.architecture import Architecture, Stack, require, rope_settings
+from mm_rl.models.architecture import Architecture, TransformerSpec, require, rope_settings
 from mm_rl.models.weight_map import TOWER_LAYERS, LayerNames, Weight
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _TOWER_NAMES = LayerNames(
 
 @dataclass(frozen=True)
 class Mistral3(Architecture):
-    tower: Stack
+    tower: TransformerSpec
     tower_rope_theta: float
     longest_side: int
     """In pixels."""
@@ -49,11 +49,15 @@ class Mistral3(Architecture):
         require(vision, model_type="pixtral")
         if (activation := vision.get("hidden_act", "gelu")) != "gelu":
             require(vision, hidden_act="silu")
-        decoder, heads, hidden = Stack.llama_like(text, False), vision["num_attention_heads"], vision["hidden_size"]
+        decoder, heads, hidden = (
+            TransformerSpec.llama_like(text, False),
+            vision["num_attention_heads"],
+            vision["hidden_size"],
+        )
         image_token = config.get("image_token_index", 10)
         return cls(
             decoder=decoder,
-            tower=Stack(
+            tower=TransformerSpec(
                 layers=vision["num_hidden_layers"],
                 hidden=hidden,
                 ffn=vision["intermediate_size"],

@@ -8,7 +8,14 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from mm_rl.models.layers.blocks import Bounds, Norm, empty_parameter, parallel_linear, rotation_by, tower_blocks
+from mm_rl.models.layers.blocks import (
+    AttentionMetadata,
+    Norm,
+    empty_parameter,
+    parallel_linear,
+    rotation_by,
+    tower_blocks,
+)
 from mm_rl.models.layers.model import ImageEncoder
 from mm_rl.models.mistral3.architecture import Mistral3
 from mm_rl.platform.attention import Segments
@@ -35,7 +42,7 @@ class _Tower(nn.Module):
         angles = upload(np.concatenate(places), kernel.device)[..., None] * frequencies.view(-1, 2).T
         rotation = rotation_by(angles.flatten(1).repeat(1, 2)[:, None, None], kernel.dtype)
         lengths = np.array([len(own) for own in places])
-        bounds = Bounds(segments=Segments(lengths, lengths, causal=False), rotation=rotation)
+        bounds = AttentionMetadata(segments=Segments(lengths, lengths, causal=False), rotation=rotation)
         return self.blocks(hidden, None, packed_seq_params=bounds).view(len(hidden) // model.merge**2, -1)
 
     def _cut(self, pixels: Tensor) -> tuple[Tensor, np.ndarray]:

@@ -9,7 +9,7 @@ import numpy as np
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.data.group import Prompt
 from mm_rl.models import weight_map
-from mm_rl.models.architecture import Architecture, Stack, require, rope_settings
+from mm_rl.models.architecture import Architecture, TransformerSpec, require, rope_settings
 from mm_rl.models.weight_map import TOWER_LAYERS, LayerNames, Weight
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _TOWER_NAMES = LayerNames(attention_norm="norm1", qkv=("attn.qkv",), attention_o
 
 @dataclass(frozen=True)
 class Qwen25VL(Architecture):
-    tower: Stack
+    tower: TransformerSpec
     frames: int
     """An image is repeated to this many frames."""
     window: int
@@ -37,13 +37,13 @@ class Qwen25VL(Architecture):
     @classmethod
     def from_hf(cls, config: Mapping[str, Any]) -> Self:
         text, vision = {**config, **(config.get("text_config") or {})}, config["vision_config"]
-        decoder, rope = Stack.llama_like(text, qkv_bias=True), rope_settings(text)
+        decoder, rope = TransformerSpec.llama_like(text, qkv_bias=True), rope_settings(text)
         require(vision, hidden_act="silu", out_hidden_size=decoder.hidden)
         heads, hidden = vision.get("num_heads", 16), vision["hidden_size"]
         image_token = config.get("image_token_id", 151655)
         return cls(
             decoder=decoder,
-            tower=Stack(
+            tower=TransformerSpec(
                 layers=vision.get("depth", 32),
                 hidden=hidden,
                 ffn=vision.get("intermediate_size", 3420),

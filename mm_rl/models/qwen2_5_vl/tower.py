@@ -9,7 +9,14 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from mm_rl.models.layers.blocks import Bounds, Norm, empty_parameter, parallel_linear, rotation_by, tower_blocks
+from mm_rl.models.layers.blocks import (
+    AttentionMetadata,
+    Norm,
+    empty_parameter,
+    parallel_linear,
+    rotation_by,
+    tower_blocks,
+)
 from mm_rl.models.layers.model import ImageEncoder
 from mm_rl.models.qwen2_5_vl.architecture import Qwen25VL
 from mm_rl.platform.attention import Segments
@@ -56,7 +63,9 @@ class _Tower(nn.Module):
             Segments(n, n, causal=False) for n in (np.concatenate(window_lengths), tokens * model.merge**2)
         )
         rotation = rotation_by(angles.repeat(1, 2)[:, None, None], kernel.dtype)
-        bounds = Bounds(segments=windows, by_layer=dict.fromkeys(model.full_attention_layers, whole), rotation=rotation)
+        bounds = AttentionMetadata(
+            segments=windows, by_layer=dict.fromkeys(model.full_attention_layers, whole), rotation=rotation
+        )
         hidden = self.blocks(hidden, None, packed_seq_params=bounds)
         return hidden.view(len(order), -1)[upload(np.argsort(order), kernel.device)]
 

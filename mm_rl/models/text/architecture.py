@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.models import weight_map
-from mm_rl.models.architecture import Architecture, Experts, Stack, Stretch, require, rope_settings
+from mm_rl.models.architecture import Architecture, Experts, RopeScaling, TransformerSpec, require, rope_settings
 from mm_rl.models.weight_map import Weight
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class TextModel(Architecture):
     @classmethod
     @abstractmethod
-    def read_decoder(cls, config: Mapping[str, Any]) -> Stack: ...
+    def read_decoder(cls, config: Mapping[str, Any]) -> TransformerSpec: ...
 
     @classmethod
     def from_hf(cls, config: Mapping[str, Any]) -> Self:
@@ -29,7 +29,7 @@ class TextModel(Architecture):
             vocabulary=config["vocab_size"],
             tied=bool(config.get("tie_word_embeddings")),
             rope_theta=rope.get("rope_theta", 10_000.0),
-            rope_stretch=Stretch.from_hf(rope),
+            rope_stretch=RopeScaling.from_hf(rope),
             mrope_section=(decoder.head_dim // 2, 0, 0),
             patch=1,
             merge=1,
@@ -48,25 +48,25 @@ class TextModel(Architecture):
 
 class Llama(TextModel):
     @classmethod
-    def read_decoder(cls, config: Mapping[str, Any]) -> Stack:
-        return Stack.llama_like(config, qkv_bias=False)
+    def read_decoder(cls, config: Mapping[str, Any]) -> TransformerSpec:
+        return TransformerSpec.llama_like(config, qkv_bias=False)
 
 
 class Qwen2(TextModel):
     @classmethod
-    def read_decoder(cls, config: Mapping[str, Any]) -> Stack:
-        return Stack.llama_like(config, qkv_bias=True)
+    def read_decoder(cls, config: Mapping[str, Any]) -> TransformerSpec:
+        return TransformerSpec.llama_like(config, qkv_bias=True)
 
 
 class Qwen3(TextModel):
     @classmethod
-    def read_decoder(cls, config: Mapping[str, Any]) -> Stack:
-        return replace(Stack.llama_like({"head_dim": 128, **config}, qkv_bias=False), qk_norm=True)
+    def read_decoder(cls, config: Mapping[str, Any]) -> TransformerSpec:
+        return replace(TransformerSpec.llama_like({"head_dim": 128, **config}, qkv_bias=False), qk_norm=True)
 
 
 class Qwen3Moe(TextModel):
     @classmethod
-    def read_decoder(cls, config: Mapping[str, Any]) -> Stack:
+    def read_decoder(cls, config: Mapping[str, Any]) -> TransformerSpec:
         require(config, decoder_sparse_step=1, mlp_only_layers=[])
         experts = Experts(
             # transformers 5 saves the count under another name than the published configs have.
@@ -80,4 +80,4 @@ class Qwen3Moe(TextModel):
         if experts.top_k == 1:
             # Its one weight would always be 1, and the router could not learn.
             require(config, norm_topk_prob=False)
-        return replace(Stack.llama_like(config, qkv_bias=False), qk_norm=True, experts=experts)
+        return replace(TransformerSpec.llama_like(config, qkv_bias=False), qk_norm=True, experts=experts)

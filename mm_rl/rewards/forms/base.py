@@ -13,11 +13,11 @@ from typing import Any
 
 from mm_rl.errors import InputError
 from mm_rl.rewards.forms.inspection import expressions, mentions
-from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.grade import RewardInput
 from mm_rl.rewards.user_function import event_loop, find_function, import_file
-from mm_rl.rewards.verifier import Failure, Result, Traits, Verdict
+from mm_rl.rewards.verifier import Failure, Result, Traits, VerifierResult
 
-# Parameters, and the field of `Attempt` that fills each. `**kwargs` receives all of these.
+# Parameters, and the field of `RewardInput` that fills each. `**kwargs` receives all of these.
 ALWAYS = {
     name: name
     for name in (
@@ -82,11 +82,11 @@ class Form(ABC):
         self.traits = Traits(wrong_score, function.is_async, grouped, divisible, wanted, list(function.kwargs))
 
     @abstractmethod
-    async def grade(self, attempts: Sequence[Attempt]) -> list[Result]:
+    async def grade(self, attempts: Sequence[RewardInput]) -> list[Result]:
         """One result for each attempt. There is one attempt unless the form is grouped."""
 
 
-def lists_of(attempts: Sequence[Attempt], fields: Mapping[str, str]) -> dict[str, list[Any]]:
+def lists_of(attempts: Sequence[RewardInput], fields: Mapping[str, str]) -> dict[str, list[Any]]:
     """Each parameter's value for each attempt. A group's images are decoded once."""
     lists = {name: [value_of(attempt, field) for attempt in attempts] for name, field in fields.items()}
     if names := [name for name, field in fields.items() if field == "images"]:
@@ -99,7 +99,7 @@ def lists_of(attempts: Sequence[Attempt], fields: Mapping[str, str]) -> dict[str
     return lists
 
 
-def value_of(attempt: Attempt, field: str) -> Any:
+def value_of(attempt: RewardInput, field: str) -> Any:
     if field == "raw_response":
         return attempt.raw_response or attempt.response
     return attempt.chat if field == "messages" else getattr(attempt, field)
@@ -122,7 +122,7 @@ def read_score(returned: Any, keys: Sequence[str] = ("score", "overall"), logged
         return Failure("error", f"returned {reprlib.repr(returned)}; {cure}")
     score = numbers.pop(key)
     verdict = numbers.pop("correct", next((numbers[name] for name in ("acc", "accuracy") if name in numbers), score))
-    return Verdict(score, verdict > 0.5, numbers_in(logged) | numbers)
+    return VerifierResult(score, verdict > 0.5, numbers_in(logged) | numbers)
 
 
 def numbers_in(values: Mapping[Any, Any]) -> dict[str, float]:

@@ -6,10 +6,10 @@ from typing import Any
 
 from mm_rl.rewards.forms.base import ALWAYS, ON_REQUEST, Form, UserFunction, as_list, lists_of, miscount, read_score
 from mm_rl.rewards.forms.trl import TrlForm
-from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.grade import RewardInput
 from mm_rl.rewards.verifier import Result
 
-# Parameters, and the field of `Attempt` that fills each.
+# Parameters, and the field of `RewardInput` that fills each.
 _EARLY_EASYR1 = {"predict": "response", "predict_str": "response"}
 _LISTS = {
     "solution_strs": "response",
@@ -43,7 +43,7 @@ class _ByName(Form):
         super().__init__(function, fields.values(), grouped)
         self._fields = fields
 
-    async def grade(self, attempts: Sequence[Attempt]) -> list[Result]:
+    async def grade(self, attempts: Sequence[RewardInput]) -> list[Result]:
         lists = lists_of(attempts, self._fields)
         if not self._function.parameters.keys().isdisjoint({"solution_str", "solution_strs"}):
             for name in lists.keys() & {"extra_info", "extra_infos"}:
@@ -72,7 +72,7 @@ class _EasyR1(Form):
         function.check(None, named=self._others)
         super().__init__(function, [*self._others, *function.mentions & {"response_length"}], grouped)
 
-    async def grade(self, attempts: Sequence[Attempt]) -> list[Result]:
+    async def grade(self, attempts: Sequence[RewardInput]) -> list[Result]:
         inputs = [{key: getattr(attempt, field) for key, field in _EASYR1_INPUT.items()} for attempt in attempts]
         others = lists_of(attempts, self._others)
         if self.traits.grouped:

@@ -24,9 +24,9 @@ from mm_rl.rewards.forms.base import (
     read_score,
     value_of,
 )
-from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.grade import RewardInput
 from mm_rl.rewards.user_function import describe
-from mm_rl.rewards.verifier import Failure, Result, Verdict
+from mm_rl.rewards.verifier import Failure, Result, VerifierResult
 
 _ON_REQUEST = {"completion_ids": "token_ids", "image": "images"} | ON_REQUEST
 _ANSWERS = ("answer", "ground_truth")
@@ -73,7 +73,7 @@ class TrlForm(Form):
         self._may_read_messages = any(map(_READS_MESSAGE.match, function.own_code))
         self._fails_on_text = False
 
-    async def grade(self, attempts: Sequence[Attempt]) -> list[Result]:
+    async def grade(self, attempts: Sequence[RewardInput]) -> list[Result]:
         filled = {"completions", *ALWAYS, *attempts[0].extra_info}
         text_first = filled.issuperset(self._function.required) and not self._fails_on_text
         errors: list[Exception] = []
@@ -96,7 +96,7 @@ class TrlForm(Form):
         cause = next((error for error in errors if not _is_wrong_shape(error)), errors[0])
         return [Failure("error", describe(cause), "apart" if text_first else None)] * len(attempts)
 
-    def _shapes(self, attempt: Attempt, text_first: bool) -> list[_Shape]:
+    def _shapes(self, attempt: RewardInput, text_first: bool) -> list[_Shape]:
         """In the order in which they are tried, until a call raises no error."""
         text, trial = _Shape(attempt.is_chat, False), _Shape(True, True, is_trial=True)
         if text_first:
@@ -106,7 +106,7 @@ class TrlForm(Form):
             return list(dict.fromkeys([_Shape(True, True), text, _Shape(False, False)]))
         return [text, trial]
 
-    async def _call(self, attempts: Sequence[Attempt], shape: _Shape) -> list[Result]:
+    async def _call(self, attempts: Sequence[RewardInput], shape: _Shape) -> list[Result]:
         function, messages, logged = self._function, list[_Message](), [dict[str, Any]() for _ in attempts]
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
@@ -127,7 +127,7 @@ class TrlForm(Form):
             raise _NotRead
         return _results(returned, logged)
 
-    def _lists(self, attempts: Sequence[Attempt], shape: _Shape) -> dict[str, list[Any]]:
+    def _lists(self, attempts: Sequence[RewardInput], shape: _Shape) -> dict[str, list[Any]]:
         # Copied, as a call that failed may have edited its arguments.
         function, attempts, rows = self._function, copy.deepcopy(attempts), []
         asked = lists_of(attempts, self._asked)
@@ -153,7 +153,7 @@ def _results(returned: Any, logged: list[dict[str, Any]]) -> list[Result]:
     if len(scores) != len(logged):
         return [Failure("error", miscount(returned, len(logged)), "apart")] * len(logged)
     return [
-        Verdict(None, False, numbers_in(own)) if score is None else read_score(score, logged=own)
+        VerifierResult(None, False, numbers_in(own)) if score is None else read_score(score, logged=own)
         for score, own in zip(scores, logged, strict=True)
     ]
 

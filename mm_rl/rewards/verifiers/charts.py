@@ -4,22 +4,22 @@ import re
 
 from mm_rl.rewards.cleaning import MAX_ANSWER_LENGTH, clean, without_lead_in
 from mm_rl.rewards.extraction import answer_text, final_answer, reply
-from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.grade import RewardInput
 from mm_rl.rewards.numerals import parse_number
 from mm_rl.rewards.references import references
 from mm_rl.rewards.units import split_quantity
-from mm_rl.rewards.verifier import Verdict
+from mm_rl.rewards.verifier import VerifierResult
 
 _YEAR = re.compile(r"(?:19|20)\d\d")
 # A comma inside a number such as 1,234 separates nothing.
 _SEPARATOR = re.compile(r"(?<!\d),|,(?!\d{3}(?!\d))")
 
 
-def relaxed_accuracy(attempt: Attempt) -> Verdict:
+def relaxed_accuracy(attempt: RewardInput) -> VerifierResult:
     wanted = references(attempt.answer)
     text = reply(answer_text(attempt))
     given = final_answer(text) or text
-    return Verdict.of(len(given) <= MAX_ANSWER_LENGTH and any(_matches(given, answer) for answer in wanted))
+    return VerifierResult.of(len(given) <= MAX_ANSWER_LENGTH and any(_matches(given, answer) for answer in wanted))
 
 
 def _matches(given: str, wanted: str) -> bool:

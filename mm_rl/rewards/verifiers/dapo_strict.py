@@ -3,9 +3,9 @@
 import re
 
 from mm_rl.rewards.extraction import last_box
-from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.grade import RewardInput
 from mm_rl.rewards.references import references
-from mm_rl.rewards.verifier import Verdict
+from mm_rl.rewards.verifier import VerifierResult
 
 _ANSWER = re.compile(r"answer\s*:\s*([^\n]+)", re.IGNORECASE)
 _REPLACED = (
@@ -28,16 +28,16 @@ _REWRITTEN = (
 )
 
 
-def answer_line(attempt: Attempt) -> Verdict:
+def answer_line(attempt: RewardInput) -> VerifierResult:
     wanted = [_normalize(text) for text in references(attempt.answer)]
     lines = _ANSWER.findall(attempt.response[-300:])
-    return Verdict.of(bool(lines) and _normalize(lines[-1]) in wanted, wrong_score=-1.0)
+    return VerifierResult.of(bool(lines) and _normalize(lines[-1]) in wanted, wrong_score=-1.0)
 
 
-def exact_box(attempt: Attempt) -> Verdict:
+def exact_box(attempt: RewardInput) -> VerifierResult:
     wanted = references(attempt.answer)
     box = last_box(attempt.response[-100:])
-    return Verdict.of(box is not None and box.text in wanted, wrong_score=-1.0)
+    return VerifierResult.of(box is not None and box.text in wanted, wrong_score=-1.0)
 
 
 def _normalize(text: str) -> str:

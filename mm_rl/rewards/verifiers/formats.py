@@ -2,8 +2,8 @@
 
 import re
 
-from mm_rl.rewards.grade import Attempt
-from mm_rl.rewards.verifier import Verdict
+from mm_rl.rewards.grade import RewardInput
+from mm_rl.rewards.verifier import VerifierResult
 
 _STRICT_PARTS = ("<think>", "</think>", "<answer>", "\\boxed{", "</answer>")
 _STEP = re.compile(r"Step \d+:|\A\d+\.|\n[-*]|First,|Second,|Next,|Finally,")
@@ -18,21 +18,21 @@ def thinks_then_answers_in_box(text: str) -> bool:
     return framed and _in_order(text, "</think>", "<answer>", "\\boxed{", "}", "</answer>")
 
 
-def tag_format(attempt: Attempt) -> Verdict:
+def tag_format(attempt: RewardInput) -> VerifierResult:
     text = attempt.response
     turn = re.search(r"</think>\s*<answer>", text) if text.startswith("<think>") else None
-    return Verdict.of(turn is not None and "</answer>\n" in text[turn.end() :] + "\n")
+    return VerifierResult.of(turn is not None and "</answer>\n" in text[turn.end() :] + "\n")
 
 
-def strict_format(attempt: Attempt) -> Verdict:
+def strict_format(attempt: RewardInput) -> VerifierResult:
     text = attempt.response
     once = all(text.count(part) == 1 for part in _STRICT_PARTS)
-    return Verdict.of(once and thinks_then_answers_in_box(text), wrong_score=-0.5)
+    return VerifierResult.of(once and thinks_then_answers_in_box(text), wrong_score=-0.5)
 
 
-def step(attempt: Attempt) -> Verdict:
+def step(attempt: RewardInput) -> VerifierResult:
     count = len(_STEP.findall(attempt.response))
-    return Verdict(min(1.0, count / 3), count >= 3)
+    return VerifierResult(min(1.0, count / 3), count >= 3)
 
 
 def _in_order(text: str, *parts: str) -> bool:

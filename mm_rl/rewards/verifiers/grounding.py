@@ -9,15 +9,15 @@ from typing import Any
 
 from mm_rl.rewards.boxes import Box, find_boxes
 from mm_rl.rewards.extraction import after_thinking, only_thinks, reply
-from mm_rl.rewards.grade import Attempt
-from mm_rl.rewards.verifier import Verdict
+from mm_rl.rewards.grade import RewardInput
+from mm_rl.rewards.verifier import VerifierResult
 
 _BOX_KEYS = ("bbox_2d", "bbox", "box", "boxes", "bboxes", "objects")
 _CORNERS = ("x1", "y1", "x2", "y2")
 _HIT = 0.5
 
 
-def box_iou(attempt: Attempt) -> Verdict:
+def box_iou(attempt: RewardInput) -> VerifierResult:
     """For models that answer in the pixels of the resized image, as Qwen2.5-VL does."""
     if not attempt.resized_image_sizes:
         return _judge(attempt, 1.0, 1.0)
@@ -26,29 +26,29 @@ def box_iou(attempt: Attempt) -> Verdict:
     return _judge(attempt, width / seen_width, height / seen_height)
 
 
-def box_iou_1000(attempt: Attempt) -> Verdict:
+def box_iou_1000(attempt: RewardInput) -> VerifierResult:
     """For models that answer in thousandths of the image's sides."""
     width, height = _size(attempt, attempt.image_sizes)
     return _judge(attempt, width / 1000, height / 1000)
 
 
-def _size(attempt: Attempt, sizes: tuple[tuple[int, int], ...]) -> tuple[int, int]:
+def _size(attempt: RewardInput, sizes: tuple[tuple[int, int], ...]) -> tuple[int, int]:
     index = attempt.extra_info.get("image_index") or 0
     if not 0 <= index < len(sizes):
         raise ValueError(f"the boxes are on image {index}, but the row has the sizes of {len(sizes)} images")
     return sizes[index]
 
 
-def _judge(attempt: Attempt, x_scale: float, y_scale: float) -> Verdict:
+def _judge(attempt: RewardInput, x_scale: float, y_scale: float) -> VerifierResult:
     wanted = _reference_boxes(attempt.answer)
     written = find_boxes(reply(after_thinking(attempt.raw_response or attempt.response)))
     given = [(x1 * x_scale, y1 * y_scale, x2 * x_scale, y2 * y_scale) for x1, y1, x2, y2 in written]
     # Dividing by the greater count makes a spare box cost as much as a missing one.
     count = max(len(given), len(wanted))
     if count == 0:
-        return Verdict.of(not only_thinks(attempt))
+        return VerifierResult.of(not only_thinks(attempt))
     overlaps = _pair_off(given, wanted)
-    return Verdict(sum(overlaps) / count, sum(overlap >= _HIT for overlap in overlaps) == count)
+    return VerifierResult(sum(overlaps) / count, sum(overlap >= _HIT for overlap in overlaps) == count)
 
 
 def _pair_off(given: list[Box], wanted: list[Box]) -> list[float]:

@@ -6,38 +6,38 @@ from collections import deque
 from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.rewards.cleaning import MAX_ANSWER_LENGTH, clean
 from mm_rl.rewards.extraction import answer_text
-from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.grade import RewardInput
 from mm_rl.rewards.numerals import stands_alone
 from mm_rl.rewards.references import references
 from mm_rl.rewards.units import split_quantity
-from mm_rl.rewards.verifier import Verdict
+from mm_rl.rewards.verifier import VerifierResult
 
 _MARKS = ("Final Answer:", "####", "答案是?[:\uff1a]?", "Therefore")
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 _FREE_CHARACTERS = 1024
 
 
-def accuracy(attempt: Attempt) -> Verdict:
+def accuracy(attempt: RewardInput) -> VerifierResult:
     given = _extract(answer_text(attempt))
-    return Verdict.of(any(_same(given, text.rpartition("####")[2]) for text in references(attempt.answer)))
+    return VerifierResult.of(any(_same(given, text.rpartition("####")[2]) for text in references(attempt.answer)))
 
 
-def length_penalty(attempt: Attempt, settings: RewardSettings) -> Verdict:
+def length_penalty(attempt: RewardInput, settings: RewardSettings) -> VerifierResult:
     excess = max(0, len(attempt.response) - _FREE_CHARACTERS) / _FREE_CHARACTERS
     return _adjusted(attempt, -settings.length_coefficient * excess)
 
 
-def step_bonus(attempt: Attempt) -> Verdict:
+def step_bonus(attempt: RewardInput) -> VerifierResult:
     return _adjusted(attempt, min(0.1 * attempt.response.count("\n"), 0.5))
 
 
-def step_penalty(attempt: Attempt, settings: RewardSettings) -> Verdict:
+def step_penalty(attempt: RewardInput, settings: RewardSettings) -> VerifierResult:
     return _adjusted(attempt, -settings.step_coefficient * attempt.response.count("\n"))
 
 
-def _adjusted(attempt: Attempt, change: float) -> Verdict:
+def _adjusted(attempt: RewardInput, change: float) -> VerifierResult:
     verdict = accuracy(attempt)
-    return Verdict(max(0.0, float(verdict.correct) + change), verdict.correct)
+    return VerifierResult(max(0.0, float(verdict.correct) + change), verdict.correct)
 
 
 def _extract(text: str) -> str:

@@ -21,8 +21,8 @@ from urllib.request import HTTPRedirectHandler, Request, build_opener
 from mm_rl.config.addresses import address_fault
 from mm_rl.config.settings.reward import JUDGE, RewardSettings
 from mm_rl.errors import InputError
-from mm_rl.rewards.grade import Attempt
-from mm_rl.rewards.verifier import Verdict
+from mm_rl.rewards.grade import RewardInput
+from mm_rl.rewards.verifier import VerifierResult
 
 _AGREEMENT = "Score how well the response's final answer agrees with the reference: 10 if it does, 0 if it does not."
 _FORM = (
@@ -73,9 +73,9 @@ class Endpoint:
         return cls(url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions", model, key)
 
 
-def llm_judge(attempt: Attempt, settings: RewardSettings) -> Verdict:
+def llm_judge(attempt: RewardInput, settings: RewardSettings) -> VerifierResult:
     if not attempt.response.strip():
-        return Verdict.of(False)
+        return VerifierResult.of(False)
     case = {"question": attempt.prompt, "reference": attempt.answer, "response": attempt.response}
     messages = [
         {"role": "system", "content": f"{settings.judge_instructions or _AGREEMENT}\n{_FORM}"},
@@ -88,7 +88,7 @@ def llm_judge(attempt: Attempt, settings: RewardSettings) -> Verdict:
     found = _SCORE.fullmatch(" ".join(last_line.split()))
     if not found or (score := float(found[1])) > 10:
         raise JudgeError("the reply's last line is no `Score: N` with N from 0 to 10")
-    return Verdict(score / 10, score > 5)
+    return VerifierResult(score / 10, score > 5)
 
 
 def _reply(messages: list[dict[str, str]], settings: RewardSettings) -> str:

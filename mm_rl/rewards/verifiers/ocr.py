@@ -3,18 +3,18 @@
 import unicodedata
 
 from mm_rl.rewards.extraction import answer_text, only_thinks, reply
-from mm_rl.rewards.grade import Attempt
+from mm_rl.rewards.grade import RewardInput
 from mm_rl.rewards.references import references
-from mm_rl.rewards.verifier import Verdict
+from mm_rl.rewards.verifier import VerifierResult
 
 
-def edit_similarity(attempt: Attempt) -> Verdict:
+def edit_similarity(attempt: RewardInput) -> VerifierResult:
     given = _normalize(reply(answer_text(attempt)))
     wanted = [_normalize(text) for text in references(attempt.answer, allow_empty=True)]
     if only_thinks(attempt):
-        return Verdict.of(False)
+        return VerifierResult.of(False)
     score = max(1 - edit_distance(given, text) / max(len(given), len(text), 1) for text in wanted)
-    return Verdict(score, given in wanted)
+    return VerifierResult(score, given in wanted)
 
 
 def edit_distance(a: str, b: str) -> int:

@@ -9,14 +9,14 @@ from typing import IO, Any, TypeVar
 
 import torch
 
-from mm_rl.config.schema import Config
+from mm_rl.config.roles import RolloutConfig
 from mm_rl.data.group import Prompt, Response
 from mm_rl.data.prompts import PromptEncoder
 from mm_rl.models.assets import Assets
 from mm_rl.rollout.served import wire
 from mm_rl.rollout.served.fleet import Fleet
 from mm_rl.rollout.served.requirements import context_length
-from mm_rl.rollout.served.weight_folders import hold
+from mm_rl.sync.folder import hold
 
 _STEP_SECONDS = 0.01
 _Result = TypeVar("_Result")
@@ -25,7 +25,7 @@ _Result = TypeVar("_Result")
 class ServedEngine:
     """For one thread. The requests run in an event loop of their own."""
 
-    def __init__(self, config: Config, assets: Assets, encoder: PromptEncoder) -> None:
+    def __init__(self, config: RolloutConfig, assets: Assets, encoder: PromptEncoder) -> None:
         self._config, self._model, self._images = config, assets.architecture, encoder.image_format
         self._stop_ids = assets.stop_token_ids(encoder.tokenizer.eos_token_id)
         self.weight_version: int | None = None
@@ -91,7 +91,7 @@ class ServedEngine:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     async def _generate(self, prompt: Prompt, samples: int, seed: int | None, max_tokens: int) -> tuple[Response, ...]:
-        fleet, dtype, features = self._fleet, getattr(torch, self._config.engine_dtype), None
+        fleet, dtype, features = self._fleet, getattr(torch, self._config.dtype), None
         salt = fleet.weights.stamp
         if prompt.images:
             fields = fleet.facts.image_fields

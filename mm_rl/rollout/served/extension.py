@@ -19,7 +19,7 @@ from mm_rl.platform.detect import current_platform, platform_name
 from mm_rl.platform.patches.vllm_sampler import BatchedSampler
 from mm_rl.platform.patches.vllm_sparse_placeholders import sparse_placeholders
 from mm_rl.rollout.served.requirements import Facts
-from mm_rl.rollout.weight_sync import load_and_verify
+from mm_rl.sync.verified_load import load_and_verify
 
 # For its patches, which must precede the model. This import is all that vLLM runs of an extension by then.
 current_platform().engine_arguments(memory_share=1.0, full_cache_bytes=0, ranks_on_node=1)

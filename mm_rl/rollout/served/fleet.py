@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mm_rl.config.schema import Config
+from mm_rl.config.roles import RolloutConfig
 from mm_rl.errors import RunError
 from mm_rl.models.assets import Assets
 from mm_rl.rollout.served.addresses import read_addresses
@@ -45,7 +45,7 @@ class Fleet:
     facts: Facts
     """Both are known from the first `load` on."""
 
-    def __init__(self, config: Config, assets: Assets) -> None:
+    def __init__(self, config: RolloutConfig, assets: Assets) -> None:
         self._config, self._settings = config, config.servers
         addresses, controlled = read_addresses(self._settings)
         self.proxied, self._client = bool(controlled), Client()

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from mm_rl.config.schema import Config
+from mm_rl.config.roles import RolloutConfig
 from mm_rl.data.prompts import PromptEncoder
 from mm_rl.models.assets import Assets
 from mm_rl.platform.detect import platform_name
@@ -39,11 +39,11 @@ class Facts(BaseModel):
     """For each image input of the model: how vLLM batches it, and whether it stays on the host."""
 
 
-def context_length(config: Config) -> int:
+def context_length(config: RolloutConfig) -> int:
     return config.engine.max_length or config.longest_sample
 
 
-async def examine(client: Client, address: str, config: Config, assets: Assets, seconds: float) -> Facts:
+async def examine(client: Client, address: str, config: RolloutConfig, assets: Assets, seconds: float) -> Facts:
     """Raises `Unfit` with the first thing that is wrong."""
     try:
         facts = Facts.model_validate((await client.rpc(address, "mm_rl_facts", seconds))[0])
@@ -55,11 +55,11 @@ async def examine(client: Client, address: str, config: Config, assets: Assets, 
         if error.status == 500 and "mm_rl_facts" in str(error):
             raise Unfit(f"{address} was started without --worker-extension-cls {EXTENSION}") from None
         raise
-    model, context, samples = assets.architecture, context_length(config), config.batch.samples_per_prompt
+    model, context, samples = assets.architecture, context_length(config), config.samples_per_prompt
     for wrong, problem in (
         ((facts.vocabulary, facts.hidden) != (model.vocabulary, model.decoder.hidden), "serves another model"),
         (facts.context < context, f"has a context of {facts.context} tokens, and the recipe needs {context}"),
-        (facts.dtype != config.engine_dtype, f"computes in {facts.dtype}, and the recipe in {config.engine_dtype}"),
+        (facts.dtype != config.dtype, f"computes in {facts.dtype}, and the recipe in {config.dtype}"),
         (facts.logprobs_mode != "processed_logprobs", f"reports {facts.logprobs_mode}, which are not the trainer's"),
         (facts.max_sequences < samples, f"runs {facts.max_sequences} responses at once, and a group has {samples}"),
         (facts.unsupported, f"uses {' and '.join(facts.unsupported)}, which external engines do not support"),
@@ -69,7 +69,7 @@ async def examine(client: Client, address: str, config: Config, assets: Assets, 
     return facts
 
 
-def serve_command(config: Config, assets: Assets, encoder: PromptEncoder, host: str, port: int) -> str:
+def serve_command(config: RolloutConfig, assets: Assets, encoder: PromptEncoder, host: str, port: int) -> str:
     variables = [f"{name}={value}" for name, value in ENVIRONMENT.items()]
     place = ["--host", host, "--port", str(port)]
     return shlex.join([*variables, *_program(), *_arguments(config, assets, encoder), *place])
@@ -82,15 +82,15 @@ def _program() -> list[str]:
     return ["python", "-m", "vllm.entrypoints.openai.api_server", "--model"]
 
 
-def _arguments(config: Config, assets: Assets, encoder: PromptEncoder) -> list[str]:
+def _arguments(config: RolloutConfig, assets: Assets, encoder: PromptEncoder) -> list[str]:
     prompt_tokens = config.data.max_prompt_tokens
     options: dict[str, Any] = {
         "worker-extension-cls": EXTENSION,
         "load-format": "dummy",
-        "dtype": config.engine_dtype,
-        "tensor-parallel-size": config.layout.engine_tp,
+        "dtype": config.dtype,
+        "tensor-parallel-size": config.layout.tp,
         "max-model-len": context_length(config),
-        "max-num-seqs": max(config.engine.max_sequences, config.batch.samples_per_prompt),
+        "max-num-seqs": max(config.engine.max_sequences, config.samples_per_prompt),
         # This also bounds the tokens of one image.
         "max-num-batched-tokens": max(
             config.engine.max_batched_tokens or 2048, config.engine.max_sequences, prompt_tokens
@@ -116,8 +116,8 @@ def _arguments(config: Config, assets: Assets, encoder: PromptEncoder) -> list[s
     given = {name.replace("_", "-"): value for name, value in config.engine.vllm_arguments.items() if value is not None}
     options |= {name: _compact(value) if isinstance(value, dict) else value for name, value in given.items()}
     switches = {
-        "--enable-expert-parallel": config.layout.engine_ep > 1,
-        "--enforce-eager": config.engine_eager,
+        "--enable-expert-parallel": config.layout.ep > 1,
+        "--enforce-eager": config.eager,
         "--async-scheduling" if config.engine.async_scheduling else "--no-async-scheduling": True,
         "--trust-remote-code": config.model.trust_remote_code,
     }

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mm_rl.config.schema import Config
+from mm_rl.config.roles import RolloutConfig
 from mm_rl.models.assets import Assets
 from mm_rl.rollout.served.client import Client, Failure
 from mm_rl.rollout.served.requirements import Facts, Unfit, examine
@@ -28,7 +28,7 @@ def pause_after(failures: int) -> float:
     return min(_FIRST_PAUSE * 2.0 ** min(max(failures - 1, 0), 16), _LONGEST_PAUSE)
 
 
-def control_seconds(config: Config) -> float:
+def control_seconds(config: RolloutConfig) -> float:
     """For a call that waits for one engine step at most."""
     return min(config.servers.timeout, _CONTROL_SECONDS)
 
@@ -45,7 +45,7 @@ class Server:
     _wanted: Weights
 
     def __init__(
-        self, address: str, client: Client, config: Config, assets: Assets, on_change: Callable[[], None]
+        self, address: str, client: Client, config: RolloutConfig, assets: Assets, on_change: Callable[[], None]
     ) -> None:
         self.address, self._client, self._on_change = address, client, on_change
         self._config, self._assets = config, assets

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from support.workers import TESTS, _empty
 
-from mm_rl.cluster.environment import worker_environment
 from mm_rl.cluster.worker_group import WorkerGroup
+from mm_rl.driver.environment import worker_environment
 from mm_rl.platform import ascend, detect
 from vendor_doubles.ascend_engine import build_like_vllm_ascend
 

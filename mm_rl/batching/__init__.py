@@ -1,0 +1,1 @@
+"""Mini-batches, their balance over the ranks, and packing."""

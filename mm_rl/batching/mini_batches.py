@@ -1,0 +1,140 @@
+"""From an iteration's groups to mini-batches, DP ranks and micro-batches. Sees lengths only."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from mm_rl.algorithms.token_weights import token_weights
+from mm_rl.config.roles import ActorConfig
+from mm_rl.data.group import GroupShape
+from mm_rl.data.sampler import derive_seed
+from mm_rl.models.architecture import TransformerSpec
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class GroupShard:
+    """The samples of one group that one DP rank trains on."""
+
+    group: int
+    samples: tuple[int, ...]
+    advantages: tuple[float, ...]
+    token_weights: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    mini_batches: list[list[GroupShard]]
+    order: list[int]
+    """The mini-batch of each optimizer step."""
+    total_weight: float = 1.0
+    """Of a mini-batch's tokens over all ranks, on average."""
+    rewards: Sequence[Sequence[float]] = ()
+    """Of all groups, where the KL has yet to be taken from them."""
+
+
+class Splitter:
+    """Cuts a group into pieces that fit a token budget, each repeating the prompt."""
+
+    def __init__(self, decoder: TransformerSpec, share_prompt: bool) -> None:
+        keys = 2 * decoder.kv_heads * decoder.head_dim
+        ffn = decoder.experts.top_k * decoder.experts.ffn if decoder.experts else decoder.ffn
+        # The memory of one gathered key and value, in units of a token's activations in a layer.
+        self._key_cost = keys / (6 * decoder.hidden + 3 * ffn + keys)
+        self._share_prompt = share_prompt
+
+    def cost(self, shape: GroupShape, samples: Sequence[int]) -> float:
+        gathered = self._key_cost * shape.prompt_length * (len(samples) - 1)
+        return shape.prompt_length + sum(shape.response_lengths[sample] for sample in samples) + gathered
+
+    def split(self, shape: GroupShape, samples: Sequence[int], budget: float) -> list[tuple[int, ...]]:
+        pieces: list[tuple[int, ...]] = []
+        for sample in samples:
+            if pieces and self._share_prompt and self.cost(shape, (*pieces[-1], sample)) <= budget:
+                pieces[-1] += (sample,)
+            else:
+                pieces.append((sample,))
+        return pieces
+
+
+def fill_bins(items: Sequence[Item], cost: Callable[[Item], float], budget: float) -> list[list[Item]]:
+    """First fit, largest first."""
+    bins: list[list[Item]] = []
+    loads: list[float] = []
+    for size, item in sorted(((cost(item), item) for item in items), key=lambda pair: -pair[0]):
+        number = next((number for number, load in enumerate(loads) if load + size <= budget), len(bins))
+        if number == len(bins):
+            bins.append([])
+            loads.append(0.0)
+        bins[number].append(item)
+        loads[number] += size
+    return bins
+
+
+def balance(
+    shapes: dict[int, GroupShape],
+    ranks: int,
+    splitter: Splitter,
+    budget: float,
+    needed: Callable[[int, int], bool] = lambda group, sample: True,
+) -> list[dict[int, tuple[int, ...]]]:
+    """For each rank, its samples by group. A group is split only if it exceeds the budget or a rank's fair share."""
+    listed = {group: [n for n in range(len(shapes[group].response_lengths)) if needed(group, n)] for group in shapes}
+    everything = {group: samples for group, samples in listed.items() if samples}
+    fair_share = sum(splitter.cost(shapes[group], samples) for group, samples in everything.items()) / ranks
+    pieces = [
+        (splitter.cost(shapes[group], piece), group, piece)
+        for group, samples in everything.items()
+        for piece in splitter.split(shapes[group], samples, min(budget, fair_share))
+    ]
+    assigned: list[dict[int, tuple[int, ...]]] = [{} for _ in range(ranks)]
+    loads = [(0.0, rank) for rank in range(ranks)]
+    for cost, group, piece in sorted(pieces, key=lambda entry: -entry[0]):
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + cost, rank))
+        assigned[rank][group] = tuple(sorted(assigned[rank].get(group, ()) + piece))
+    return assigned
+
+
+def plan_update(
+    shapes: Sequence[GroupShape],
+    advantages: Sequence[np.ndarray],
+    config: ActorConfig,
+    decoder: TransformerSpec,
+    iteration: int,
+) -> list[RankPlan]:
+    """One plan per DP rank. Mini-batches are consecutive groups, weighted before any split or skip."""
+    splitter = Splitter(decoder, config.batch.share_prompt)
+    mini_batches: list[list[list[GroupShard]]] = [[] for _ in range(config.layout.dp)]
+
+    def needed(group: int, sample: int) -> bool:
+        return bool(shapes[group].loss_tokens[sample] and (config.loss.needs_every_sample or advantages[group][sample]))
+
+    budget, totals = config.token_budgets["update"], []
+    length_scale = config.loss.length_scale or config.sampling.max_tokens
+    for first in range(0, len(shapes), config.groups_per_step):
+        members = dict(enumerate(shapes[first : first + config.groups_per_step], start=first))
+        counts = [count for shape in members.values() for count in shape.loss_tokens]
+        per_token = token_weights(counts, config.loss.aggregation, length_scale)
+        totals.append(per_token @ counts)
+        flat_weights = iter(per_token.tolist())
+        weights = {group: [next(flat_weights) for _ in shape.loss_tokens] for group, shape in members.items()}
+        for rank, own in enumerate(balance(members, config.layout.dp, splitter, budget, needed)):
+            mini_batches[rank].append(
+                [
+                    GroupShard(
+                        group, samples, *(tuple(float(per[group][n]) for n in samples) for per in (advantages, weights))
+                    )
+                    for group, samples in sorted(own.items())
+                ]
+            )
+
+    count = len(mini_batches[0])
+    shuffler = np.random.RandomState(derive_seed(config.seed, "mini-batches", iteration) % 2**32)
+    epochs = (shuffler.permutation(count) if config.batch.shuffle else range(count) for _ in range(config.batch.epochs))
+    order = [int(number) for epoch in epochs for number in epoch]
+    return [RankPlan(own, order, float(np.mean(totals)) or 1.0) for own in mini_batches]

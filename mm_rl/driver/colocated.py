@@ -1,0 +1,55 @@
+"""The RL loop with actor and engine on the same devices: generate a batch, then train on it."""
+
+import contextlib
+from collections.abc import Iterator
+
+from mm_rl.driver.rollout_manager import RolloutManager
+from mm_rl.driver.run import Run
+from mm_rl.errors import InputError
+from mm_rl.metrics import Metrics, timed
+from mm_rl.workers.actor import ActorGroup
+from mm_rl.workers.rollout import RolloutGroup
+from mm_rl.workers.weight_sync import WeightSync
+
+
+def train_colocated(
+    run: Run, manager: RolloutManager, actor: ActorGroup, rollout: RolloutGroup, sync: WeightSync
+) -> None:
+    def validate() -> Metrics:
+        with generating(actor, rollout, sync, {}):
+            return manager.validate()
+
+    for metrics in run.iterations(validate):
+        with timed(metrics, "all"):
+            with generating(actor, rollout, sync, metrics):
+                batch = manager.collect(run.progress, metrics)  # generate, reward, filter
+            if batch is None or not run.accepts(batch):
+                return
+            run.display.status("training")
+            metrics |= actor.update(batch.groups, run.advantages(batch, metrics), batch.rewards)
+        run.end_rl_iteration(batch, metrics)
+
+
+@contextlib.contextmanager
+def generating(actor: ActorGroup, rollout: RolloutGroup, sync: WeightSync, metrics: Metrics) -> Iterator[None]:
+    """Gives the devices' memory to the engines, with the actor's present weights, and then back to the actor.
+
+    The parameters leave only after the sync, and the KV cache wakes only after that, so the two never meet.
+    """
+    with timed(metrics, "resharding_to_infer"):
+        actor.offload("optimizer", "gradients")
+        rollout.wake("weights")
+        sync.update_weights(actor, rollout)
+        actor.offload("parameters")
+        rollout.wake("kv_cache")
+    bad_data = None
+    try:
+        yield
+    except InputError as error:
+        # The workers are healthy, so the actor comes back and can be saved.
+        bad_data = error
+    with timed(metrics, "resharding_to_train"):
+        rollout.sleep()
+        actor.onload()
+    if bad_data:
+        raise bad_data

@@ -1,0 +1,92 @@
+"""What the RL loops ask of the engines: a filtered training batch, and validation."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from mm_rl.checkpoint.run_format import Progress
+from mm_rl.config.schema import Config
+from mm_rl.data.sampler import derive_seed
+from mm_rl.data.skips import Skip, SkipLedger
+from mm_rl.driver.dynamic_sampling import Batch, DynamicSampler
+from mm_rl.driver.run import Run
+from mm_rl.driver.scheduler import RolloutScheduler, ScoredGroup
+from mm_rl.driver.statistics import check_grading
+from mm_rl.errors import InputError
+from mm_rl.metrics import Metrics, mean_of, timed
+from mm_rl.rollout.messages import GroupRequest
+
+
+class RolloutManager:
+    def __init__(self, run: Run, scheduler: RolloutScheduler) -> None:
+        self._run, self._scheduler = run, scheduler
+        self._sampler = DynamicSampler(run.config, run.rows, len(run.context.dataset.training), run.skips)
+
+    def collect(
+        self, progress: Progress, metrics: Metrics, between_steps: Callable[[], None] = lambda: None
+    ) -> Batch | None:
+        """The batch that follows `progress`, or None if a signal stops the run.
+
+        Partial rollout calls `between_steps`, which may sync, and carries unfinished groups over to the next call.
+        """
+        scheduler, partial = self._scheduler, self._run.config.placement.partial_rollout
+
+        def weight_version() -> int:
+            between_steps()
+            return scheduler.rollout.weight_version or 0
+
+        self._run.display.status("sampling")
+        scheduler.waits.restart()
+        try:
+            with timed(metrics, "rollout"):
+                batch = self._sampler.collect(
+                    scheduler, progress, self._run.interrupted, weight_version if partial else None
+                )
+                scheduler.upcoming = self._sampler.upcoming(progress, batch)
+                metrics |= scheduler.end_batch(abort=not partial)
+        except InputError:
+            self.drop_unfinished()
+            raise
+        metrics["timing/grading_wait"] = scheduler.waits.seconds
+        return batch
+
+    def drop_unfinished(self) -> None:
+        self._sampler.forget()
+        self._scheduler.end_batch()
+
+    def validate(self) -> Metrics:
+        run, rows = self._run, self._run.context.dataset.validation
+        groups = list(score_validation_rows(self._scheduler, len(rows), run.config, run.validation_skips))
+        check_grading(groups, run.config, run.display.warn)
+        values: dict[str, list[float]] = defaultdict(list)
+        for group in sorted(groups, key=lambda group: group.sampled.draw.number):
+            (reward,) = group.grades
+            values["val/reward"].append(reward.score)
+            for name in ("val", f"val/set/{rows.set_name(group.sampled.draw.row)}", f"val/source/{group.data_source}"):
+                values[f"{name}/accuracy"].append(reward.correct)
+        return {name: mean for name, listed in values.items() for mean in mean_of(name, listed).values()}
+
+
+def score_validation_rows(
+    scheduler: RolloutScheduler, rows: int, config: Config, skips: SkipLedger, samples: int | None = None
+) -> Iterator[ScoredGroup]:
+    """Each row once: greedy, unless a number of samples is given. Bounded in memory, however many rows there are."""
+    engines = max(scheduler.rollout.config.layout.replicas, len(config.servers.addresses))
+    room, seed = 3 * engines * -(-config.engine.max_sequences // (samples or 1)), config.sampling.seed
+    submitted = done = 0
+    scheduler.waits.restart()
+    try:
+        while done < rows:
+            new = range(submitted, min(done + room, rows))
+            submitted += len(new)
+            seeds = {n: derive_seed(seed, "held out", n) if samples else None for n in new}
+            requests = [GroupRequest(n, n, samples or 1, seeds[n], validation=True) for n in new]
+            for request, outcome in scheduler.advance(requests):
+                done += 1
+                if isinstance(outcome, Skip):
+                    skips.record(request.row, outcome)
+                else:
+                    yield outcome
+    except InputError:
+        scheduler.end_batch()
+        raise
+    scheduler.end_batch()

@@ -1,0 +1,186 @@
+"""A run's state, and what every loop does around its iterations: validation, logging and checkpoints."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from mm_rl.checkpoint.companions import copy_companions, record_training_settings
+from mm_rl.checkpoint.run_folder import ASSETS, RunFolder
+from mm_rl.checkpoint.run_format import ADAPTERS_VERSION, FORMAT_VERSION, MANIFEST, Manifest
+from mm_rl.cluster.process import WorkerProcess
+from mm_rl.data.left_out import RowWarnings
+from mm_rl.data.sampler import Sampler
+from mm_rl.data.skips import SkipLedger, TooManySkips
+from mm_rl.driver.dynamic_sampling import Batch
+from mm_rl.driver.logger import RunLogger
+from mm_rl.driver.preflight import RunContext
+from mm_rl.driver.starting_point import StartingPoint
+from mm_rl.driver.startup import Workers
+from mm_rl.driver.statistics import GradingFailed, batch_metrics, check_grading, logged_groups, speed_metrics
+from mm_rl.errors import RunError
+from mm_rl.files import new_folder, write_json
+from mm_rl.metrics import Metrics, timed
+from mm_rl.models.assets import Assets
+from mm_rl.planning.flops import Flops
+from mm_rl.reporting.history import LoggedGroup
+
+Ending = Literal["finished", "interrupted", "starved"]
+
+
+class Run:
+    def __init__(
+        self,
+        context: RunContext,
+        folder: RunFolder,
+        logger: RunLogger,
+        start: StartingPoint,
+        workers: Workers,
+        interrupted: Callable[[], bool],
+    ) -> None:
+        self.context, self.config, self.progress, self.display = context, context.config, start.progress, logger.display
+        self._folder, self._logger, self._workers, self.interrupted = folder, logger, workers, interrupted
+        self._adapters, self._starved = start.adapters, False
+        settings, rows, warn = context.config.data, context.dataset.training, logger.display.warn
+        self.skips = SkipLedger(len(rows), settings, warn)
+        self.validation_skips = SkipLedger(len(context.dataset.validation), settings, warn)
+        self.skips.inherit(self.progress.skipped_rows, lambda index: context.encoder.encode(rows[index]))
+        weights = [file.weight for file in settings.files if file.weight] or None
+        self.rows = Sampler(rows.sizes, weights, not settings.keep_file_order, context.config.run.seed)
+        self._row_warnings, self._rows_seen = RowWarnings(warn, context.row_warnings), bytearray(len(rows))
+        self._flops = Flops(context.assets.architecture, context.config.model)
+
+    @property
+    def ending(self) -> Ending:
+        finished = self.progress.iteration >= self.config.run.iterations
+        return "finished" if finished else "starved" if self._starved else "interrupted"
+
+    @contextlib.contextmanager
+    def saving_at_the_end(self) -> Iterator[None]:
+        """Also where bad data or a failing verifier ends the loop."""
+        try:
+            yield
+        except (TooManySkips, GradingFailed):
+            self._save()
+            raise
+        if not (self._save() or self._save()):
+            raise RunError(f"The last checkpoint could not be written. Make room in {self._folder.path} and run again.")
+
+    def iterations(self, validate: Callable[[], Metrics]) -> Iterator[Metrics]:
+        """Yields each iteration's metrics, until the run is complete or a signal stops it."""
+        self._score, settings = validate, self.config.run
+        if settings.validate_first and self._folder.latest() is None and (baseline := self._validate()):
+            self._logger.record({"iteration": self.progress.iteration} | baseline)
+        while self.progress.iteration < settings.iterations and not self.interrupted():
+            self._first_position = self.progress.data_position
+            if self.progress.iteration + 1 in settings.profiled_iterations:
+                self._workers.processes.call(WorkerProcess.start_profile).result()
+            yield {"iteration": self.progress.iteration + 1}
+
+    def accepts(self, batch: Batch) -> bool:
+        """Whether the run goes on with this batch. Warns of failed gradings and of too few groups."""
+        config, counts, self._starved = self.config, batch.unkept_streak, batch.starved
+        check_grading((group for group, _ in batch.judged), config, self.display.warn)
+        if batch.starved:
+            self.display.warn(
+                f"Stopping: a whole pass over the data kept no group ({counts['all_right']} all right, "
+                f"{counts['all_wrong']} all wrong, {counts['all_equal']} otherwise equal, {counts['skipped']} skipped)."
+            )
+        elif len(batch.kept) < config.groups_per_iteration:
+            self.display.warn(
+                f"Only {len(batch.kept)} of {config.groups_per_iteration} groups were kept within "
+                f"{config.filter.key_of('max_rounds')}; training on those."
+            )
+        return not batch.starved
+
+    def advantages(self, batch: Batch, metrics: Metrics) -> list[np.ndarray]:
+        with timed(metrics, "adv"):
+            return [group.advantages(self.config.loss.divide_by_std) for group in batch.kept]
+
+    def end_rl_iteration(self, batch: Batch, metrics: Metrics) -> None:
+        batch.advance(self.progress)
+        metrics |= batch_metrics(batch, self.config)
+        metrics |= speed_metrics(batch, metrics, self.config, self._flops, self._workers.peak_flops)
+        self.end_iteration(metrics, logged_groups(batch, self.context.dataset.training, self.config.run.logged_groups))
+
+    def end_iteration(self, metrics: Metrics, groups: Sequence[LoggedGroup] = ()) -> None:
+        """Validates, logs and saves, as far as each is due. `progress` counts the iteration already."""
+        settings, iteration = self.config.run, self.progress.iteration
+        if iteration in settings.profiled_iterations:
+            folder = self._folder.path / "profiles" / f"iteration_{iteration}"
+            self._workers.processes.call(WorkerProcess.finish_profile, folder).result()
+        self._warn_of_rows(range(self._first_position, self.progress.data_position))
+        metrics |= self._totals(metrics)
+        try:
+            if iteration % settings.validation_interval == 0 or iteration == settings.iterations:
+                metrics |= self._validate()
+        finally:
+            self._logger.record(metrics, groups)
+        self._save_if_due(metrics.get("val/accuracy"))
+
+    def _warn_of_rows(self, positions: range) -> None:
+        """The check before the run tried only a sample, so each row is looked at when it is first used."""
+        for index in map(self.rows.row_at, positions):
+            if not self._rows_seen[index]:
+                self._rows_seen[index] = True
+                self._row_warnings.read(self.context.dataset.training, [index], self.context.encoder.template_warnings)
+
+    def _totals(self, metrics: Metrics) -> Metrics:
+        progress = self.progress
+        if skipped := metrics.get("train/skipped_steps"):
+            self.display.warn(f"All ranks skipped {skipped} optimizer steps, because the gradient was not finite.")
+        progress.optimizer_steps = int(metrics.get("train/optimizer_steps", progress.optimizer_steps))
+        progress.skipped_rows = {kind: sorted(rows) for kind, rows in self.skips.rows.items()}
+        totals: Metrics = {"train/prompts_drawn": progress.draws, "train/optimizer_steps": progress.optimizer_steps}
+        return totals | {f"data/{kind}_rows": len(rows) for kind, rows in self.skips.rows.items()}
+
+    def _validate(self) -> Metrics:
+        metrics = Metrics()
+        if len(self.context.dataset.validation):
+            self.display.status("validating")
+            with timed(metrics, "validation"):
+                metrics |= self._score()
+        return metrics
+
+    def _save_if_due(self, accuracy: float | None) -> None:
+        settings, progress = self.config.run, self.progress
+        best = progress.best_iteration, progress.best_accuracy
+        if settings.keep_best and accuracy is not None and (best[1] is None or accuracy > best[1]):
+            progress.best_iteration, progress.best_accuracy = progress.iteration, accuracy
+            if not self._save():
+                progress.best_iteration, progress.best_accuracy = best
+        elif progress.iteration % settings.save_interval == 0:
+            self._save()
+
+    def _save(self) -> bool:
+        """A failed save is a warning: the older checkpoints stand, and the next one may succeed."""
+        target = self._folder.checkpoint(self.progress.iteration)
+        if target.exists():
+            return True
+        self.display.status("saving")
+        try:
+            self._logger.flush()
+            with new_folder(target) as draft:
+                self._write_checkpoint(draft)
+            self._folder.prune(self.config.run.keep_last, also=self.progress.best_iteration)
+        except OSError as error:
+            self.display.warn(f"Could not save iteration {self.progress.iteration}: {error}")
+        return target.exists()
+
+    def _write_checkpoint(self, folder: Path) -> None:
+        config, assets = self.config, Assets(self._folder.path / ASSETS, self._folder.path / ASSETS)
+        manifest = Manifest(
+            format_version=ADAPTERS_VERSION if self._adapters else FORMAT_VERSION,
+            progress=self.progress,
+            adapters=self._adapters,
+            recipe=dict(config.by_key()),
+            planned=config.planned,
+            dtype="bfloat16" if config.model.bf16 else "float32",
+            tp=config.layout.tp,
+            slices=self._workers.actor.save(folder),
+        )
+        copy_companions(assets, folder)
+        record_training_settings(folder, config.model, config.sampling, assets, self.context.encoder)
+        write_json(folder / MANIFEST, manifest.model_dump(mode="json"))

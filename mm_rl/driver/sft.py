@@ -1,0 +1,59 @@
+"""The loop of supervised training: one optimizer step on each batch of rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mm_rl.data.skips import Skip, SkipLedger
+from mm_rl.driver.run import Run
+from mm_rl.metrics import Metrics, spread_of, timed
+from mm_rl.rollout.messages import GroupRequest, Sampled
+from mm_rl.workers.actor import ActorGroup
+
+
+def train_sft(run: Run, actor: ActorGroup) -> None:
+    progress, size, warned_of_cuts = run.progress, run.config.groups_per_iteration, False
+    for metrics in run.iterations(lambda: _validation_loss(run, actor)):
+        examples: list[Sampled] = []
+        drawn = 0
+        run.display.status("training")
+        with timed(metrics, "all"):
+            # A skipped row is replaced by the next.
+            while numbers := range(drawn, drawn + size - len(examples)):
+                requests = [GroupRequest(n, run.rows.row_at(progress.data_position + n), 1, None) for n in numbers]
+                examples += _load(actor, requests, run.skips)
+                drawn = numbers.stop
+            metrics |= actor.update(examples, [np.ones(1)] * size)
+        progress.iteration += 1
+        progress.draws += drawn
+        progress.data_position += drawn
+        prompts, answers = [one.shape.prompt_length for one in examples], [one.shape.loss_tokens[0] for one in examples]
+        metrics |= spread_of("prompt_length", prompts) | spread_of("response_length", answers)
+        metrics["response_length/clip_ratio"] = cut = sum(one.truncated[0] for one in examples) / size
+        if cut and not warned_of_cuts:
+            warned_of_cuts = True
+            run.display.warn(f"Some answers lose their end at {run.config.sampling.key_of('max_tokens')}.")
+        metrics["e2e_tps"] = sum(prompts + answers) / len(actor.workers.ranks) / metrics["timing/all"]
+        run.end_iteration(metrics)
+
+
+def _validation_loss(run: Run, actor: ActorGroup) -> Metrics:
+    """The mean over all answers' tokens."""
+    rows, size = range(len(run.context.dataset.validation)), run.config.groups_per_iteration
+    logprob, tokens = 0.0, 0
+    for first in rows[::size]:
+        requests = [GroupRequest(row, row, 1, None, validation=True) for row in rows[first : first + size]]
+        if examples := _load(actor, requests, run.validation_skips):
+            logprob += actor.answers_logprob(examples)
+            tokens += sum(one.shape.loss_tokens[0] for one in examples)
+    return {"val/loss": -logprob / tokens}
+
+
+def _load(actor: ActorGroup, requests: Sequence[GroupRequest], skips: SkipLedger) -> list[Sampled]:
+    examples = []
+    for request, example in zip(requests, actor.load_examples(requests), strict=True):
+        if isinstance(example, Skip):
+            skips.record(request.row, example)
+        else:
+            examples.append(example)
+    return examples

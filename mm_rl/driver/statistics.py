@@ -1,0 +1,142 @@
+"""What is reported of an iteration's groups."""
+
+import contextlib
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import get_args
+
+from mm_rl.config.schema import Config
+from mm_rl.data.group import GroupShape
+from mm_rl.data.image_format import Size
+from mm_rl.data.images import decode_image
+from mm_rl.data.row import Rows
+from mm_rl.driver.dynamic_sampling import Batch
+from mm_rl.driver.scheduler import ScoredGroup
+from mm_rl.errors import RowError, RunError
+from mm_rl.metrics import Metrics, mean_of, spread_of
+from mm_rl.planning.flops import Flops
+from mm_rl.reporting.history import LoggedGroup, LoggedSample
+from mm_rl.reporting.rollouts import LoggedTurn
+from mm_rl.rollout.messages import EpisodeOutcome, Transcript
+
+
+class GradingFailed(RunError):
+    pass
+
+
+def check_grading(groups: Iterable[ScoredGroup], config: Config, warn: Callable[[str], None]) -> None:
+    grades = [grade for group in groups for grade in group.grades]
+    if failed := [grade for grade in grades if grade.failure]:
+        message = (
+            f"{len(failed)} of {len(grades)} gradings failed and count as wrong. The first: {failed[0].failure_detail}"
+        )
+        if len(failed) > config.reward.max_failure_share * len(grades):
+            raise GradingFailed(f"{message}\nMend the verifier, or raise {config.reward.key_of('max_failure_share')}.")
+        warn(message)
+    if unscored := sum(not grade.is_scored for grade in grades):
+        warn(f"Every verifier returned None on {unscored} of {len(grades)} responses, which are not learned from.")
+
+
+def batch_metrics(collection: Batch, config: Config) -> Metrics:
+    values: dict[str, list[float]] = defaultdict(list)
+    for group, verdict in collection.judged:
+        values["reward/mean"] += group.rewards
+        values["response_length/clip_ratio"] += group.sampled.truncated
+        for name in ("filter/keep_rate", f"source/{group.data_source}/keep_rate"):
+            values[name].append(verdict == "kept")
+        for grade in group.grades:
+            named = {"train/accuracy": grade.correct, f"source/{group.data_source}/accuracy": grade.correct}
+            scores = {f"{name}_rewards/mean": score for name, score in grade.scores.items() if score is not None}
+            for name, value in (
+                named | scores | {f"reward/extra/{name}": v for name, v in grade.extras.items()}
+            ).items():
+                values[name].append(value)
+        for transcript in group.sampled.transcripts:
+            results = [turn for turn in transcript.turns if not isinstance(turn, str)]
+            values["episode/turns"].append(len(transcript.turns) - len(results))
+            values["episode/tool_calls"].append(len(results))
+            values["episode/tool_error_share"] += [result.failure == "error" for result in results]
+            values["timing/tool_call"] += [result.seconds for result in results]
+            for outcome in get_args(EpisodeOutcome):
+                values[f"episode/outcome/{outcome}"].append(transcript.outcome == outcome)
+    verdicts = Counter(verdict for _, verdict in collection.judged)
+    failures = Counter(grade.failure for group, _ in collection.judged for grade in group.grades)
+    shapes = [group.sampled.shape for group, _ in collection.judged]
+    return {
+        **{name: mean for name, listed in values.items() for mean in mean_of(name, listed).values()},
+        **spread_of("dapo/score", (reward for group in collection.kept for reward in group.rewards)),
+        **spread_of("response_length", (length for shape in shapes for length in shape.response_lengths)),
+        **spread_of("prompt_length", (shape.prompt_length for shape in shapes)),
+        **{f"filter/{verdict}": verdicts[verdict] for verdict in ("kept", "all_right", "all_wrong", "all_equal")},
+        "filter/surplus": collection.surplus,
+        "reward/timeouts": failures["timeout"],
+        "reward/errors": failures["error"],
+        "train/num_gen_batches": math.ceil(collection.drawn / config.batch.prompts_per_round),
+    }
+
+
+def speed_metrics(collection: Batch, timings: Metrics, config: Config, flops: Flops, peak: float) -> Metrics:
+    """Tokens per second and device. As in MindSpeed, each sample counts its prompt. `peak` is all devices' FLOP/s."""
+
+    # The devices of external servers are not known, so their work is left out.
+    served = bool(config.servers.addresses)
+    devices = config.layout.ranks + config.placement.rollout_only_ranks
+
+    def total(count: Callable[[GroupShape, Sequence[Size]], int], groups: Iterable[ScoredGroup]) -> int:
+        return sum(count(group.sampled.shape, group.sampled.attempts[0].resized_image_sizes) for group in groups)
+
+    def tokens(groups: Iterable[ScoredGroup]) -> float:
+        shapes = (group.sampled.shape for group in groups)
+        return sum(shape.prompt_length + n for shape in shapes for n in shape.response_lengths) / devices
+
+    generated = tokens(group for group, _ in collection.judged)
+    speeds = {"e2e_tps": generated / timings["timing/all"], "vllm_tps": generated / timings["timing/rollout"]}
+    trained = [group for group in collection.kept if config.loss.needs_every_sample or len(set(group.rewards)) > 1]
+    needed = 0 if served else total(flops.forward, (group for group, _ in collection.judged))
+    needed += total(flops.update, trained) * config.batch.epochs
+    speeds |= {"perf/flops": needed, "perf/mfu": needed / timings["timing/all"] / peak}
+    return speeds | ({"update_tps": tokens(collection.kept) / timings["timing/update"]} if collection.kept else {})
+
+
+def _as_episode(sample: LoggedSample, transcript: Transcript) -> LoggedSample:
+    turns = [
+        LoggedTurn("model", turn, [])
+        if isinstance(turn, str)
+        else LoggedTurn("tool", turn.text, [decode_image(image, "A tool's result") for image in turn.images])
+        for turn in transcript.turns
+    ]
+    return replace(sample, outcome=transcript.outcome, turns=turns)
+
+
+def logged_groups(collection: Batch, rows: Rows, count: int) -> list[LoggedGroup]:
+    """The first groups drawn, kept ones before others."""
+    logged = []
+    for group, verdict in sorted(collection.judged, key=lambda pair: pair[1] != "kept")[:count]:
+        sampled = group.sampled
+        samples = [
+            LoggedSample(attempt.raw_response, length, grade.score, reward, grade.correct, grade.failure)
+            for attempt, length, grade, reward in zip(
+                sampled.attempts, sampled.shape.response_lengths, group.grades, group.rewards, strict=True
+            )
+        ]
+        if sampled.transcripts:
+            samples = [_as_episode(*pair) for pair in zip(samples, sampled.transcripts, strict=True)]
+        # This node's copy of a row may be damaged although the worker's was not.
+        with contextlib.suppress(RowError):
+            row = rows[sampled.draw.row]
+            logged.append(
+                LoggedGroup(
+                    origin=row.origin,
+                    data_source=row.data_source,
+                    prompt="\n".join(f"{message['role']}: {message['content']}" for message in row.messages),
+                    answer=row.answer,
+                    kept=verdict == "kept",
+                    images=[decode_image(source, row.origin) for source in row.images],
+                    resized_sizes=list(sampled.attempts[0].resized_image_sizes),
+                    samples=samples,
+                    weight_version=sampled.weight_version,
+                )
+            )
+    return logged

@@ -1,0 +1,227 @@
+"""An EasyR1 launch: its YAML file, the overrides of its command, and the defaults where both are silent."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from mm_rl.config.files import read_mapping, user_path
+from mm_rl.errors import InputError
+from mm_rl.importers import hydra
+from mm_rl.importers.draft import Draft
+from mm_rl.importers.foreign import Foreign
+from mm_rl.importers.redaction import Secrets
+from mm_rl.importers.shell import gaps
+from mm_rl.importers.verl import RunKeys, carry_group_size, translate_run
+from mm_rl.importers.verl_actor import carry_betas, carry_ranks, excludes_image_encoder
+
+_ACTOR, _MODEL, _OPTIM = "worker.actor.", "worker.actor.model.", "worker.actor.optim."
+_ROLLOUT, _REWARD = "worker.rollout.", "worker.reward."
+_RUN = RunKeys(
+    steps="trainer.max_steps",
+    epochs=15,
+    validation_interval="trainer.val_freq",
+    kept="trainer.save_limit",
+    folder="trainer.save_checkpoint_path",
+    names=("easy_r1", "demo"),
+)
+_WITHOUT_EFFECT = {
+    "label: trackers take their names from WANDB_PROJECT, WANDB_NAME and the run folder": (
+        "trainer.project_name trainer.experiment_name"
+    ),
+    "layout: replaced by auto_layout": (
+        "worker.actor.strategy worker.actor.ulysses_size worker.ref.strategy worker.*.offload.* "
+        "worker.*.fsdp.enable_* worker.*.fsdp.use_orig_params worker.*.fsdp.fsdp_size"
+    ),
+    "memory: a token budget bounds each pass, and the update does not depend on it": (
+        "worker.actor.micro_batch_size_per_device_* worker.actor.dynamic_batching"
+    ),
+    "kernel: sequences are always packed, and kernels chosen by the platform": (
+        "worker.actor.padding_free worker.actor.use_torch_compile"
+    ),
+    "engine: mm_rl runs vLLM, sets it up itself and fills it from the trainer": (
+        "worker.rollout.name worker.rollout.limit_images worker.rollout.enable_chunked_prefill worker.rollout.disable_*"
+    ),
+    "transport: each rank reads its own rows": "data.val_batch_size data.filter_overlong_prompts_workers",
+    "checkpoints: they always hold weights, optimizer and position": "trainer.save_model_only",
+    "logging: samples and profiles go to the run folder": "trainer.val_generations_to_log trainer.ray_timeline",
+    "feature off: there is no critic": "worker.critic.* algorithm.gamma algorithm.lam",
+    "feature off: only the loss `sapo` uses it": "worker.actor.tau_*",
+    "feature off: the function's own signature says how it is called": "worker.reward.reward_type",
+}
+
+
+def read_launch(
+    settings: Sequence[str], file: Path, is_script: bool, secrets: Secrets, ignored: Sequence[str]
+) -> tuple[Foreign, Draft]:
+    """`file` is a script, whose `config=` among the `settings` names the YAML, or else the YAML itself."""
+    named = [setting.partition("=")[2] for setting in settings if setting.startswith("config=")]
+    if named and not is_script:
+        raise InputError("it is an EasyR1 config itself, so config= cannot name another. Leave that out.")
+    config = _find_config(named[-1], file) if named else None if is_script else file
+    values = hydra.flatten(read_mapping(config, "EasyR1 config")) if config else {}
+    values = hydra.overridden(values, [setting for setting in settings if not setting.startswith("config=")])
+    source, draft = Foreign(hydra.resolved(values), secrets, ignored), Draft()
+    for translate in (_data, _batch, _model, _loss, _optimizer, _rollout, _reward, _run):
+        translate(source, draft)
+    for reason, names in _WITHOUT_EFFECT.items():
+        source.skip(names, reason)
+    source.refuse_the_rest()
+    if config and named:
+        draft.notes.append(f"Read {config}. Relative paths stay as written: train in the folder that EasyR1 ran in.")
+    return source, draft
+
+
+def _find_config(name: str, script: Path) -> Path:
+    """A script is started from the repository's root, which is usually one of its parent folders."""
+    if why := gaps.explain(name):
+        raise InputError(f"config {why}, or add config=FILE to the command.")
+    for folder in (Path(), *user_path(script).resolve().parents):
+        if (path := folder / user_path(name)).is_file():
+            return path
+    raise InputError(f"its config {name} is not found from here or from above the script. Add config=FILE.")
+
+
+def _data(source: Foreign, draft: Draft) -> None:
+    if not draft.carry("data_path", source, "data.train_files", str) and not source.raw("data.train_files"):
+        source.fault("data.train_files", "is not set. Name the training data")
+    draft.set("val_data_path", source.get("data.val_files", str) or None, "data.val_files")
+    columns = {part: source.get(f"data.{part}_key", str, part) for part in ("prompt", "answer")}
+    # Text data has no image column, although every config names one.
+    if (images := source.get("data.image_key", str, "images")) != "images":
+        columns["images"] = images
+    draft.set("data_columns", columns, "data.*_key")
+    draft.carry("prompt_template", source, "data.format_prompt", str)
+    draft.carry("max_prompt_length", source, "data.max_prompt_length", int, 512)
+    dropped = source.get("data.filter_overlong_prompts", bool, True)
+    draft.set("truncation", "drop" if dropped else "right", "data.filter_overlong_prompts")
+    for name, usual in (("min_pixels", 262144), ("max_pixels", 4194304)):
+        draft.carry(name, source, f"data.{name}", int, None if source.is_null(f"data.{name}") else usual)
+    draft.carry("seed", source, "data.seed", int, 1)
+    if not source.get("data.shuffle", bool, True):
+        draft.set("no_shuffle", True, "data.shuffle")
+    source.refuse("data.image_dir", "an image's path starts at its data file's folder; move the file to the images")
+    source.refuse("data.override_chat_template", "the template is the tokenizer's; put it in a copy of that folder")
+    source.only("data.video_key", ("videos",), "videos are not supported")
+    source.skip("data.video_fps", "feature off: videos are not supported")
+
+
+def _batch(source: Foreign, draft: Draft) -> None:
+    if source.get("algorithm.online_filtering", bool, False):
+        draft.set("filter_groups_enable", True, "algorithm.online_filtering")
+        groups = draft.carry("filter_groups_train_batch_size", source, "data.rollout_batch_size", int, 512)
+        draft.carry("global_batch_size", source, "data.mini_rollout_batch_size", int, groups)
+        draft.carry("filter_groups_max_batches", source, "trainer.max_try_make_batch", int, 20)
+        why = "the filter keeps a group whose scores differ, whatever their mean"
+        source.only("algorithm.filter_low", (0.01, 0.0), why)
+        source.only("algorithm.filter_high", (0.99, 1.0), why)
+        if not re.match("overall|acc", key := source.get("algorithm.filter_key", str, "overall")):
+            source.fault("algorithm.filter_key", "names a score that the filter cannot see. Set it to overall")
+        draft.notes.append(
+            f"The filter keeps a group whose `overall` scores differ, where EasyR1 keeps one whose mean `{key}` is "
+            "between filter_low and filter_high. filter_groups_min_spread drops groups that differ in format alone."
+        )
+    else:
+        draft.carry("global_batch_size", source, "data.rollout_batch_size", int, 512)
+        off = "algorithm.filter_* trainer.max_try_make_batch data.mini_rollout_batch_size"
+        source.skip(off, "feature off: online_filtering is false")
+    draft.carry("mini_batch_size", source, _ACTOR + "global_batch_size", int, 256)
+    draft.carry("epochs", source, _ACTOR + "ppo_epochs", int)
+    carry_group_size(source, draft, _ROLLOUT + "n")
+
+
+def _model(source: Foreign, draft: Draft) -> None:
+    if not draft.carry("load", source, _MODEL + "model_path", str) and not source.given(_MODEL + "model_path"):
+        source.fault(_MODEL + "model_path", "is not set. Name the model to train")
+    draft.carry("tokenizer_name_or_path", source, _MODEL + "tokenizer_path", str)
+    draft.carry("trust_remote_code", source, _MODEL + "trust_remote_code", bool)
+    source.refuse(_MODEL + "override_config*", "the model's folder alone describes it")
+    frozen, origin = source.get(_MODEL + "freeze_vision_tower", bool, False), "model.freeze_vision_tower"
+    if source.get(_MODEL + "lora.rank", int, 0) > 0:
+        draft.carry("lora_rank", source, _MODEL + "lora.rank", int)
+        draft.carry("lora_alpha", source, _MODEL + "lora.alpha", float, 64)
+        draft.carry("lora_target_modules", source, _MODEL + "lora.target_modules", str, "all-linear")
+        if excludes_image_encoder(source, _MODEL + "lora.exclude_modules"):
+            frozen, origin = True, "model.lora.exclude_modules"
+    else:
+        source.skip(f"{_MODEL}lora.alpha {_MODEL}lora.*_modules", "feature off: the LoRA rank is 0")
+    draft.set("freeze_vision_tower", frozen, origin)
+    draft.set("freeze_projector", frozen)
+    if source.get(_MODEL + "enable_gradient_checkpointing", bool, True):
+        draft.set("recompute_granularity", "full", "model.enable_gradient_checkpointing")
+    if not source.choice(_ACTOR + "fsdp.mp_param_dtype", {"bf16": True, "fp32": False}, "bf16"):
+        draft.set("bf16", False, "fsdp.mp_param_dtype")
+    stored = "worker.*.fsdp.torch_dtype worker.*.fsdp.mp_*_dtype"
+    source.only(stored, ("bf16", "fp32", "bfloat16", "float32"), "training is in bf16 or fp32")
+    compact = source.choice(_OPTIM + "strategy", {"adamw": False, "adamw_bf16": True}, "adamw")
+    if compact or str(source.raw(_ACTOR + "fsdp.torch_dtype")).startswith("b"):
+        draft.notes.append("The master weights and Adam's moments are in fp32, although the launch asks for bf16.")
+
+
+def _loss(source: Foreign, draft: Draft) -> None:
+    source.only("algorithm.adv_estimator", ("grpo",), "only group advantages are supported")
+    by_sample = source.choice(_ACTOR + "loss_type", {"default": False, "gspo": True, "gspo_token": True}, "default")
+    draft.set("algorithm", "gspo" if by_sample else "dapo" if draft.value("filter_groups_enable") else "grpo")
+    modes = {"token": "token-mean", "seq": "seq-mean-token-mean"}
+    draft.set("loss_agg_mode", source.choice(_ACTOR + "loss_avg_mode", modes, "token"), _ACTOR + "loss_avg_mode")
+    draft.carry("clip_ratio_low", source, _ACTOR + "clip_ratio_low", float, 0.2)
+    draft.carry("clip_ratio_high", source, _ACTOR + "clip_ratio_high", float, 0.3)
+    draft.carry("clip_ratio_c", source, _ACTOR + "clip_ratio_dual", float, 3.0)
+    if source.get("algorithm.disable_kl", bool, False):
+        source.skip("algorithm.use_kl_loss algorithm.kl_*", "feature off: disable_kl is true")
+        return
+    in_loss = source.get("algorithm.use_kl_loss", bool, False)
+    draft.carry("init_kl_coef" if in_loss else "reward_kl_coef", source, "algorithm.kl_coef", float, 1e-3)
+    draft.carry("kl_penalty" if in_loss else "reward_kl_penalty", source, "algorithm.kl_penalty", str, "kl")
+    if not in_loss:
+        source.only("algorithm.kl_type", ("fixed",), "the KL weight is constant")
+    source.skip("algorithm.kl_type algorithm.kl_horizon algorithm.kl_target", "feature off: the KL weight is fixed")
+
+
+def _optimizer(source: Foreign, draft: Draft) -> None:
+    rate = draft.carry("lr", source, _OPTIM + "lr", float, 1e-6)
+    draft.carry("weight_decay", source, _OPTIM + "weight_decay", float, 0.01)
+    draft.carry("clip_grad", source, _ACTOR + "max_grad_norm", float)
+    carry_betas(source, draft, _OPTIM + "betas")
+    if draft.carry("lr_warmup_iters", source, _OPTIM + "lr_warmup_steps", int) is None:
+        draft.carry("lr_warmup_fraction", source, _OPTIM + "lr_warmup_ratio", float)
+    source.skip(_OPTIM + "lr_warmup_ratio", "lr_warmup_steps decides")
+    if source.choice(f"{_OPTIM}lr_scheduler_type {_OPTIM}warmup_style", {"constant": 0, "cosine": 1}, "constant"):
+        draft.set("lr_decay_style", "cosine", "optim.lr_scheduler_type")
+        draft.set("min_lr", rate * source.get(_OPTIM + "min_lr_ratio", float, 0), "optim.min_lr_ratio x lr")
+    source.skip(_OPTIM + "min_lr_ratio", "feature off: the learning rate is constant")
+
+
+def _rollout(source: Foreign, draft: Draft) -> None:
+    draft.carry("max_tokens", source, "data.max_response_length", int, 512)
+    for name, kind in (("temperature", float), ("top_p", float), ("top_k", int), ("ignore_eos", bool), ("seed", int)):
+        draft.carry(f"sampling_config.{name}", source, _ROLLOUT + name, kind)
+    for name, kind in (("enforce_eager", bool), ("max_model_len", int), ("max_num_batched_tokens", int)):
+        draft.carry(name, source, _ROLLOUT + name, kind)
+    draft.carry("gpu_memory_utilization", source, _ROLLOUT + "gpu_memory_utilization", float, 0.6)
+    draft.carry("infer_tensor_parallel_size", source, _ROLLOUT + "tensor_parallel_size", int)
+    draft.set("dtype", source.choice(_ROLLOUT + "dtype", {"bf16": None, "fp32": "float32"}, "bf16"), "rollout.dtype")
+    greedy = "validation answers each row once, greedily; training is the same either way"
+    if source.skip(_ROLLOUT + "val_override_config*", greedy):
+        draft.notes.append("Validation is greedy, whatever val_override_config says. `mm-rl eval --samples K` samples.")
+
+
+def _reward(source: Foreign, draft: Draft) -> None:
+    key = _REWARD + "reward_function"
+    if function := source.get(key, str):
+        draft.set("verifier_function", [function if ":" in function else f"{function}:main"], key)
+    elif not source.raw(key):
+        source.fault(key, "is not set. Name it as file.py:function")
+    draft.set("reward_kwargs", source.mapping(key + "_kwargs") or None, key + "_kwargs")
+    draft.carry("num_cpus_for_local_task", source, _REWARD + "num_cpus", int)
+    source.only(_REWARD + "skip_special_tokens", (True,), "a reward function gets the text without special tokens")
+
+
+def _run(source: Foreign, draft: Draft) -> None:
+    carry_ranks(source, draft)
+    draft.set("auto_layout", True, "in place of FSDP; `mm-rl plan` shows the layout")
+    translate_run(source, draft, _RUN)
+    if not source.get("trainer.find_last_checkpoint", bool, True):
+        draft.notes.append("find_last_checkpoint is false, but a run found in actor_config.save is always resumed.")
+    source.refuse("trainer.load_checkpoint_path", "EasyR1's checkpoints are not read; merge it, and give model_path")
+    source.only("trainer.critic_warmup", (0,), "there is no critic")
+    source.only("worker.hybrid_engine", (True,), "EasyR1 itself has no other placement")

@@ -1,0 +1,169 @@
+"""Another framework's settings. Each must be read, explained or refused; one that is left over is an error."""
+
+import copy
+import difflib
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from mm_rl.config.limits import MOST_OVERRIDES
+from mm_rl.errors import InputError
+from mm_rl.importers.hydra import typed
+from mm_rl.importers.redaction import Secrets
+from mm_rl.importers.shell import gaps
+
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "one text",
+    list[str]: "a list of texts",
+    list[float]: "a list of numbers",
+}
+
+
+class Foreign:
+    """Wherever a method takes `names`, they are separated by spaces; `skip`, `refuse` and `only` also take patterns."""
+
+    def __init__(self, values: Mapping[str, Any], secrets: Secrets, ignored: Iterable[str] = ()) -> None:
+        if len(values) > MOST_OVERRIDES:
+            raise InputError(f"it has more than the limit of {MOST_OVERRIDES:,} settings. Shorten it.")
+        self._values, self._secrets, self._prefix = dict(values), secrets, ""
+        self._handled: set[str] = set()
+        self._asked: set[str] = set()
+        self.problems: list[str] = []
+        self.without_effect: dict[str, str] = {}
+        secrets.learn(values.items())
+        for pattern in ignored:
+            if not (names := self.skip(f"{pattern} {pattern}.*", "left out with --ignore")):
+                self.problems.append(f"--ignore {pattern} matches no key of the file. Correct it or leave it out.")
+            self._values = {name: value for name, value in self._values.items() if name not in names}
+
+    def within(self, prefix: str) -> "Foreign":
+        view = copy.copy(self)
+        view._prefix += prefix
+        return view
+
+    def given(self, names: str) -> str | None:
+        """The first of these that has a value."""
+        return next((name for name in names.split() if self._values.get(self._prefix + name) is not None), None)
+
+    def is_null(self, name: str) -> bool:
+        """Whether it is set to null, which may mean something else than leaving it out."""
+        return self._prefix + name in self._values and self.raw(name) is None
+
+    def unread(self) -> list[str]:
+        return [name for name in self._values if name not in self._handled]
+
+    def raw(self, name: str) -> Any:
+        return self._values.get(self._prefix + name)
+
+    def get(self, names: str, kind: Any, default: Any = None) -> Any:
+        """The first value among several spellings of one setting."""
+        spellings = [self._prefix + name for name in names.split()]
+        self._asked.update(spellings)
+        self._handled.update(spellings)
+        if not (name := self.given(names)):
+            return default
+        for other in names.split():
+            if self.given(other) and self.raw(other) != self.raw(name):
+                self.without_effect[self._prefix + other] = f"{name} decides"
+        value = self.raw(name)
+        text = "".join(map(str, value)) if isinstance(value, list) else str(value)
+        if why := gaps.explain(text):
+            self.fault(name, f"{why}, or add {name}=VALUE to the command")
+        elif self._secrets.hide(text) != text:
+            self.fault(name, "holds a key or a password, which no recipe may. Remove that from it")
+        elif "\ufffd" in text:
+            self.fault(name, "is not UTF-8 text. Save the file as UTF-8")
+        else:
+            try:
+                return _as_kind(value, kind)
+            except ValidationError:
+                self.fault(name, f"is {text[:80]!r}. Give {_KINDS[kind]}")
+        return default
+
+    def mapping(self, sections: str) -> dict[str, Any]:
+        """All that stands under these sections, nested and typed, for passing on as it is."""
+        tree: dict[str, Any] = {}
+        for section in sections.split():
+            self.only(section, (), "it must be a map, as in {name: value}")
+            for key in self.unread():
+                if key.startswith(start := f"{self._prefix}{section}."):
+                    *path, leaf = key.removeprefix(start).split(".")
+                    if any(map(str.isdecimal, (*path, leaf))):  # flattening has made the two look alike
+                        self.refuse(
+                            key.removeprefix(self._prefix), "write numbered keys and lists of maps in the recipe"
+                        )
+                        continue
+                    node = tree
+                    for part in path:
+                        node = node.setdefault(part, {})
+                    node[leaf] = self.get(key.removeprefix(self._prefix), Any)
+        return tree
+
+    def choice(self, names: str, options: Mapping[str, Any], default: str) -> Any:
+        """What the setting's value stands for."""
+        chosen = self.get(names, str, default)
+        for option, meaning in options.items():
+            if option.lower() == chosen.lower():
+                return meaning
+        self.fault(
+            self.given(names) or names, f"is {chosen[:80]!r}, which is not supported. Use {' or '.join(options)}"
+        )
+        return options[default]
+
+    def skip(self, names: str, reason: str) -> list[str]:
+        found = self._take(names)
+        self.without_effect |= dict.fromkeys(found, reason)
+        return found
+
+    def refuse(self, names: str, why: str) -> None:
+        self.only(names, (), why)
+
+    def only(self, names: str, allowed: tuple[Any, ...], why: str) -> None:
+        """For keys whose other values ask for something that mm_rl does not do."""
+        for name in self._take(names):
+            value = self._values[name]
+            if value not in (None, "", [], {}) and not any(_equal(value, option) for option in allowed):
+                cure = f"Set it to {allowed[0]}" if allowed else "Remove it"
+                self.problems.append(f"{name} cannot be honoured: {why}. {cure}, or go without it: --ignore {name}")
+
+    def fault(self, name: str, problem: str) -> None:
+        self.problems.append(f"{self._prefix}{name} {problem}.")
+
+    def nearest(self, name: str, cutoff: float) -> str | None:
+        return next(iter(difflib.get_close_matches(name[:200], sorted(self._asked), n=1, cutoff=cutoff)), None)
+
+    def refuse_the_rest(self) -> None:
+        for place, name in enumerate(self.unread()):
+            nearest = self.nearest(name, cutoff=0.85) if place < 20 else None
+            guess = f" Did you mean {nearest}?" if nearest else ""
+            self.problems.append(f"{name} is not a key that can be imported.{guess} To go without it: --ignore {name}")
+
+    def _take(self, names: str) -> list[str]:
+        patterns = [self._prefix + name for name in names.split()]
+        self._asked.update(pattern for pattern in patterns if "*" not in pattern)
+        found = [name for name in self.unread() if any(fnmatchcase(name, pattern) for pattern in patterns)]
+        self._handled.update(found)
+        return found
+
+
+def _as_kind(value: Any, kind: Any) -> Any:
+    if kind is Any:
+        return typed(value)
+    # pydantic would take true for 1.
+    if kind is not bool and isinstance(value, bool):
+        value = str(value)
+    if kind == list[str] and isinstance(value, str):
+        value = [value]
+    return TypeAdapter(kind, config={"allow_inf_nan": False, "coerce_numbers_to_str": True}).validate_python(value)
+
+
+def _equal(value: Any, option: Any) -> bool:
+    try:
+        return str(_as_kind(value, type(option))).lower() == str(option).lower()
+    except ValidationError:
+        return False
