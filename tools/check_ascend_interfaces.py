@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 ROOT = Path(__file__).parents[1]
-sys.path[:0] = [str(ROOT), str(ROOT / "tests/platform")]
+sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 
 from vendor_doubles.npu_operators import SCHEMAS  # noqa: E402
 from vendor_doubles.runtime import Runtime  # noqa: E402

@@ -40,5 +40,5 @@ grep -v '^megatron-core' mm_rl/platform/requirements/common.in >"$folder/wanted.
 "$uv" pip list --quiet --python "$folder/venv/bin/python" | grep -E '^(torch|megatron-core|transformers) '
 "$folder/venv/bin/python" --version
 # That one test needs vLLM.
-engine=tests/training/test_lora_against_peft.py::test_a_run_saves_only_adapters_resumes_and_exports_both_forms
-MM_RL_PLATFORM=cpu PYTHONPATH="$PWD" "$folder/venv/bin/python" -m pytest tests/training --deselect $engine "$@"
+engine=tests/distributed/training/test_lora_against_peft.py::test_a_run_saves_only_adapters_resumes_and_exports_both_forms
+MM_RL_PLATFORM=cpu PYTHONPATH="$PWD" "$folder/venv/bin/python" -m pytest tests/{unit,distributed}/training --deselect $engine "$@"
