@@ -48,12 +48,12 @@ def command(
     ] = None,
 ) -> None:
     """Grade a file of responses; print a JSON line of `score` and `correct` for each."""
-    from mm_rl.config.function_names import split_name
     from mm_rl.config.settings.reward import JUDGE, RewardSettings
     from mm_rl.rewards.attempt_file import read_attempts
     from mm_rl.rewards.pool import GradingPool
     from mm_rl.rewards.registry import check_routes, check_verifiers
     from mm_rl.rewards.routing import reachable
+    from mm_rl.runtime.functions import split_name
 
     names = tuple(verifier or ["acc_for_dapo"])
     if weight and (len(weight) != len(names) or not all(map(math.isfinite, weight))):

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mm_rl.config.function_names import split_name
 from mm_rl.config.loading import build_config
 from mm_rl.config.schema import Config
 from mm_rl.config.settings.data import DataSettings
@@ -16,6 +15,7 @@ from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.config.settings.run import RunSettings
 from mm_rl.config.settings.servers import ServerSettings
 from mm_rl.config.stages import STAGES
+from mm_rl.runtime.functions import split_name
 
 
 def evaluation_config(

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mm_rl.config.function_names import is_async
 from mm_rl.config.settings.declaration import ACTOR, AGENT, GENERATE, MEGATRON, RL
 from mm_rl.config.settings.reward import JUDGE
+from mm_rl.runtime.functions import is_async
 
 _WITHOUT_DAPO = {RL + "filter_groups_enable": False, RL + "token_level_loss": False}
 _ALGORITHMS = {

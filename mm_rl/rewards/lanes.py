@@ -116,7 +116,7 @@ class Lane(ABC):
                 if self._ended:
                     return
                 self._processes.add(process)
-            self._loaded(process.load(self._names, self._settings, self._width))
+            self._loaded(process.load_verifiers(self._names, self._settings, self._width))
             self._feed(process)
         finally:
             with self._changed:

@@ -4,13 +4,14 @@ import difflib
 from collections.abc import Iterable
 from pathlib import Path
 
-from mm_rl.config.function_names import split_name
 from mm_rl.config.settings.reward import JUDGE, RewardSettings
-from mm_rl.errors import InputError, RunError
+from mm_rl.errors import InputError
 from mm_rl.rewards.catalog import BUILT_IN
 from mm_rl.rewards.process import GradingProcess
 from mm_rl.rewards.routing import ROUTER, reachable, resolve
 from mm_rl.rewards.verifiers.llm_judge import Endpoint
+from mm_rl.runtime.functions import split_name
+from mm_rl.runtime.process import trial
 
 _LEFT_OUT = {"acc": "MindSpeed's `acc` is not supported; `acc_for_dapo` and `math_17k_acc` grade the same answers"}
 
@@ -22,13 +23,8 @@ def check_verifiers(settings: RewardSettings, data_sources: Iterable[str] = ()) 
     unused = set(settings.function_kwargs)
     if functions := [name for name in reachable(settings.verifiers, settings.routes) if split_name(name)]:
         # In a process of its own, so that what the user's files import or change stays out of the trainer.
-        process = GradingProcess(Path.cwd())
-        try:
-            unused -= {key for traits in process.load(functions, settings).values() for key in traits.keywords}
-        except RunError as error:
-            raise InputError(f"{error} Fix what the file does when imported.") from None
-        finally:
-            process.stop()
+        with trial(GradingProcess(Path.cwd())) as process:
+            unused -= {key for own in process.load_verifiers(functions, settings).values() for key in own.keywords}
     if unused:
         raise InputError(
             f"{settings.key_of('function_kwargs')} has {', '.join(sorted(unused))}, which no function of yours in "

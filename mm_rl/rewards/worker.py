@@ -2,38 +2,27 @@
 
 import asyncio
 import contextlib
-import ctypes
-import json
 import os
 import pickle
-import resource
-import signal
-import socket
-import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, BinaryIO
 
-from mm_rl.config.function_names import split_name
 from mm_rl.config.settings.reward import JUDGE, RewardSettings
 from mm_rl.errors import InputError
 from mm_rl.rewards.catalog import built_in
 from mm_rl.rewards.forms.base import Form
 from mm_rl.rewards.forms.loading import load_function
 from mm_rl.rewards.grade import RewardInput
-from mm_rl.rewards.user_function import describe, event_loop
 from mm_rl.rewards.verifier import Failure, Result, Traits
+from mm_rl.runtime.functions import describe, event_loop, split_name
+from mm_rl.runtime.process import Send, report_loaded, serving
 
-_MEMORY_ALLOWANCE = 2 << 30
-"""Bytes that grading may take beyond what the loaded verifiers hold."""
 _THREAD_STACK = 8 << 20
-_PR_SET_PDEATHSIG = 1
 _BEAT_SECONDS = 0.05
 
-_Send = Callable[[dict[str, Any]], None]
 _Request = tuple[int, str, bytes, float]
 
 
@@ -54,38 +43,15 @@ class _BuiltIn:
 
 
 def main(descriptor: int, parent: int) -> None:
-    requests, send = connect(descriptor, parent)
-    with contextlib.suppress(EOFError, ConnectionError):
-        try:
-            names, settings, width = pickle.load(requests)
-            verifiers = {name: _load(name, settings) for name in names}
-        except InputError as error:
-            send({"error": str(error)})
-            return
-        limit_memory(beyond=width * _THREAD_STACK)
-        send({"traits": {name: vars(verifier.traits) for name, verifier in verifiers.items()}})
+    with serving(descriptor, parent) as (requests, send):
+        names, settings, width = pickle.load(requests)
+        verifiers = {name: _load(name, settings) for name in names}
+        report_loaded(send, {name: vars(one.traits) for name, one in verifiers.items()}, width * _THREAD_STACK)
         if width:
             event_loop().run_until_complete(_serve_concurrently(verifiers, requests, send, width))
         while True:
             for _, name, pickled, _ in pickle.load(requests):
                 send(_without_loop(_reply(verifiers[name], pickled)))
-
-
-def connect(descriptor: int, parent: int) -> tuple[BinaryIO, _Send]:
-    """The stream of the parent's requests, and the function that answers it."""
-    _follow(parent)
-    # A scheduler may signal every process of a job; the trainer decides when grading ends.
-    # Unlike SIG_IGN, a handler is not inherited by programs that a user's function starts.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
-    channel = socket.socket(fileno=descriptor)
-    channel.set_inheritable(False)
-    requests = channel.makefile("rb")
-
-    def send(message: dict[str, Any]) -> None:
-        channel.sendall(json.dumps(message).encode() + b"\n")
-
-    return requests, send
 
 
 def _load(name: str, settings: RewardSettings) -> Form | _BuiltIn:
@@ -110,7 +76,7 @@ def _without_loop(reply: Coroutine[Any, Any, dict[str, Any]]) -> dict[str, Any]:
 
 
 async def _serve_concurrently(
-    verifiers: Mapping[str, Form | _BuiltIn], requests: BinaryIO, send: _Send, width: int
+    verifiers: Mapping[str, Form | _BuiltIn], requests: BinaryIO, send: Send, width: int
 ) -> None:
     """Time for which a call blocks the loop does not count towards the deadlines of the others."""
     loop, clock = asyncio.get_running_loop(), 0.0
@@ -145,21 +111,3 @@ async def _serve_concurrently(
                 send({"id": number, "failure": vars(Failure.late(seconds))})
         if running:
             send({})
-
-
-def _follow(parent: int) -> None:
-    """Has the kernel kill this process with its parent: a watching thread could not run while C code holds the GIL."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        sys.exit()
-
-
-def limit_memory(beyond: int = 0) -> None:
-    if sys.platform != "linux":
-        return
-    # Not the address space, of which device runtimes reserve terabytes.
-    held = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = held + _MEMORY_ALLOWANCE + beyond
-    resource.setrlimit(resource.RLIMIT_DATA, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mm_rl.errors import InputError, RunError
-from mm_rl.rewards.process import ChildProcess
+from mm_rl.runtime.process import ChildProcess
 
 _LEAVING_SECONDS = 30
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from mm_rl.errors import InputError, RunError
 from mm_rl.reporting.terminal import printable
-from mm_rl.rewards.worker import connect
+from mm_rl.runtime.process import connect
 
 if TYPE_CHECKING:
     from mm_rl.config.schema import Config

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from mm_rl.config.settings.agent import AgentSettings
+from mm_rl.runtime.process import trial
 from mm_rl.tools.names import PYTHON, tool_names
 from mm_rl.tools.processes import ToolProcess
 from mm_rl.tools.python.tool import PythonTool, python_signature
@@ -15,11 +16,8 @@ def tool_schemas(settings: AgentSettings) -> list[dict[str, Any]]:
     schemas = {PYTHON: python_signature().schema}
     if any(entry != PYTHON for entry in settings.tools):
         # In a process of its own, so that what the user's files import or change stays out of the caller.
-        process = ToolProcess(settings, Path.cwd())
-        try:
+        with trial(ToolProcess(settings, Path.cwd())) as process:
             schemas |= process.load_tools()
-        finally:
-            process.stop()
     return [schemas[name] for name in names]
 
 

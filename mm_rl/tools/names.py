@@ -2,9 +2,9 @@
 
 import difflib
 
-from mm_rl.config.function_names import split_name
 from mm_rl.config.settings.agent import AgentSettings
 from mm_rl.errors import InputError
+from mm_rl.runtime.functions import split_name
 
 PYTHON = "python"
 _BUILT_IN = (PYTHON, "crop_and_zoom")

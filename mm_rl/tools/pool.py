@@ -8,7 +8,7 @@ from typing import Self
 
 from mm_rl.config.settings.agent import AgentSettings
 from mm_rl.data.row import Row
-from mm_rl.rewards.user_function import describe
+from mm_rl.runtime.functions import describe
 from mm_rl.tools.calls import ToolCall
 from mm_rl.tools.names import PYTHON, tool_names
 from mm_rl.tools.processes import ToolProcesses

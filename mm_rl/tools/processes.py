@@ -11,13 +11,11 @@ from typing import Any
 
 from mm_rl.config.settings.agent import AgentSettings
 from mm_rl.data.row import Row
-from mm_rl.errors import InputError
-from mm_rl.rewards.process import ChildProcess
+from mm_rl.runtime.process import ChildProcess
 from mm_rl.tools.calls import ToolCall
 from mm_rl.tools.names import PYTHON
 from mm_rl.tools.result import ToolResult, failed, timed_out
 
-_LOADING_SECONDS = 300
 _PATIENCE_SECONDS = 0.25
 """How long a call waits for a free process before another is started. Quick tools thus share one."""
 _CHARACTERS_PER_TOKEN = 64
@@ -30,19 +28,9 @@ class ToolProcess(ChildProcess):
         self._settings = settings
 
     def load_tools(self) -> dict[str, dict[str, Any]]:
-        """Waits until the tools are ready, and returns the schema of each by name. Raises InputError."""
+        """Waits until the tools are ready, and returns the schema of each by name."""
         entries = [entry for entry in self._settings.tools if entry != PYTHON]
-        cure = "Fix what the file does when imported."
-        try:
-            self.send((entries, self._settings.result_tokens * _CHARACTERS_PER_TOKEN))
-            message = self.receive(time.monotonic() + _LOADING_SECONDS)
-        except TimeoutError:
-            raise InputError(f"Loading {', '.join(entries)} took over {_LOADING_SECONDS} s. {cure}") from None
-        except ConnectionError:
-            raise InputError(f"A tool's process {self.stop()} while loading {', '.join(entries)}. {cure}") from None
-        if "error" in message:
-            raise InputError(message["error"])
-        return dict(message["schemas"])
+        return self.load((entries, self._settings.result_tokens * _CHARACTERS_PER_TOKEN), ", ".join(entries))
 
 
 class ToolProcesses:

@@ -1,7 +1,6 @@
 """The program of a process that holds the tools written as functions. See `processes` for its parent's side."""
 
 import base64
-import contextlib
 import inspect
 import io
 import json
@@ -13,11 +12,9 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from mm_rl.config.function_names import split_name
 from mm_rl.data.row import Row
-from mm_rl.errors import InputError
-from mm_rl.rewards.user_function import describe, event_loop, find_function
-from mm_rl.rewards.worker import connect, limit_memory
+from mm_rl.runtime.functions import describe, event_loop, find_function, split_name
+from mm_rl.runtime.process import report_loaded, serving
 from mm_rl.tools.signature import BadArguments, ToolSignature
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
@@ -30,16 +27,10 @@ class _Tool:
 
 
 def main(descriptor: int, parent: int) -> None:
-    requests, send = connect(descriptor, parent)
-    with contextlib.suppress(EOFError, ConnectionError):
+    with serving(descriptor, parent) as (requests, send):
         entries, longest_text = pickle.load(requests)
-        try:
-            tools = {tool.signature.name: tool for tool in map(_load, entries)}
-        except InputError as error:
-            send({"error": str(error)})
-            return
-        limit_memory()
-        send({"schemas": {name: tool.signature.schema for name, tool in tools.items()}})
+        tools = {tool.signature.name: tool for tool in map(_load, entries)}
+        report_loaded(send, {name: tool.signature.schema for name, tool in tools.items()})
         while True:
             name, pickled = pickle.load(requests)
             send(_answer(tools[name], pickled, longest_text))

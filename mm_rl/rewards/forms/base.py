@@ -14,8 +14,8 @@ from typing import Any
 from mm_rl.errors import InputError
 from mm_rl.rewards.forms.inspection import expressions, mentions
 from mm_rl.rewards.grade import RewardInput
-from mm_rl.rewards.user_function import event_loop, find_function, import_file
 from mm_rl.rewards.verifier import Failure, Result, Traits, VerifierResult
+from mm_rl.runtime.functions import event_loop, find_function, import_file
 
 # Parameters, and the field of `RewardInput` that fills each. `**kwargs` receives all of these.
 ALWAYS = {

@@ -25,8 +25,8 @@ from mm_rl.rewards.forms.base import (
     value_of,
 )
 from mm_rl.rewards.grade import RewardInput
-from mm_rl.rewards.user_function import describe
 from mm_rl.rewards.verifier import Failure, Result, VerifierResult
+from mm_rl.runtime.functions import describe
 
 _ON_REQUEST = {"completion_ids": "token_ids", "image": "images"} | ON_REQUEST
 _ANSWERS = ("answer", "ground_truth")

@@ -1,5 +1,6 @@
-"""Importing `file.py:name`. This runs the user's code, so only child processes call it."""
+"""A user's `file.py:function`. Importing the file runs the user's code, so only child processes import it."""
 
+import ast
 import asyncio
 import difflib
 import functools
@@ -15,7 +16,25 @@ from typing import Any
 
 from mm_rl.errors import InputError
 
+_DEFAULT_FUNCTION = "compute_score"
 _user_files: set[str] = set()
+
+
+def split_name(name: str) -> tuple[Path, str] | None:
+    """The file and function that a verifier's or tool's name gives; None if it names no Python file."""
+    file, _, function = (name, "", _DEFAULT_FUNCTION) if name.endswith(".py") else name.rpartition(":")
+    return (Path(file).expanduser(), function) if file.endswith(".py") else None
+
+
+def is_async(name: str) -> bool:
+    """Whether the file defines the function with `async def`. The file is parsed, not run."""
+    try:
+        if not (target := split_name(name)) or not target[0].is_file():
+            return False
+        statements = ast.parse(target[0].read_bytes()).body
+    except (OSError, SyntaxError, ValueError, RuntimeError):  # Loading the function reports these.
+        return False
+    return any(isinstance(node, ast.AsyncFunctionDef) and node.name == target[1] for node in statements)
 
 
 def find_function(path: Path, name: str) -> Callable[..., Any]:

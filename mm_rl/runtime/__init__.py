@@ -1,0 +1,1 @@
+"""Loading and running users' `file.py:function` in child processes. Internal."""
