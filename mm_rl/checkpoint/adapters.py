@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from mm_rl.checkpoint.run_format import AdapterRecord, RunCheckpoint
-from mm_rl.checkpoint.source import WeightSource, wrong_shape
-from mm_rl.checkpoint.tensor_files import open_tensors, write_tensors
+from mm_rl.checkpoint.source import WeightSource, open_tensors, write_tensors, wrong_shape
 from mm_rl.config.adapter_folder import SETTINGS_FILE, TENSOR_FILE, TENSOR_PREFIX
 from mm_rl.config.files import user_path
 from mm_rl.config.settings.model import LoraSettings, ModelSettings

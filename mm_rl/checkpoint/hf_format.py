@@ -5,8 +5,15 @@ from pathlib import Path
 
 from torch import Tensor
 
-from mm_rl.checkpoint.source import TIED_ROWS, WeightSource, check_names, check_tied, wrong_shape
-from mm_rl.checkpoint.tensor_files import open_tensors, write_tensors
+from mm_rl.checkpoint.source import (
+    TIED_ROWS,
+    WeightSource,
+    check_names,
+    check_tied,
+    open_tensors,
+    write_tensors,
+    wrong_shape,
+)
 from mm_rl.errors import InputError
 from mm_rl.files import write_json
 from mm_rl.models.architecture import Architecture

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mm_rl.checkpoint.adapters import write_peft_adapter
-from mm_rl.checkpoint.companions import EXPORT_RECORD, copy_companions
-from mm_rl.checkpoint.convert import write_hf
+from mm_rl.checkpoint.convert import EXPORT_RECORD, copy_companions, write_hf
 from mm_rl.checkpoint.run_format import FORMAT_VERSION, MANIFEST, RunCheckpoint, check_version, read_manifest
 from mm_rl.config.loading import as_literal
 from mm_rl.errors import InputError

@@ -10,8 +10,7 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
-from mm_rl.checkpoint.source import WeightSource, check_names, wrong_shape
-from mm_rl.checkpoint.tensor_files import open_tensors
+from mm_rl.checkpoint.source import WeightSource, check_names, open_tensors, wrong_shape
 from mm_rl.config.settings.run import Planned
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture

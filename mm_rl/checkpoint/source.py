@@ -1,12 +1,17 @@
-"""The one way in which weights are read, whatever their format and layout."""
+"""The interface through which weights of any format are read, its checks, and safetensors files."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from mm_rl.errors import InputError
+from mm_rl.files import flush
 from mm_rl.models.weight_map import Weight
 
 TIED_ROWS = 64
@@ -52,3 +57,23 @@ def wrong_shape(folder: Path, name: str, found: Iterable[int], expected: Iterabl
         f"{name} in {folder} has the shape {list(found)}, but the model's config asks for {list(expected)}. "
         "Use the config that belongs to these weights."
     )
+
+
+@contextlib.contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    """Open briefly: the pages read stay in this process's memory until the file and its tensors are let go."""
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is missing or damaged ({error}). Restore the file.") from None
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"{path}: {error}") from None
+    # safetensors makes files that only their owner can read.
+    path.chmod(path.parent.stat().st_mode & 0o666)
+    flush(path)

@@ -44,7 +44,7 @@ def command(
     from mm_rl.models.assets import Assets, find_folder
     from mm_rl.planning.layout import check_tensor_parallel, split_layers
     from mm_rl.planning.parallel_limits import check_stored_experts
-    from mm_rl.reporting.progress import progress_bar
+    from mm_rl.reporting.terminal import progress_bar
 
     weights = weights_in(find_folder(source, "SRC", weights=True))
     companions = find_folder(hf, "--hf", weights=False) if hf else weights

@@ -1,10 +1,11 @@
 """The `mm-rl` command. Each subcommand imports its heavy parts when it runs, so that help is quick."""
 
 import sys
+from collections.abc import Callable
 
 import typer
 
-from mm_rl.cli import convert, data, demo, doctor, eval, import_, plan, report, score, serve, setup, train
+from mm_rl.cli import convert, data, import_, install, plan, runs, score
 from mm_rl.errors import InputError, RunError
 from mm_rl.reporting.terminal import printable
 
@@ -15,8 +16,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (setup, doctor, demo, train, plan, import_, convert, data, score, eval, report, serve):
-    app.command(module.__name__.rpartition(".")[2].rstrip("_"))(module.command)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "setup": install.setup_command, "doctor": install.doctor_command, "demo": runs.demo_command,
+    "train": runs.train_command, "plan": plan.command, "import": import_.command, "convert": convert.command,
+    "data": data.command, "score": score.command, "eval": runs.eval_command, "report": runs.report_command,
+    "serve": runs.serve_command,
+}  # fmt: skip
+for name, command in _COMMANDS.items():
+    app.command(name)(command)
 
 
 def main() -> None:

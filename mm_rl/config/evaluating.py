@@ -12,8 +12,8 @@ from mm_rl.config.settings.layout import DisaggregationSettings, LayoutSettings
 from mm_rl.config.settings.learning import FilterSettings
 from mm_rl.config.settings.model import LoraSettings, ModelSettings
 from mm_rl.config.settings.reward import RewardSettings
+from mm_rl.config.settings.rollout import ServerSettings
 from mm_rl.config.settings.run import RunSettings
-from mm_rl.config.settings.servers import ServerSettings
 from mm_rl.config.stages import STAGES
 from mm_rl.runtime.functions import split_name
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mm_rl.config.mindspeed import ALIASES, TEMPLATES
+from mm_rl.config.implied import ALIASES, TEMPLATES
 from mm_rl.config.schema import GROUPS, Config
 from mm_rl.config.settings.declaration import ACTOR, GENERATE, MEGATRON, RL, SAMPLING, Settings
 from mm_rl.config.stages import KEPT_IN_SFT, RL_BATCH_FIELDS, RL_GROUPS

@@ -15,12 +15,10 @@ from pydantic import TypeAdapter, ValidationError
 from mm_rl.config.adapter_folder import adapter_defaults
 from mm_rl.config.checks import check_config
 from mm_rl.config.files import LITERAL_HINT, read_mapping
+from mm_rl.config.implied import ALIASES, asks_for_lora, preset_defaults, with_native_keys
 from mm_rl.config.inert import ALWAYS_INERT, ONLY_VALUE
-from mm_rl.config.limits import Budget, check_overrides
-from mm_rl.config.mindspeed import ALIASES, with_native_keys
+from mm_rl.config.limits import Budget, check_overrides, counted_references
 from mm_rl.config.model_file import read_model_file
-from mm_rl.config.presets import asks_for_lora, preset_defaults
-from mm_rl.config.references import counted_references
 from mm_rl.config.schema import GROUPS, SETTING_KEYS, Config
 from mm_rl.config.settings.declaration import ACTOR, MEGATRON
 from mm_rl.config.stages import STAGES, as_supervised, chain, sort_overrides

@@ -11,9 +11,8 @@ from mm_rl.config.settings.layout import DisaggregationSettings, LayoutSettings
 from mm_rl.config.settings.learning import BatchSettings, FilterSettings, LossSettings, OptimizerSettings
 from mm_rl.config.settings.model import LoraSettings, ModelSettings
 from mm_rl.config.settings.reward import RewardSettings
-from mm_rl.config.settings.rollout import EngineSettings
+from mm_rl.config.settings.rollout import EngineSettings, ServerSettings
 from mm_rl.config.settings.run import RunSettings
-from mm_rl.config.settings.servers import ServerSettings
 from mm_rl.errors import InputError
 
 

@@ -10,8 +10,7 @@ from mm_rl.config.settings.agent import AgentSettings
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.config.settings.learning import BatchSettings, LossSettings, OptimizerSettings
 from mm_rl.config.settings.model import LoraSettings, ModelSettings
-from mm_rl.config.settings.rollout import EngineSettings, SamplingSettings
-from mm_rl.config.settings.servers import ServerSettings
+from mm_rl.config.settings.rollout import EngineSettings, SamplingSettings, ServerSettings
 from mm_rl.platform.memory_tracker import ACTOR_STATE, Resident
 
 

@@ -13,9 +13,8 @@ from mm_rl.config.settings.layout import DisaggregationSettings, LayoutSettings
 from mm_rl.config.settings.learning import BatchSettings, FilterSettings, LossSettings, OptimizerSettings
 from mm_rl.config.settings.model import LoraSettings, ModelSettings
 from mm_rl.config.settings.reward import RewardSettings
-from mm_rl.config.settings.rollout import EngineSettings, SamplingSettings
+from mm_rl.config.settings.rollout import EngineSettings, SamplingSettings, ServerSettings
 from mm_rl.config.settings.run import Planned, RunSettings
-from mm_rl.config.settings.servers import ServerSettings
 from mm_rl.platform.detect import CHUNK_LOGITS, SLEEP_LEVELS, platform_name
 
 Purpose = Literal["update", "logprob", "reference"]

@@ -23,8 +23,7 @@ from mm_rl.errors import InputError, RunError
 from mm_rl.files import write_json
 from mm_rl.models.assets import initial_weights_folder
 from mm_rl.models.families import read_json
-from mm_rl.reporting.progress import progress_bar
-from mm_rl.reporting.terminal import printable
+from mm_rl.reporting.terminal import printable, progress_bar
 from mm_rl.workers.rollout import RolloutGroup
 from mm_rl.workers.weight_sync import load_initial_weights
 

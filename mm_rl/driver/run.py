@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from mm_rl.checkpoint.companions import copy_companions, record_training_settings
+from mm_rl.checkpoint.convert import copy_companions, record_training_settings
 from mm_rl.checkpoint.run_folder import ASSETS, RunFolder
 from mm_rl.checkpoint.run_format import ADAPTERS_VERSION, FORMAT_VERSION, MANIFEST, Manifest
 from mm_rl.cluster.process import WorkerProcess

@@ -17,8 +17,7 @@ from mm_rl.driver.scheduler import ScoredGroup
 from mm_rl.errors import RowError, RunError
 from mm_rl.metrics import Metrics, mean_of, spread_of
 from mm_rl.planning.flops import Flops
-from mm_rl.reporting.history import LoggedGroup, LoggedSample
-from mm_rl.reporting.rollouts import LoggedTurn
+from mm_rl.reporting.history import LoggedGroup, LoggedSample, LoggedTurn
 from mm_rl.rollout.messages import EpisodeOutcome, Transcript
 
 

@@ -10,8 +10,7 @@ from mm_rl.config.files import read_mapping
 from mm_rl.errors import InputError
 from mm_rl.importers import hydra
 from mm_rl.importers.draft import Draft
-from mm_rl.importers.foreign import Foreign
-from mm_rl.importers.redaction import Secrets
+from mm_rl.importers.foreign import Foreign, Secrets
 from mm_rl.importers.verl import note_stale_samples, translate_verl_run
 from mm_rl.importers.verl_actor import translate_actor
 from mm_rl.importers.verl_script import BUILT_IN_CONFIG

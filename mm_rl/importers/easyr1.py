@@ -8,8 +8,7 @@ from mm_rl.config.files import read_mapping, user_path
 from mm_rl.errors import InputError
 from mm_rl.importers import hydra
 from mm_rl.importers.draft import Draft
-from mm_rl.importers.foreign import Foreign
-from mm_rl.importers.redaction import Secrets
+from mm_rl.importers.foreign import Foreign, Secrets
 from mm_rl.importers.shell import gaps
 from mm_rl.importers.verl import RunKeys, carry_group_size, translate_run
 from mm_rl.importers.verl_actor import carry_betas, carry_ranks, excludes_image_encoder

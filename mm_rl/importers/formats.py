@@ -17,8 +17,8 @@ from mm_rl.errors import InputError
 from mm_rl.importers.agent_sdk import read_agent_config
 from mm_rl.importers.draft import Draft
 from mm_rl.importers.easyr1 import read_launch
+from mm_rl.importers.foreign import Secrets
 from mm_rl.importers.hello_agents import TRAINING_VARIABLE, read_env
-from mm_rl.importers.redaction import Secrets
 from mm_rl.importers.verl_script import EASYR1_MODULE, ENTRY, read_script
 
 _AGENT_SDK, _VERL, _HELLO_AGENTS = "an AgentSDK config", "a verl script", "a HelloAgents .env"

@@ -9,8 +9,7 @@ from mm_rl.config.addresses import address_fault
 from mm_rl.config.limits import Budget
 from mm_rl.errors import InputError
 from mm_rl.importers.draft import Draft
-from mm_rl.importers.foreign import Foreign
-from mm_rl.importers.redaction import Secrets, names_a_secret
+from mm_rl.importers.foreign import Foreign, Secrets, names_a_secret
 from mm_rl.importers.shell import gaps
 
 TRAINING_VARIABLE = r"(?:RL|SFT|GRPO|REWARD)_\w+"

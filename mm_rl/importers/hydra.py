@@ -8,8 +8,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mm_rl.config.limits import MOST_OVERRIDES, Budget, check_overrides
-from mm_rl.config.references import counted_references
+from mm_rl.config.limits import MOST_OVERRIDES, Budget, check_overrides, counted_references
 from mm_rl.errors import InputError
 from mm_rl.importers.shell import gaps
 

@@ -2,7 +2,7 @@
 
 import re
 
-from mm_rl.config.mindspeed import HF_MODULES
+from mm_rl.config.implied import HF_MODULES
 from mm_rl.importers.draft import Draft, short
 from mm_rl.importers.foreign import Foreign
 from mm_rl.importers.verl_tables import ACTOR, MODEL, REFERENCE, ROLLOUT

@@ -7,8 +7,7 @@ from pathlib import Path, PurePosixPath
 from mm_rl.errors import InputError
 from mm_rl.importers import easyr1, hydra
 from mm_rl.importers.draft import Draft
-from mm_rl.importers.foreign import Foreign
-from mm_rl.importers.redaction import Secrets, names_a_secret
+from mm_rl.importers.foreign import Foreign, Secrets, names_a_secret
 from mm_rl.importers.shell import gaps
 from mm_rl.importers.shell.walk import Call, Walk
 from mm_rl.importers.verl import translate_verl

@@ -16,8 +16,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from mm_rl.reporting.terminal import printable
-from mm_rl.reporting.units import duration, is_finite, number, percent
+from mm_rl.reporting.terminal import duration, is_finite, number, percent, printable
 
 # Long enough to hold several validations, short enough to follow responses that grow.
 _PACE_WINDOW = 50

@@ -1,21 +1,184 @@
-"""What a run keeps of each iteration: a line in `metrics.jsonl` and a file in `rollouts/`."""
+"""What a run keeps of each iteration: a line in `metrics.jsonl`, and a few groups with thumbnails in `rollouts/`."""
 
+import base64
 import contextlib
+import io
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from PIL import Image
+from pydantic import BaseModel, Field, PositiveInt
 
 from mm_rl.files import remove_partials, write_atomically
-from mm_rl.reporting import rollouts
-from mm_rl.reporting.rollouts import LoggedGroup, LoggedSample
 
-__all__ = ["METRICS_FILE", "REPORT_FILE", "LoggedGroup", "LoggedSample", "RunHistory", "read_metrics"]
+METRICS_FILE, REPORT_FILE, FOLDER = "metrics.jsonl", "report.html", "rollouts"
+FORMAT_VERSION = 1
+THUMBNAIL_SIDE = 448
+THUMBNAILS_PER_GROUP = 8
+_NAME = re.compile(r"iter_([0-9]{7,})\.json")
 
-METRICS_FILE = "metrics.jsonl"
-REPORT_FILE = "report.html"
+
+@dataclass(frozen=True)
+class LoggedTurn:
+    speaker: Literal["model", "tool"]
+    text: str
+    images: list[Image.Image]
+
+
+@dataclass(frozen=True)
+class LoggedSample:
+    response: str
+    """With its special tokens."""
+    length: int
+    score: float
+    reward: float
+    correct: bool
+    failure: str | None
+    outcome: str | None = None
+    turns: Sequence[LoggedTurn] = ()
+    """Of an episode."""
+
+
+@dataclass(frozen=True)
+class LoggedGroup:
+    origin: str
+    data_source: str
+    prompt: str
+    answer: Any
+    kept: bool
+    images: list[Image.Image]
+    """At their original size."""
+    resized_sizes: list[tuple[int, int]]
+    """(width, height) of each image as the model saw it."""
+    samples: list[LoggedSample]
+    weight_version: int | None = None
+
+
+# The report puts these in links, so a run folder from elsewhere must not be able to name an address.
+Thumbnail = Annotated[str, Field(pattern=r"^data:image/(png|jpeg);base64,[A-Za-z0-9+/=]+$")]
+
+
+class StoredImage(BaseModel):
+    size: tuple[PositiveInt, PositiveInt]
+    resized_size: tuple[PositiveInt, PositiveInt]
+    thumbnail: Thumbnail | None
+
+
+class StoredTurn(BaseModel):
+    speaker: Literal["model", "tool"]
+    text: str
+    thumbnails: list[Thumbnail]
+
+
+class StoredSample(BaseModel):
+    response: str
+    length: int
+    score: float | None
+    reward: float | None
+    correct: bool
+    failure: str | None
+    outcome: str | None = None
+    turns: list[StoredTurn] = []
+
+
+class StoredGroup(BaseModel):
+    origin: str
+    data_source: str
+    prompt: str
+    answer: Any
+    kept: bool
+    images: list[StoredImage]
+    samples: list[StoredSample]
+
+
+def rollout_files(run_folder: Path) -> dict[int, Path]:
+    """The run's rollout files by iteration, in order."""
+    folder = run_folder / FOLDER
+    paths = folder.iterdir() if folder.is_dir() else ()
+    return dict(sorted((int(match[1]), path) for path in paths if (match := _NAME.fullmatch(path.name))))
+
+
+def write_rollouts(run_folder: Path, iteration: int, groups: Sequence[LoggedGroup]) -> None:
+    record = {"format_version": FORMAT_VERSION, "iteration": iteration, "groups": [_stored(group) for group in groups]}
+    text = json.dumps(_as_json(record), ensure_ascii=False, allow_nan=False, indent=1)
+    (run_folder / FOLDER).mkdir(exist_ok=True)
+    write_atomically(run_folder / FOLDER / f"iter_{iteration:07d}.json", text.encode(errors="replace"))
+
+
+def read_rollouts(path: Path) -> list[StoredGroup]:
+    """Raises ValueError where the file is damaged or of another format."""
+    record = json.loads(path.read_bytes())
+    if not isinstance(record, dict) or not isinstance(record.get("groups"), list):
+        raise ValueError("it has no list of groups")
+    if record.get("format_version") != FORMAT_VERSION:
+        raise ValueError(f"its format_version is not {FORMAT_VERSION}")
+    return [StoredGroup.model_validate(group) for group in record["groups"]]
+
+
+def _stored(group: LoggedGroup) -> dict[str, Any]:
+    return {
+        "origin": group.origin,
+        "data_source": group.data_source,
+        "prompt": group.prompt,
+        "answer": group.answer,
+        "kept": bool(group.kept),
+        **({} if group.weight_version is None else {"weight_version": group.weight_version}),
+        "images": [
+            {
+                "size": image.size,
+                "resized_size": [int(side) for side in resized],
+                "thumbnail": _thumbnail(image) if index < THUMBNAILS_PER_GROUP else None,
+            }
+            for index, (image, resized) in enumerate(zip(group.images, group.resized_sizes, strict=True))
+        ],
+        "samples": [
+            {
+                "response": sample.response,
+                "length": int(sample.length),
+                "score": float(sample.score),
+                "reward": float(sample.reward),
+                "correct": bool(sample.correct),
+                "failure": sample.failure,
+            }
+            | ({"outcome": sample.outcome, "turns": list(map(_stored_turn, sample.turns))} if sample.outcome else {})
+            for sample in group.samples
+        ],
+    }
+
+
+def _stored_turn(turn: LoggedTurn) -> dict[str, Any]:
+    thumbnails = list(map(_thumbnail, turn.images[:THUMBNAILS_PER_GROUP]))
+    return {"speaker": turn.speaker, "text": turn.text, "thumbnails": thumbnails}
+
+
+def _thumbnail(image: Image.Image) -> str:
+    small = image.convert("RGB")
+    small.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    small.info.clear()  # Colour profiles and comments can outweigh the pixels.
+    # Diagrams are smaller and sharper as PNG, photographs as JPEG.
+    kind = "png" if small.getcolors(256) else "jpeg"
+    buffer = io.BytesIO()
+    small.save(buffer, kind, quality=80)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def _as_json(value: Any) -> Any:
+    """The value in strict JSON's terms. An answer is whatever a data file held: a date, bytes, an array."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, dict):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    return _as_json(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
 class RunHistory:
@@ -33,20 +196,20 @@ class RunHistory:
         folder.mkdir(parents=True, exist_ok=True)
         for name in (METRICS_FILE, REPORT_FILE):
             remove_partials(folder, name)
-        remove_partials(folder / rollouts.FOLDER, "iter_*")
+        remove_partials(folder / FOLDER, "iter_*")
         self._rewrite({iteration: line for iteration, line, _ in _whole_lines(self._path) if iteration <= last})
-        for iteration, path in rollouts.rollout_files(folder).items():
+        for iteration, path in rollout_files(folder).items():
             if iteration > last:
                 path.unlink()
 
     def append(self, metrics: Mapping[str, float], groups: Sequence[LoggedGroup] = ()) -> None:
         """Record an iteration. After an OSError its line waits for the next `append` or `flush`; its groups do not."""
         iteration = int(metrics["iteration"])
-        values = {name: _strict(value) for name, value in metrics.items() if name != "iteration"}
+        values = {name: _as_json(value) for name, value in metrics.items() if name != "iteration"}
         self._pending[iteration] = json.dumps({"iteration": iteration, **values}, allow_nan=False).encode() + b"\n"
         self.flush()
         if groups:
-            rollouts.write_rollouts(self._folder, iteration, groups)
+            write_rollouts(self._folder, iteration, groups)
 
     def flush(self) -> None:
         """Write the lines that an OSError held back."""
@@ -101,9 +264,3 @@ def _whole_lines(path: Path) -> Iterator[tuple[int, bytes, dict[str, Any]]]:
             except (ValueError, TypeError, KeyError, OverflowError):
                 continue
             yield iteration, line.rstrip() + b"\n", record
-
-
-def _strict(value: float) -> float | None:
-    if isinstance(value, int):
-        return int(value)
-    return float(value) if math.isfinite(value) else None

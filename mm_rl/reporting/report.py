@@ -1,7 +1,11 @@
-"""`report.html`: a run on one page that needs no network and runs no script."""
+"""`report.html`: a run's charts and sample groups on one page that needs no network and runs no script."""
 
 import functools
+import json
+import re
+from dataclasses import dataclass
 from datetime import datetime
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +14,104 @@ from markupsafe import Markup
 
 from mm_rl.errors import InputError
 from mm_rl.files import write_atomically
-from mm_rl.reporting import figures, gallery, plot, units
-from mm_rl.reporting.history import METRICS_FILE, REPORT_FILE, read_metrics
-from mm_rl.reporting.terminal import printable
+from mm_rl.reporting import figures, terminal
+from mm_rl.reporting.history import (
+    METRICS_FILE,
+    REPORT_FILE,
+    StoredGroup,
+    StoredImage,
+    StoredSample,
+    read_metrics,
+    read_rollouts,
+    rollout_files,
+)
+from mm_rl.rewards.boxes import find_boxes
+
+MAX_GROUPS = 4
+MAX_SAMPLES = 6
+MAX_IMAGES = 4
+MAX_BOXES = 20
+MAX_CHARACTERS = 4000
+_BOX_MARKER = re.compile(r"<\|box_start\|>|<box>|bbox")
+
+Rectangle = tuple[float, float, float, float]
+"""Left, top, width and height in the image's original pixels."""
+
+
+@dataclass(frozen=True)
+class ShownGroup:
+    group: StoredGroup
+    answer: str
+    images: list[StoredImage]
+    answer_boxes: list[Rectangle]
+    samples: list[tuple[StoredSample, list[Rectangle]]]
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    iteration: int
+    groups: list[ShownGroup]
+    problem: str = ""
+
+
+def stages(folder: Path) -> list[Stage]:
+    files = list(rollout_files(folder).items())
+    if not files:
+        return []
+    # Where there are too few files for three stages, the later entries win.
+    names = {len(files) // 2: "Middle", 0: "Early", len(files) - 1: "Latest"}
+    return [_stage(name, *files[index]) for index, name in sorted(names.items())]
+
+
+def shorten(text: str, limit: int = MAX_CHARACTERS) -> str:
+    """The text without its middle, since a response's answer comes at its end."""
+    half = limit // 2
+    if len(text) <= limit:
+        return text
+    return f"{text[:half]} [… {len(text) - 2 * half:,} characters left out …] {text[-half:]}"
+
+
+def _stage(name: str, iteration: int, path: Path) -> Stage:
+    try:
+        groups = read_rollouts(path)
+    except (OSError, ValueError, RecursionError) as error:
+        reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+        return Stage(name, iteration, [], f"{path.name} cannot be read: {reason}")
+    return Stage(name, iteration, [_shown(group) for group in groups[:MAX_GROUPS]])
+
+
+def _shown(group: StoredGroup) -> ShownGroup:
+    answer = group.answer if isinstance(group.answer, str) else json.dumps(group.answer, ensure_ascii=False)
+    images = [image for image in group.images[:MAX_IMAGES] if image.thumbnail]
+    samples = _both_kinds(group.samples)
+    if not images:
+        return ShownGroup(group, answer, [], [], [(sample, []) for sample in samples])
+    # A box names no image, so it goes on the first.
+    (width, height), (seen_width, seen_height) = images[0].size, images[0].resized_size
+    expected = _rectangles(answer, 1, 1)
+    drawn = []
+    for sample in samples:
+        # Two points in a geometry proof read like a box, so something else must say that boxes are meant.
+        text = sample.response if expected or _BOX_MARKER.search(sample.response) else ""
+        drawn.append((sample, _rectangles(text, width / seen_width, height / seen_height)))
+    return ShownGroup(group, answer, images, expected, drawn)
+
+
+def _both_kinds(samples: list[StoredSample]) -> list[StoredSample]:
+    """Right, wrong and ungraded responses in turn, so that a rare kind is not cut off."""
+    kinds: list[list[StoredSample]] = [[], [], []]
+    for sample in samples:
+        kinds[2 if sample.failure else 0 if sample.correct else 1].append(sample)
+    return [sample for turn in zip_longest(*kinds) for sample in turn if sample][:MAX_SAMPLES]
+
+
+def _rectangles(text: str, x_scale: float, y_scale: float) -> list[Rectangle]:
+    return [
+        (min(x1, x2) * x_scale, min(y1, y2) * y_scale, abs(x2 - x1) * x_scale, abs(y2 - y1) * y_scale)
+        for x1, y1, x2, y2 in find_boxes(text)[:MAX_BOXES]
+    ]
+
 
 _MAX_RECIPE_BYTES = 200_000
 
@@ -35,7 +134,7 @@ def write_report(folder: Path) -> Path:
         sections=figures.sections(series),
         phases=figures.time_by_phase(series),
         sources=figures.sources(series),
-        stages=gallery.stages(folder),
+        stages=stages(folder),
         recipe=_recipe(folder / "config.yaml"),
     )
     path = folder / REPORT_FILE
@@ -51,7 +150,7 @@ def _recipe(path: Path) -> str:
 
 
 def _visible(value: Any) -> Any:
-    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    return terminal.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 @functools.cache
@@ -65,8 +164,8 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        number=units.number, percent=units.percent, duration=units.duration, shorten=gallery.shorten
+        number=terminal.number, percent=terminal.percent, duration=terminal.duration, shorten=shorten
     )
-    environment.tests.update(finite=units.is_finite)
-    environment.globals.update(frame=plot, MAX_SOURCES=figures.MAX_SOURCES, RECENT=figures.RECENT)
+    environment.tests.update(finite=terminal.is_finite)
+    environment.globals.update(frame=figures, MAX_SOURCES=figures.MAX_SOURCES, RECENT=figures.RECENT)
     return environment.get_template("report.html.jinja")

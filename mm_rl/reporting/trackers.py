@@ -11,7 +11,7 @@ from typing import Any, Protocol, Self
 
 from mm_rl.config.settings.run import RunSettings
 from mm_rl.errors import InputError
-from mm_rl.reporting.units import is_finite
+from mm_rl.reporting.terminal import is_finite
 
 _PROJECT = "mm_rl"
 # One hiccup should not cost a long run its curves, and a dead tracker should not warn for ever.

@@ -1,25 +1,58 @@
-"""The routes. Each is a public promise, and its docstring is its entry on the OpenAPI page."""
+"""The server and its routes. Each route is a public promise, and its docstring is its entry on the OpenAPI page."""
 
 import asyncio
 import contextlib
 import json
+import os
+import socket
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Annotated, Any
 
+import jinja2
+import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, Response
 from fastapi.security import HTTPBearer
+from markupsafe import Markup, escape
 from starlette.exceptions import HTTPException
 
 from mm_rl.config.limits import check_overrides
 from mm_rl.errors import InputError, RunError
-from mm_rl.service.agent_host import AgentHost
-from mm_rl.service.guard import PAGE, SCHEMA, Guard
-from mm_rl.service.page import render_page
-from mm_rl.service.refusal import Refusal
+from mm_rl.service.agent import AgentHost
+from mm_rl.service.guard import PAGE, SCHEMA, TOKEN_VARIABLE, Guard, Refusal, check_exposure
 from mm_rl.service.runs import Runs
 from mm_rl.service.shapes import Answer, NewRun, Problem, Question, Run, RunList, RunLog, RunMetrics
+
+_CLOSING_SECONDS = 5
+
+
+def serve(host: str, port: int, runs: Runs, agent: AgentHost) -> None:
+    """Until SIGTERM or Ctrl-C."""
+    # Taken out, so that no run, reward or tool inherits it.
+    token = os.environ.pop(TOKEN_VARIABLE, None)
+    check_exposure(host, token)
+    with _listen("127.0.0.1" if host.lower() == "localhost" else host, port) as listener, runs:
+        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        config = uvicorn.Config(
+            build_app(runs, agent, token),
+            log_level="warning",
+            ws="none",
+            http="h11",  # it bounds the address and the headers at 64 KiB, and httptools does not
+            proxy_headers=False,
+            timeout_graceful_shutdown=_CLOSING_SECONDS,
+        )
+        print(f"Serving at {address} {'with' if token else 'without'} a token. Routes: {address}{PAGE}", flush=True)
+        uvicorn.Server(config).run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        raise InputError(f"Cannot listen on {host}, port {port}: {cause}. Change --host or --port.") from None
 
 
 def build_app(runs: Runs, agent: AgentHost, token: str | None) -> FastAPI:
@@ -132,3 +165,24 @@ def _problem(_: Request, error: Exception) -> Response:
 
 def _fault(fault: dict[str, Any]) -> str:
     return f"{'.'.join(map(str, fault['loc']))[:200]}: {fault['msg'].removeprefix('Value error, ')}."
+
+
+def render_page(schema: dict[str, Any]) -> str:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"kind": _kind, "prose": _prose}
+    return environment.from_string(Path(__file__).with_name("page.html.jinja").read_text()).render(api=schema)
+
+
+def _kind(schema: dict[str, Any]) -> Markup:
+    if "$ref" in schema:
+        return Markup('<a href="#{0}">{0}</a>').format(schema["$ref"].rpartition("/")[2])
+    if "anyOf" in schema:
+        return Markup(" or ").join(map(_kind, schema["anyOf"]))
+    if "items" in schema:
+        return Markup("list of ") + _kind(schema["items"])
+    return escape(", ".join(f'"{value}"' for value in schema.get("enum", ())) or schema.get("type", "any"))
+
+
+def _prose(text: str) -> Markup:
+    parts = enumerate(text.split("`"))
+    return Markup().join(Markup("<code>{}</code>").format(part) if index % 2 else part for index, part in parts)

@@ -1,4 +1,4 @@
-"""Who may call. A recipe can name code to run, so a caller can do whatever the service's user can."""
+"""Who may call the service. A recipe can name code to run, so a caller can do whatever the service's user can."""
 
 import re
 import secrets
@@ -10,7 +10,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mm_rl.config.addresses import is_loopback
 from mm_rl.errors import InputError
-from mm_rl.service.refusal import Refusal
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
 
 TOKEN_VARIABLE = "MM_RL_TOKEN"
 PAGE, SCHEMA = "/docs", "/openapi.json"

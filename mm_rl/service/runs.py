@@ -21,11 +21,12 @@ from mm_rl.errors import InputError
 from mm_rl.files import write_atomically
 from mm_rl.reporting.history import read_metrics
 from mm_rl.service import records
+from mm_rl.service.guard import Refusal
 from mm_rl.service.records import Order, Wish, read_ending, read_order, write_record
-from mm_rl.service.refusal import Refusal
 from mm_rl.service.shapes import Run, State
 
 TRAIN = (sys.executable, "-m", "mm_rl", "train")
+_SUPERVISOR = (sys.executable, "-m", "mm_rl.service.supervisor")
 _ACTIVE: dict[Wish, State] = {"run": "running", "pause": "pausing", "cancel": "cancelling"}
 _STOPPED_AS_ASKED = (130, -signal.SIGTERM, signal.SIGTERM)
 """By the loop, which saves. During start-up there is nothing to save: by default, or by the handler that Ray sets."""
@@ -169,9 +170,9 @@ class Runs:
             fcntl.flock(lock, fcntl.LOCK_EX)
             (folder / records.ENDING).unlink(missing_ok=True)
             write_record(folder / records.ORDER, order)
-            keeper = [sys.executable, "-m", "mm_rl.service.keeper", str(folder), str(lock.fileno()), str(self._grace)]
+            supervisor = [*_SUPERVISOR, str(folder), str(lock.fileno()), str(self._grace)]
             process = subprocess.Popen(
-                [*keeper, *self._command, str(folder / records.RECIPE), *order.overrides],
+                [*supervisor, *self._command, str(folder / records.RECIPE), *order.overrides],
                 cwd=order.working_folder,
                 env=os.environ | {"PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,

@@ -11,7 +11,7 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from mm_rl.checkpoint.companions import copy_companions
+from mm_rl.checkpoint.convert import copy_companions
 from mm_rl.checkpoint.hf_format import write_hf_weights
 from mm_rl.config.files import user_path
 from mm_rl.config.roles import RolloutConfig

@@ -7,8 +7,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from mm_rl.checkpoint.run_format import RunCheckpoint, Slice
-from mm_rl.checkpoint.source import WeightSource
-from mm_rl.checkpoint.tensor_files import write_tensors
+from mm_rl.checkpoint.source import WeightSource, write_tensors
 from mm_rl.config.roles import ActorConfig
 from mm_rl.errors import InputError
 from mm_rl.metrics import note_progress

@@ -16,9 +16,9 @@ from mm_rl import InputError, RunError
 
 
 def serve(folder):
-    from mm_rl.service.agent_host import AgentHost
+    from mm_rl.service.agent import AgentHost
+    from mm_rl.service.api import serve
     from mm_rl.service.runs import Runs
-    from mm_rl.service.server import serve
 
     runs = Runs(Path(folder), 2, [sys.executable, "-m", "support.light_service", "train"], cancel_grace=0.5)
     serve("127.0.0.1", 0, runs, AgentHost("support.light_service"))
@@ -70,7 +70,7 @@ class Parrot(contextlib.AbstractContextManager):
 
 
 def main(descriptor, parent):
-    from mm_rl.service.agent_program import answer_questions
+    from mm_rl.service.agent import answer_questions
 
     answer_questions(descriptor, parent, lambda question: question["model"], Parrot)
 

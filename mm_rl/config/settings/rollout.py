@@ -1,4 +1,4 @@
-"""Settings of the engine and its sampling."""
+"""Settings of the engine, its sampling, and external engines."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, cast
@@ -119,3 +119,22 @@ class SamplingSettings(Settings):
     @property
     def truncates(self) -> bool:
         return self.top_p < 1 or self.top_k > 0 or self.min_p > 0
+
+
+class ServerSettings(Settings):
+    """External engines"""
+
+    addresses: tuple[str, ...] = key(
+        GENERATE + "servers", (), "Addresses of `vllm serve` processes, or of their proxy, that do the rollout"
+    )
+    controlled: tuple[str, ...] = key(
+        GENERATE + "control_servers", (), "Behind a proxy: every prefill and decode server, for reloads and resets"
+    )
+    weights_folder: str | None = key(
+        GENERATE + "weights_dir", None, "Where the servers read each version's weights; default: `weights/` in `save`"
+    )
+    keep_weights: PositiveInt = key(GENERATE + "keep_last_weights", 2, "Newest versions to keep there")
+    retries: NonNegativeInt = key(GENERATE + "server_retries", 5, "Further tries of a failed request")
+    timeout: PositiveFloat = key(
+        GENERATE + "server_timeout", 1800.0, "Seconds that a request may take, or that no server may be usable"
+    )

@@ -1,13 +1,16 @@
-"""Variables, and the expansion of words."""
+"""Shell variables, the expansion of words, and bash's integer arithmetic."""
 
+import ast
+import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import Any
 
 from mm_rl.config.limits import MOST_CHARACTERS
 from mm_rl.errors import InputError
-from mm_rl.importers.shell import arithmetic, gaps
+from mm_rl.importers.shell import gaps
 from mm_rl.importers.shell.syntax import end_of
 
 _PLAIN = re.compile(r"\$([A-Za-z_]\w*|[\d@*#?!$])")
@@ -79,7 +82,7 @@ class Variables:
         filled = "".join(pieces) if len(pieces) > 1 else re.sub(r"\b[A-Za-z_]\w*", value, pieces[0])
         if gaps.explain(filled):
             return gaps.first_unknown(filled) or filled
-        result = arithmetic.evaluate(filled)
+        result = _evaluate(filled)
         return gaps.unknown("$((...))") if result is None else str(result)
 
     def _parts(self, word: str, quoted: bool = False) -> Iterator[tuple[str, bool]]:
@@ -196,3 +199,46 @@ def _output_of(command: str) -> str:
     """Only the program is named, as its arguments may hold a secret."""
     program = re.match(r"\s*([\w.-]*)", command)[1]  # type: ignore[index]
     return "." if program == "pwd" else gaps.unknown(f"$({program}...)")
+
+
+def _quotient(a: int, b: int) -> int:
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+_OPERATIONS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: _quotient,
+    ast.Mod: lambda a, b: a - b * _quotient(a, b),
+    ast.Pow: lambda a, b: pow(a, b, 2**64),
+    ast.LShift: lambda a, b: a << b % 64,
+    ast.RShift: operator.rshift,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+
+
+def _evaluate(expression: str) -> int | None:
+    """Of an expression in numbers alone; None where it has no value or an operator that is not read."""
+    try:
+        return _value(ast.parse(" ".join(expression.split()), mode="eval").body)
+    except (SyntaxError, ValueError, KeyError, ZeroDivisionError, MemoryError):
+        return None
+
+
+def _value(node: ast.expr) -> int:
+    match node:
+        case ast.Constant(value=int(number)):
+            return number
+        case ast.UnaryOp(op=sign, operand=operand):
+            return int(_OPERATIONS[type(sign)](_value(operand)))
+        case ast.BinOp(left=left, op=op, right=right) | ast.Compare(left=left, ops=[op], comparators=[right]):
+            return (int(_OPERATIONS[type(op)](_value(left), _value(right))) + 2**63) % 2**64 - 2**63
+    raise ValueError

@@ -6,7 +6,7 @@ import re
 import socket
 from urllib.parse import urlsplit
 
-from mm_rl.config.settings.servers import ServerSettings
+from mm_rl.config.settings.rollout import ServerSettings
 from mm_rl.errors import InputError
 
 KEY_VARIABLE = "VLLM_API_KEY"

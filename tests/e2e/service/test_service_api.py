@@ -1,4 +1,4 @@
-"""The real server and its run keepers, over HTTP, with light stand-ins for the trainer and the engine."""
+"""The real server and its run supervisors, over HTTP, with light stand-ins for the trainer and the engine."""
 
 import asyncio
 import base64
@@ -46,7 +46,7 @@ def start(service, folder=None, *overrides, recipe=RECIPE):
 
 
 def processes(folder):
-    """The keeper, the run and its worker."""
+    """The supervisor, the run and its worker."""
     return [psutil.Process(int(pid)) for pid in until(lambda: _text(folder / "pids")).split()]
 
 
@@ -126,7 +126,7 @@ def test_a_run_that_does_not_stop_is_waited_for_until_it_is_cancelled(service, t
 
 
 @pytest.mark.parametrize(("victim", "words"), [(0, "without a record"), (1, "ended by signal 9")])
-def test_a_killed_keeper_or_run_is_a_failure(service, tmp_path, victim, words):
+def test_a_killed_supervisor_or_run_is_a_failure(service, tmp_path, victim, words):
     run = start(service, tmp_path)
     service.past(run, 0)
     started = processes(tmp_path)
@@ -218,7 +218,7 @@ def test_browsers_and_other_formats_are_kept_out(service):
 def test_any_address_but_loopback_needs_a_token(monkeypatch, tmp_path):
     import typer
 
-    from mm_rl.cli.serve import command
+    from mm_rl.cli.runs import serve_command as command
 
     monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it tried to listen"))
     monkeypatch.delenv("MM_RL_TOKEN", raising=False)

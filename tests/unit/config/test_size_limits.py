@@ -5,7 +5,7 @@ from omegaconf import OmegaConf
 from support.importing import imported
 
 from mm_rl import InputError, load_config
-from mm_rl.config.references import counted_references
+from mm_rl.config.limits import counted_references
 
 LAUNCH = "\npython -m verl.trainer.main_ppo actor_rollout_ref.rollout.n=4"
 

@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 import pytest
 from PIL import Image
 
-from mm_rl.reporting import figures, plot
+from mm_rl.reporting import figures
 from mm_rl.reporting.history import LoggedGroup, LoggedSample, RunHistory
 from mm_rl.reporting.report import write_report
 
@@ -63,24 +63,24 @@ def test_the_figures(tmp_path):
 
 
 def test_points_lie_on_their_ticks():
-    laid_out = plot.plot([[(0, 0.2), (5, 1.0), (10, 0.6)]], (0, 10), "{:.1f}".format, from_zero=True)
+    laid_out = figures.plot([[(0, 0.2), (5, 1.0), (10, 0.6)]], (0, 10), "{:.1f}".format, from_zero=True)
     x, y = ({label: at for at, label in ticks} for ticks in (laid_out.x_ticks, laid_out.y_ticks))
-    assert (x["0"], x["10"], y["0.0"], y["1.0"]) == (plot.LEFT, plot.RIGHT, plot.BOTTOM, plot.TOP)
+    assert (x["0"], x["10"], y["0.0"], y["1.0"]) == (figures.LEFT, figures.RIGHT, figures.BOTTOM, figures.TOP)
     assert laid_out.curves[0].dots == [(x["0"], y["0.2"]), ((x["4"] + x["6"]) / 2, y["1.0"]), (x["10"], y["0.6"])]
 
 
 def test_one_spike_in_a_long_run_stays_visible():
     points = [(iteration, 1.0 if iteration == 4321 else 0.0) for iteration in range(10_000)]
-    (curve,) = plot.plot([points], (0, 9999), str, from_zero=True).curves
-    assert len(curve.line.split()) == plot.MAX_POINTS
-    assert [corner.split(",")[1] for corner in curve.band.split()].count(str(plot.TOP)) == 1
+    (curve,) = figures.plot([points], (0, 9999), str, from_zero=True).curves
+    assert len(curve.line.split()) == figures.MAX_POINTS
+    assert [corner.split(",")[1] for corner in curve.band.split()].count(str(figures.TOP)) == 1
 
 
 @pytest.mark.parametrize("values", [[0.0], [-3.0, -3.0], [1e-320, 0.0], [1e99, -1e99], [1, 1], [1.0, 1.0 + 1e-15]])
 @pytest.mark.parametrize("from_zero", [True, False])
 def test_flat_and_extreme_curves_stay_in_the_frame(values, from_zero):
-    (curve,) = plot.plot([list(enumerate(values))], (0, len(values) - 1), str, from_zero).curves
-    assert [plot.TOP <= y <= plot.BOTTOM for _, y in curve.dots] == [True] * len(values)
+    (curve,) = figures.plot([list(enumerate(values))], (0, len(values) - 1), str, from_zero).curves
+    assert [figures.TOP <= y <= figures.BOTTOM for _, y in curve.dots] == [True] * len(values)
 
 
 def test_values_that_cannot_be_drawn_are_left_out():

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from mm_rl.reporting.console import RunDisplay
-from mm_rl.reporting.units import duration, number
+from mm_rl.reporting.terminal import duration, number
 
 METRICS = {"reward/mean": 0.25, "train/accuracy": 0.625, "e2e_tps": 1234.4, "timing/all": 30.0}
 

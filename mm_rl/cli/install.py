@@ -1,3 +1,5 @@
+"""The commands that install and check the packages: `setup` and `doctor`."""
+
 import dataclasses
 import shlex
 import sys
@@ -7,10 +9,13 @@ from typing import Annotated
 
 import typer
 
+from mm_rl.cli.arguments import Overrides
+from mm_rl.doctor.examination import examine
 from mm_rl.errors import InputError
 from mm_rl.platform import stack
 from mm_rl.platform.detect import platform_name
 from mm_rl.platform.requirements.offline import Target
+from mm_rl.reporting.terminal import printable
 
 
 class PlatformName(StrEnum):
@@ -19,7 +24,7 @@ class PlatformName(StrEnum):
     ascend = "ascend"
 
 
-def command(
+def setup_command(
     dev: Annotated[bool, typer.Option("--dev", help="Also the test and lint tools.")] = False,
     download: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Install nothing: fill DIR for a machine without a network.")
@@ -47,3 +52,18 @@ def command(
     print(f"Installing the pinned stack for {target.platform}{size}.", file=sys.stderr)
     stack.install(target, dev, offline)
     print("Ready. Try `mm-rl demo`.")
+
+
+def doctor_command(
+    overrides: Overrides = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Check only packages and variables.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Check the devices even if a package is wrong.")] = False,
+) -> None:
+    """Check packages and variables, then kernels, collectives, memory and a tiny training cycle on the devices."""
+    failures = 0
+    for finding in examine(overrides or (), quick, force):
+        failures += finding.verdict == "FAIL"
+        cure = f"\n{'':21}{finding.cure}" if finding.cure else ""
+        print(printable(f"{finding.verdict:<5} {finding.subject:<14} {finding.text}{cure}"), flush=True)
+    print(f"\n{failures} failed." if failures else "\nNothing failed.")
+    raise typer.Exit(1 if failures else 0)

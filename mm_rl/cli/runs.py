@@ -1,0 +1,153 @@
+"""The commands that start, score and show runs: `train`, `demo`, `eval`, `report` and `serve`."""
+
+import importlib
+import json
+import sys
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from mm_rl.cli.arguments import AsJson, Overrides, Recipe
+from mm_rl.errors import InputError
+from mm_rl.platform.stack import check_installed
+from mm_rl.reporting.terminal import printable
+
+if TYPE_CHECKING:
+    from mm_rl.config.schema import Config
+
+
+def train_command(recipe: Recipe, overrides: Overrides = None) -> None:
+    """Train, or resume the run found in actor_config.save."""
+    from mm_rl.config.loading import load_config
+
+    run_on_this_node(load_config(recipe, overrides or ()))
+
+
+def run_on_this_node(config: "Config", prepare: Callable[[], None] = lambda: None) -> None:
+    check_installed()
+    prepare()
+    from mm_rl.cluster.ray_cluster import Launch, join_cluster
+
+    launch = Launch.from_environment()
+    if launch.node_rank:
+        print(f"Node {launch.node_rank} is joining {launch.host}:{launch.port}. Node 0 shows the run.", flush=True)
+        join_cluster(launch)
+        return
+    from mm_rl.driver.stages import train
+
+    if train(config).ending == "interrupted":
+        # Not 0, so that a script does not go on as if the run were complete.
+        raise typer.Exit(130)
+
+
+class Scenario(StrEnum):
+    counting = "counting"
+    tools = "tools"
+    one_step_off = "one-step-off"
+
+
+# The counting task, with one rank that trains and another that samples.
+_ONE_STEP_OFF = (
+    "actor_config.save=runs/demo_one_step_off",
+    "actor_config.tensor_model_parallel_size=1",
+    "rl_config.actor_resource.num_npus=1",
+    "rl_config.use_integrated_worker=false",
+    "rl_config.max_staleness=1",
+)
+
+
+def demo_command(
+    overrides: Overrides = None, scenario: Annotated[Scenario, typer.Option(help="The task.")] = Scenario.counting
+) -> None:
+    """Build a tiny Qwen2.5-VL and a task for it, and train it. Needs no download."""
+    from mm_rl import demo
+    from mm_rl.config.loading import load_config
+
+    task = "closed_box" if scenario == Scenario.tools else "counting"
+    changes = _ONE_STEP_OFF if scenario == Scenario.one_step_off else ()
+    config = load_config(Path(demo.__file__).with_name(f"{task}.yaml"), [*changes, *(overrides or ())])
+
+    def prepare() -> None:
+        from mm_rl.demo.inputs import prepare_inputs
+
+        prepare_inputs(config, importlib.import_module(f"mm_rl.demo.{task}").write_inputs)
+
+    run_on_this_node(config, prepare)
+
+
+def eval_command(
+    model: Annotated[
+        str, typer.Argument(help="A run, one of its checkpoints, a Megatron or HF folder, or a hub name.")
+    ],
+    overrides: Overrides = None,
+    data: Annotated[list[str] | None, typer.Option(help="A file to score; repeatable. Default: the recipe's.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A recipe. Default: that of MODEL's run, if it has one.")] = None,
+    verifier: Annotated[str | None, typer.Option(help="The verifier. Default: the recipe's.")] = None,
+    samples: Annotated[int | None, typer.Option("--samples", "-k", min=1, help="Also give avg@k and pass@k.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a model: greedy accuracy, avg@k and pass@k, each with a 95% interval."""
+    check_installed()
+    from mm_rl.checkpoint.run_folder import weights_in
+    from mm_rl.config.evaluating import evaluation_config
+    from mm_rl.config.files import read_mapping
+    from mm_rl.driver.evaluation import evaluate
+    from mm_rl.driver.inherited_recipe import inherited_recipe
+    from mm_rl.models.assets import find_folder
+
+    weights = weights_in(find_folder(model, "MODEL", weights=True))
+    recipe = read_mapping(config, "recipe") if config else inherited_recipe(model, weights)
+    settings = evaluation_config(recipe, weights, data or [], verifier, overrides or [])
+    result = evaluate(settings, samples, lambda text: print(f"warning: {printable(text)}", file=sys.stderr))
+    if as_json:
+        print(json.dumps(result, indent=1))
+        return
+    # A part that is all of the rows would only repeat the first line.
+    parts = {name: part for name, part in result["parts"].items() if part["questions"] < result["questions"]}
+    for name, part in {"all": result, **parts}.items():
+        print(printable(f"{name}: {part['questions']} questions, {_figures(part)}"))
+    print(
+        f"{result['skipped_rows']} rows skipped, {result['timeouts']} grading time-outs, "
+        f"{result['errors']} grading errors"
+    )
+
+
+def _figures(part: dict[str, Any]) -> str:
+    estimates = {name: value for name, value in part.items() if name == "accuracy" or "@" in name}
+    return ", ".join(f"{name} {e['value']:.1%} ({e['low']:.1%} to {e['high']:.1%})" for name, e in estimates.items())
+
+
+def report_command(
+    folder: Annotated[Path, typer.Argument(metavar="RUN_FOLDER", help="A run's folder, finished or not.")],
+) -> None:
+    """Write a run's report.html and print its path."""
+    try:
+        from mm_rl.reporting.report import write_report
+    except ModuleNotFoundError as error:
+        raise InputError(f"The report needs {error.name}, which is not installed. Run `mm-rl setup`.") from error
+
+    try:
+        path = write_report(folder)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write the report in {folder}: {error.strerror}. Check its permissions and free space."
+        ) from error
+    print(printable(str(path)))
+
+
+def serve_command(
+    host: Annotated[str, typer.Option(help="Any but a loopback address needs a token in MM_RL_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8642,
+    folder: Annotated[Path, typer.Option(help="Where the service keeps its runs.")] = Path("runs/service"),
+    max_runs: Annotated[int, typer.Option(min=1, help="Runs that may be active at once.")] = 1,
+) -> None:
+    """Serve an HTTP API that starts, pauses, resumes, cancels and inspects runs, and invokes an agent."""
+    check_installed()
+    from mm_rl.service.agent import AgentHost
+    from mm_rl.service.api import serve
+    from mm_rl.service.runs import Runs
+
+    serve(host, port, Runs(folder.expanduser(), max_runs), AgentHost())
