@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mm_rl.config.files import user_path
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.data.answers import final_answer, working
 from mm_rl.data.damage import check_latex, check_not_missing, lost_backslash
@@ -55,7 +56,7 @@ class Schema:
         self._response = load_template(response, "response_template") if response else None
         if cause := lost_backslash(settings.system_prompt or ""):
             raise InputError(f"system_prompt {cause}. Put it in single quotes, or double each backslash.")
-        self._folder = folder
+        self._folder = user_path(settings.image_dir).absolute() if settings.image_dir else folder
         self._data_source = data_source
         fields = self._template.fields if self._template else []
         self._reads_prompt = not self._template or any(_is_prompt(self._template, name) for name in fields)

@@ -98,7 +98,7 @@ def _data(source: Foreign, draft: Draft) -> None:
     draft.carry("seed", source, "data.seed", int, 1)
     if not source.get("data.shuffle", bool, True):
         draft.set("no_shuffle", True, "data.shuffle")
-    source.refuse("data.image_dir", "an image's path starts at its data file's folder; move the file to the images")
+    draft.carry("image_dir", source, "data.image_dir", str)
     source.refuse("data.override_chat_template", "the template is the tokenizer's; put it in a copy of that folder")
     source.only("data.video_key", ("videos",), "videos are not supported")
     source.skip("data.video_fps", "feature off: videos are not supported")

@@ -30,6 +30,9 @@ class DataSettings(Settings):
     columns: dict[Literal["prompt", "answer", "images", "data_source"], str] = key(
         MEGATRON + "data_columns", {}, "Column of `prompt`, `answer`, `images` or `data_source`, where not recognised"
     )
+    image_dir: str | None = key(
+        MEGATRON + "image_dir", None, "Folder in which relative image paths start; default: their data file's"
+    )
     prompt_template: str | None = key(
         MEGATRON + "prompt_template", None, "The user message, with `{prompt}` and `{column}` fields, or a Jinja file"
     )
