@@ -49,6 +49,28 @@ def on_shared_workers(workers):
 
 
 @pytest.fixture
+def before_update(workers):
+    """before_update(function) has the driver call `function(iteration, groups)` as it sends each update of a run.
+
+    `groups` are the first DP rank's, in the order of the batch, without those whose advantages are all zero.
+    """
+    import ray
+
+    from mm_rl.workers.actor import ActorWorker
+
+    def add(function):
+        def watch(method, rank, *arguments):
+            if method is ActorWorker.update and rank == 0:
+                _, references, weight_version = arguments
+                function(weight_version + 1, ray.get([references[number] for number in sorted(references)]))
+
+        workers.watchers.append(watch)
+
+    yield add
+    workers.watchers.clear()
+
+
+@pytest.fixture
 def train(on_shared_workers, tmp_path, qwen, mixed_rows):
     """train(key=value, ...) is `mm_rl.train` on the shared workers, by default with a reward that is a coin."""
     from support.material import COIN, recipe
@@ -95,6 +117,21 @@ def rows_for(mixed_rows, tmp_path_factory):
 
     text_rows = write_mixed_rows(tmp_path_factory.mktemp("text_rows"), (0,) * 6)
     return lambda family: mixed_rows if family in WITH_IMAGES else text_rows
+
+
+@pytest.fixture
+def on_platform():
+    """After on_platform(name), this process takes itself to be on that platform."""
+    from mm_rl.platform.detect import as_platform, current_platform
+
+    with contextlib.ExitStack() as stack:
+
+        def enter(name):
+            stack.callback(current_platform.cache_clear)
+            stack.enter_context(as_platform(name))
+            current_platform.cache_clear()
+
+        yield enter
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from mm_rl.batching.mini_batches import plan_update
 from mm_rl.config.roles import ActorConfig
 from mm_rl.data.group import Group, GroupShape, Prompt, Response
 from mm_rl.models.assets import find_assets
+from mm_rl.workers.actor import ActorWorker
 from support.material import recipe
 
 _PROMPT, _RESPONSE, _SAMPLES, _GROUPS = 62, 82, 3, 8
@@ -50,6 +51,7 @@ def measure_update(workers, config, groups=None):
     plans = plan_update(
         [GroupShape.of(one) for one in groups], advantages, ActorConfig.of(config), model.decoder, iteration=0
     )
+    group.create_actor()
     return group.run_on(ranks, _build_and_update, plans, dict(enumerate(map(ray.put, groups))))
 
 
@@ -90,11 +92,11 @@ class LiveBytes(TorchDispatchMode):
         return result
 
 
-def _build_and_update(worker, plans, groups):
-    worker.actor = None
+def _build_and_update(process, plans, groups):
+    worker = process.worker(ActorWorker)
     # What earlier work left in this process is held, so that its identities are not used again.
     leftovers = _storages_now()
-    plan = plans[worker.build_trainer(None, False)]
+    plan = plans[worker.build(None, False)]
     counter, optimizer = LiveBytes(leftovers), worker.actor.optimizer
     for storage in _storages_now().values():
         counter.count(storage)
@@ -106,6 +108,5 @@ def _build_and_update(worker, plans, groups):
 
     counter.phase, optimizer.clear_gradients = "logprob", begin_step
     with counter:
-        worker.update(plan, groups)
-    worker.actor = None
+        worker.update(plan, groups, 0)
     return counter.peaks

@@ -15,6 +15,11 @@ def slow_coin(response, answer):
     return coin(response, answer)
 
 
+def spread(response, answer):
+    """Different responses all but never tie."""
+    return zlib.crc32(response.encode()) / 2**32
+
+
 def never(response, answer):
     return 0.0
 

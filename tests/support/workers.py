@@ -38,21 +38,34 @@ def _with_shortcuts(process, function, *arguments):
     return function(process, *arguments)
 
 
+class Watched(WorkerGroup):
+    """Shows each call to `watch(method, rank, *arguments)` in the driver, before it is sent."""
+
+    def __init__(self, processes, kind, watch):
+        super().__init__(processes, kind)
+        self._watch = watch
+
+    def _send(self, rank, method, args, kwargs):
+        self._watch(method, rank, *args)
+        return super()._send(rank, method, args, kwargs)
+
+
 class Ranks(WorkerGroup):
     """Started processes, with the steps of a run's start as single calls."""
 
     config = None
     after_start = None
     """Runs in each process of a run, once its last worker is built."""
+    watchers = ()
 
     def run_on(self, ranks, function, *arguments):
         return self.call_on(ranks, _with_shortcuts, function, *arguments).result()
 
     def create(self, kind, *arguments):
-        group = super().create(kind, *arguments)
+        super().create(kind, *arguments)
         if kind is RolloutWorker and self.after_start:
             self.run_on(self.ranks, self.after_start)
-        return group
+        return Watched(self.processes, kind, lambda *call: [watch(*call) for watch in self.watchers])
 
     def _settings(self, role):
         model = find_assets(self.config.model, weights_may_be_absent=True).architecture
@@ -84,10 +97,16 @@ class Ranks(WorkerGroup):
         return self
 
 
+def sync_weights(process):
+    """In a process with both workers: the engine loads its own actor's weights."""
+    process.worker(RolloutWorker).load_weights(process.worker(ActorWorker).hf_tensors(), 0)
+
+
 class SharedWorkers:
     def __init__(self, log_folder, environment=(), before_setup=lambda _: None):
         self._log_folder, self._environment, self._before_setup = log_folder, dict(environment), before_setup
         self._groups, self._cluster, self.last = {}, contextlib.ExitStack(), None
+        self.watchers = []
 
     def start_ray(self):
         self._cluster.enter_context(ray_cluster())
@@ -130,6 +149,7 @@ class SharedWorkers:
             stack = contextlib.ExitStack()
             self._groups[key] = Ranks(stack.enter_context(new_processes(spec, self._before_setup)).processes), stack
         self.last = self._groups[key][0]
+        self.last.watchers = self.watchers
         return self.last
 
     def discard(self):

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import torch
-from support.workers import TESTS, _empty
+from support.material import recipe
+from support.workers import SharedWorkers
 
-from mm_rl.cluster.worker_group import WorkerGroup
 from mm_rl.driver.environment import worker_environment
 from mm_rl.platform import ascend, detect
 from vendor_doubles.ascend_engine import build_like_vllm_ascend
@@ -53,20 +53,11 @@ def _install(_, device):
     detect.current_platform.cache_clear()
 
 
-class AscendWorkers:
-    """Like `SharedWorkers`, with one group."""
+def _install_on_each(group):
+    # Ray assigns devices in any order.
+    group.call_each(_install, [(10 - rank,) for rank in group.ranks]).result(starting=True)
 
-    def __init__(self, config, log_folder):
-        path = os.pathsep.join(filter(None, [TESTS, str(_HERE.parent), os.environ.get("PYTHONPATH")]))
-        environment = worker_environment(config, detect.current_platform(), print)
-        environment |= worker_environment(config, ascend.AscendPlatform(), print) | {"PYTHONPATH": path}
-        self.last, self.ranks = WorkerGroup(config, environment, log_folder), range(config.layout.ranks)
-        for rank in self.ranks:
-            # Ray deals devices in any order.
-            self.last.run_on([rank], _install, 10 - rank)
-        self.last.__enter__()
 
-    def of(self, config):
-        self.last.run_on(self.ranks, _empty)
-        self.last.call("configure", config)
-        return self.last
+def ascend_workers(log_folder):
+    environment = worker_environment(recipe(load="unused"), ascend.AscendPlatform(), print)
+    return SharedWorkers(log_folder, environment, _install_on_each)

@@ -108,11 +108,11 @@ def test_a_corrupt_image_is_skipped_up_to_the_stated_share(train, mixed_rows, tm
 def poison_one_rank_in_the_first_iteration(worker):
     update = worker.actor.update
 
-    def poisoned(*arguments):
-        if worker.info.rank != 1 or worker.actor.weight_version:
-            return update(*arguments)
+    def poisoned(plan, groups, weight_version):
+        if worker.info.rank != 1 or weight_version:
+            return update(plan, groups, weight_version)
         hook = worker.actor.model.text_decoder.decoder.final_layernorm.weight.register_hook(lambda g: g * math.inf)
-        metrics = update(*arguments)
+        metrics = update(plan, groups, weight_version)
         hook.remove()
         return metrics
 

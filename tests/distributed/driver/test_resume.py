@@ -1,6 +1,7 @@
 """Stopping, resuming, branching and keeping checkpoints."""
 
 import errno
+import json
 import os
 import shutil
 import signal
@@ -15,7 +16,6 @@ from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_folder import checkpoints_in
 from mm_rl.checkpoint.run_format import read_manifest
 from mm_rl.data.skips import Skip, SkipLedger
-from mm_rl.driver.logger import RunLogger
 from mm_rl.driver.statistics import GradingFailed
 from mm_rl.errors import RowError
 from mm_rl.models.families import read_architecture
@@ -34,16 +34,10 @@ RUN = {
 
 
 @pytest.fixture
-def signal_after(monkeypatch):
-    """A map of iteration to the signal that this process gets when that iteration is recorded."""
-    plan, record = {}, RunLogger.record
-
-    def record_and_signal(journal, metrics, *groups):
-        record(journal, metrics, *groups)
-        if number := plan.pop(metrics["iteration"], None):
-            os.kill(os.getpid(), number)
-
-    monkeypatch.setattr(RunLogger, "record", record_and_signal)
+def signal_after(before_update):
+    """A map of iteration to the signal that this process gets during that iteration's update."""
+    plan = {}
+    before_update(lambda iteration, _: iteration in plan and os.kill(os.getpid(), plan.pop(iteration)))
     return plan
 
 
@@ -134,11 +128,43 @@ def test_branching_from_a_kept_iteration(train, tmp_path):
     assert branch("weights-only", finetune=True, train_iters=1)[:3] == (False, 1, 2)
 
 
-def test_the_last_ones_and_the_best_are_kept(train, mixed_rows, monkeypatch):
-    accuracies = iter([0.1, 0.3, 0.9, 0.5, 0.9, 0.2, 0.1])
-    monkeypatch.setattr("mm_rl.driver.colocated.validation_metrics", lambda *_: {"val/accuracy": next(accuracies)})
-    run = train(train_iters=6, save_interval=1, eval_interval=1, keep_last_checkpoints=2, val_data_path=mixed_rows)
-    assert list(checkpoints_in(run.folder)) == [2, 5, 6]
+STEERED = """
+import zlib
+from pathlib import Path
+
+def reward(response, answer):
+    state = Path(__file__).with_name("state").read_text()
+    if state == "outage":
+        raise ConnectionError(state)
+    if answer.startswith("rank"):
+        return float(int(answer[4:]) < int(state))
+    return float(zlib.crc32(response.encode()) % 4 == 0)
+"""
+
+
+@pytest.fixture
+def steered(tmp_path, before_update):
+    """steered(states) is a verifier that is in `states[n]` from the update of iteration n on.
+
+    A number is how many of the answers "rank0" to "rank9" are right. Other answers get a coin.
+    """
+
+    def write(states):
+        (tmp_path / "steered.py").write_text(STEERED)
+        (tmp_path / "state").write_text(str(states[0]))
+        before_update(lambda iteration, _: (tmp_path / "state").write_text(str(states[iteration])))
+        return [f"{tmp_path / 'steered.py'}:reward"]
+
+    return write
+
+
+def test_the_last_ones_and_the_best_are_kept(train, steered, tmp_path):
+    rows = tmp_path / "ranks.jsonl"
+    rows.write_text("".join(json.dumps({"problem": "Find x.", "answer": f"rank{n}"}) + "\n" for n in range(10)))
+    keys = {"val_data_path": rows, "verifier_function": steered([1, 3, 9, 5, 9, 2, 1])}
+    run = train(train_iters=6, save_interval=1, eval_interval=1, keep_last_checkpoints=2, **keys).folder
+    assert column(run, "val/accuracy") == pytest.approx([0.1, 0.3, 0.9, 0.5, 0.9, 0.2, 0.1])
+    assert list(checkpoints_in(run)) == [2, 5, 6]
 
 
 def fill_the_disk_at_iteration_2(worker):
@@ -153,43 +179,26 @@ def fill_the_disk_at_iteration_2(worker):
     worker.actor.save = save_and_fail
 
 
-def test_a_full_disk_costs_no_checkpoint_and_no_iteration(train, tmp_path, monkeypatch, capfd):
+def test_a_full_disk_costs_no_checkpoint_and_no_iteration(train, tmp_path, before_update, capfd):
     run = RUN | {"train_iters": 3, "save_interval": 1, "keep_last_checkpoints": 1, "num_npus": 2}
     unbroken = train(**run, save=tmp_path / "unbroken").folder
-    listings, record = [], RunLogger.record
-
-    def list_and_record(journal, *arguments):
-        listings.append(sorted(path.name for path in (tmp_path / "run").glob("iter_*")))
-        record(journal, *arguments)
-
-    monkeypatch.setattr(RunLogger, "record", list_and_record)
+    listings = []
+    before_update(lambda *_: listings.append(sorted(path.name for path in (tmp_path / "run").glob("iter_*"))))
     assert_same_run(train(fill_the_disk_at_iteration_2, **run).folder, unbroken)
     assert listings == [[], ["iter_0000001"], ["iter_0000001"]]
     assert "Could not save iteration 2: [Errno 28]" in capfd.readouterr().err
 
 
-def test_a_branch_outlives_the_checkpoint_it_started_from(train, tmp_path, monkeypatch):
-    start, record = train(train_iters=1, save=tmp_path / "trunk").folder / "iter_0000001", RunLogger.record
-
-    def prune_and_record(journal, *arguments):
-        shutil.rmtree(start, ignore_errors=True)
-        record(journal, *arguments)
-
-    monkeypatch.setattr(RunLogger, "record", prune_and_record)
+def test_a_branch_outlives_the_checkpoint_it_started_from(train, tmp_path, before_update):
+    start = train(train_iters=1, save=tmp_path / "trunk").folder / "iter_0000001"
+    before_update(lambda *_: shutil.rmtree(start, ignore_errors=True))
     assert train(load=start, train_iters=2).iteration == 2
     assert column(train(load=start, train_iters=3).folder, "train/optimizer_steps") == [2, 3]
 
 
-def test_a_grader_outage_saves_the_iterations_before_it(train, tmp_path, monkeypatch):
-    outcomes = iter([None, None, GradingFailed("outage")])
-
-    def check(*_):
-        if failure := next(outcomes):
-            raise failure
-
-    monkeypatch.setattr("mm_rl.driver.colocated.check_grading", check)
+def test_a_grader_outage_saves_the_iterations_before_it(train, tmp_path, steered):
     with pytest.raises(GradingFailed):
-        train(train_iters=5)
+        train(train_iters=5, verifier_function=steered([0, 0, "outage"]))
     assert list(checkpoints_in(tmp_path / "run")) == [2]
 
 

@@ -2,28 +2,32 @@
 
 import pytest
 import torch
-from mm_rl.driver.team import Team
-from support.material import recipe
+from support.material import COIN, recipe
 from support.runs import assert_engine_agrees, column, exported
 
 from mm_rl import InputError
-from mm_rl.workers.actor import ActorWorker
+from mm_rl.data.dataset import open_dataset
+from mm_rl.models.assets import load_prompt_encoder
+from mm_rl.workers.rollout import RolloutWorker
 
 ROLLOUT = "rl_config.rollout_resource.num_npus"
 APART = {"use_integrated_worker": False}
 
 
 @pytest.fixture
-def learned_from(monkeypatch):
-    """Each update's draws, as (number, row, updates since it was begun)."""
-    updates, start_update = [], Team.start_update
+def learned_from(workers, before_update):
+    """Each update's groups, as (number, row, updates since it was begun)."""
+    updates, rows = [], {}
 
-    def note(team, groups, iteration):
-        sampled = [group.sampled for group in groups]
-        updates.append([(one.draw.number, one.draw.row, team.weight_version - one.weight_version) for one in sampled])
-        return start_update(team, groups, iteration)
+    def note_rows(method, rank, *arguments):
+        if method is RolloutWorker.step:
+            rows.update({request.number: request.row for request in arguments[0].submit if not request.validation})
 
-    monkeypatch.setattr(Team, "start_update", note)
+    def note(iteration, groups):
+        updates.append([(group.draw, rows[group.draw], iteration - 1 - group.weight_version) for group in groups])
+
+    workers.watchers.append(note_rows)
+    before_update(note)
     return updates
 
 
@@ -67,6 +71,8 @@ def test_partial_rollout_keeps_the_bound_and_resumes_without_losing_a_prompt(
     keys = APART | {ROLLOUT: 2, "infer_tensor_parallel_size": 2, "partial_rollout": True, "no_shuffle": True}
     keys |= {"filter_groups_enable": filtered, "max_tokens": 40, "global_batch_size": 3, "max_num_seqs": 8}
     keys |= {"val_data_path": mixed_rows, "max_val_samples": 1, "eval_interval": 4, "freeze_vision_tower": False}
+    # Without the filter, only scores that never tie bring every group to the actor.
+    keys |= {"verifier_function": [COIN if filtered else COIN.replace(":coin", ":spread")]}
     train(**keys, train_iters=2)
     run = train(**keys, train_iters=6).folder
     draws = [draw for update in learned_from for draw in update]
@@ -78,13 +84,12 @@ def test_partial_rollout_keeps_the_bound_and_resumes_without_losing_a_prompt(
     assert filtered or numbers == list(range(18))
 
 
-def midway_through_new_weights(worker, other):
-    """One response, whose weights change after five tokens. Returns its prompt and itself."""
+def midway_through_new_weights(worker, prompt, other):
+    """One response, whose weights change after five tokens."""
     from mm_rl.checkpoint.convert import hf_tensors
     from mm_rl.checkpoint.formats import open_weights
 
-    model, engine = worker.worker(ActorWorker).assets.architecture, worker.engine
-    prompt = worker._encoder.encode(worker._dataset.training[0])
+    model, engine = worker.worker(RolloutWorker).assets.architecture, worker.engine
     engine.submit(0, prompt, 1, seed=1)
     for _ in range(5):
         engine.step()
@@ -99,7 +104,9 @@ def test_an_interrupted_response_goes_on_under_the_new_weights(workers, qwen, mi
 
     group = workers.of(recipe(load=qwen(), data_path=mixed_rows, ignore_eos=True, freeze_vision_tower=False))
     group.build_rollout()
-    (response,) = group.run_on([0], midway_through_new_weights, qwen(seed=1))
+    encoder = load_prompt_encoder(group.config.model, group.config.data)
+    encoded = encoder.encode(open_dataset(group.config.data, encoder.tokenizer).training[0])
+    (response,) = group.run_on([0], midway_through_new_weights, encoded, qwen(seed=1))
     prompt = oracle.processed_prompts(qwen(), mixed_rows, min_pixels=56 * 56, max_pixels=224 * 224)[0]
     with torch.no_grad():
         old, new = (

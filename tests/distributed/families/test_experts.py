@@ -9,6 +9,7 @@ from support.material import recipe
 from support.runs import assert_engine_agrees, column
 from support.updates import assert_same_update, fixed_rollout, run_update, weights_of
 from support.weight_files import hf_state, rank_state
+from support.workers import sync_weights
 
 from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_format import read_manifest
@@ -16,6 +17,7 @@ from mm_rl.errors import InputError, SelfCheckError
 from mm_rl.files import write_json
 from mm_rl.models.families import read_architecture
 from mm_rl.planning.layout import check_layout
+from mm_rl.platform.memory_tracker import ACTOR_STATE
 from mm_rl.workers.actor import ActorWorker
 
 EP2 = {"num_npus": 2, "expert_model_parallel_size": 2}
@@ -124,12 +126,14 @@ def engine(workers, moe):
     group = workers.of(recipe(**moe, offload_train_param=False))
     group.build_actor()
     group.build_rollout()
+    group.actors.call(ActorWorker.offload, ACTOR_STATE).result()
+    group.rollout.wake("weights")
     return group
 
 
 def sync_fails(worker):
     try:
-        worker.sync_weights()
+        sync_weights(worker)
     except (SelfCheckError, RuntimeError) as error:
         return str(error)
 

@@ -17,6 +17,7 @@ from mm_rl.batching.mini_batches import GroupShard, RankPlan
 from mm_rl.data.dataset import open_dataset
 from mm_rl.data.group import Group, Response
 from mm_rl.models.assets import ASSET_PATTERNS, load_prompt_encoder
+from mm_rl.workers.actor import ActorWorker
 
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -67,7 +68,7 @@ def test_log_probs_of_the_published_weights_match_transformers(workers, publishe
     group = workers.of(config)
     group.build_actor()
     shares = [GroupShard(number, (0, 1), (1.0, -1.0), (0.1, 0.1)) for number in groups]
-    (metrics,) = group.call("update", RankPlan([shares], [0]), groups)
+    (metrics,) = group.actors.call(ActorWorker.update, RankPlan([shares], [0]), groups, 0).result()
     print("largest difference:", metrics["rollout/logprob_gap_max"])
     assert metrics["rollout/logprob_gap_max"] < 1e-3
 

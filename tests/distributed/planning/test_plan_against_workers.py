@@ -85,16 +85,13 @@ def test_the_worst_case_is_tried_and_changes_nothing(train, workers, qwen, tmp_p
     assert cache_per_sample(config, model) == per_token * config.longest_sample
 
 
-def test_running_out_of_memory_names_the_pass_and_the_cure(qwen):
-    from mm_rl.models.assets import load_prompt_encoder
-    from mm_rl.training.worst_case import try_worst_case
-
-    class SmallDevice:
-        def dry_run(self, purpose, *_):
+def test_running_out_of_memory_names_the_pass_and_the_cure(train):
+    def on_a_small_device(worker):
+        def dry_run(purpose, *_):
             if purpose == "update":
                 raise RuntimeError("NPU out of memory. Tried to allocate 2.00 GiB")
 
-    config = recipe(load=qwen(), mini_batch_size=2)
-    model, images = find_assets(config.model).architecture, load_prompt_encoder(config.model, config.data).image_format
+        worker.actor.dry_run = dry_run
+
     with pytest.raises(InputError, match=r"The update pass ran out of memory .* 204 tokens. `mm-rl plan"):
-        try_worst_case(SmallDevice(), config, model, images)
+        train(on_a_small_device, mini_batch_size=2, try_worst_case_batch=True)

@@ -5,7 +5,10 @@ import torch.distributed as dist
 from support.families import write_family
 from support.material import COIN, recipe
 
+from mm_rl.models.families import read_architecture
+from mm_rl.planning.fullest import fullest_micro_batches, passes_of
 from mm_rl.platform.memory_tracker import MemoryTracker, PhaseError
+from mm_rl.workers.actor import ActorWorker
 
 BOTH = [0, 1]
 COLLECTIVES = ("allreduce", "broadcast", "_allgather_base", "_reduce_scatter_base", "alltoall_base", "send", "recv")
@@ -63,8 +66,9 @@ def stop_watching(worker):
         setattr(dist.ProcessGroup, name, collective)
 
 
-def rehearse_an_iteration(worker):
-    worker.try_worst_case()
+def run_an_iteration(worker, passes):
+    for purpose, micro_batches in passes.items():
+        worker.worker(ActorWorker).dry_run(purpose, micro_batches)
     worker.actor.optimizer.step()
     list(worker.actor.hf_tensors())
 
@@ -86,7 +90,9 @@ def test_no_group_is_first_used_after_the_trainer_is_built(workers, qwen, tmp_pa
     try:
         group.build_actor()
         early = group.run_on(BOTH, take_used)
-        group.run_on(BOTH, rehearse_an_iteration)
+        config, decoder = group.config, read_architecture(model).decoder
+        passes = {purpose: fullest_micro_batches(config, decoder, purpose) for purpose in passes_of(config)}
+        group.run_on(BOTH, run_an_iteration, passes)
         late = group.run_on(BOTH, take_used)
     finally:
         group.run_on(BOTH, stop_watching)

@@ -12,11 +12,12 @@ from support.material import COIN, recipe
 from support.updates import assert_same_update, fixed_rollout, run_update, train_on, weights_of
 from vendor_doubles import npu_operators
 from vendor_doubles.ascend_engine import EventStub
-from vendor_doubles.ascend_workers import AscendWorkers
+from vendor_doubles.ascend_workers import ascend_workers
 
 import mm_rl
 from mm_rl.doctor.cycle import Cycle
 from mm_rl.doctor.devices import check_workers, doctor_recipe
+from mm_rl.driver.preflight import check_inputs
 from mm_rl.errors import SelfCheckError
 from mm_rl.platform.detect import current_platform, platform_name
 from mm_rl.workers.actor import ActorWorker
@@ -36,9 +37,10 @@ BOTH = [0, 1]
 @pytest.fixture(scope="module")
 def ascend(workers, tmp_path_factory):
     workers.start_ray()
-    doubled = AscendWorkers(recipe(load="unused", num_npus=2), tmp_path_factory.mktemp("ascend_logs"))
+    doubled = ascend_workers(tmp_path_factory.mktemp("ascend_logs"))
+    doubled.of(recipe(load="unused", num_npus=2))
     yield doubled
-    doubled.last.__exit__()
+    doubled.close()
 
 
 def forget_calls(_):
@@ -116,14 +118,14 @@ def test_parameters_that_miss_the_device_stop_the_start(ascend, qwen):
 
 
 def test_a_run_resumes_exactly_and_its_checkpoint_trains_on_without_mindspeed(
-    ascend, workers, qwen, mixed_rows, tmp_path, monkeypatch
+    ascend, workers, qwen, mixed_rows, tmp_path
 ):
-    monkeypatch.setattr("mm_rl.driver.job.WorkerGroup", lambda config, *_: contextlib.nullcontext(ascend.of(config)))
     # At a temperature, so that the gap shows if the engine reports raw log-probs.
     values = {"load": qwen(), "data_path": mixed_rows, "verifier_function": [COIN], "temperature": 0.6, **FUSED}
     values |= {"lr": 1e-3, "adam_eps": 0.01, "mini_batch_size": 2, "max_tokens": 4, "save_interval": 1}
 
-    mm_rl.train(recipe(**values, save=tmp_path / "unbroken", train_iters=2))
+    with ascend.lending():
+        mm_rl.train(recipe(**values, save=tmp_path / "unbroken", train_iters=2))
     unbroken = ascend.last.run_on(BOTH, weights_of)[0]
     metrics = [json.loads(line) for line in (tmp_path / "unbroken/metrics.jsonl").read_text().splitlines()]
     assert max(row["rollout/logprob_gap_mean"] for row in metrics) < 0.02
@@ -132,14 +134,15 @@ def test_a_run_resumes_exactly_and_its_checkpoint_trains_on_without_mindspeed(
     checkpoint.parent.mkdir()
     for name in ("run.json", checkpoint.name):
         (tmp_path / "unbroken" / name).rename(checkpoint.parent / name)
-    mm_rl.train(recipe(**values, save=checkpoint.parent, train_iters=2))
+    with ascend.lending():
+        mm_rl.train(recipe(**values, save=checkpoint.parent, train_iters=2))
     assert json.loads((checkpoint.parent / "metrics.jsonl").read_text())["iteration"] == 2
     torch.testing.assert_close(ascend.last.run_on(BOTH, weights_of)[0], unbroken, atol=0, rtol=0)
 
     config = recipe(**values | {"global_batch_size": 6, "mini_batch_size": 3, "logprob_gap_limit": 10})
     groups, weights = fixed_rollout(qwen(), mixed_rows).groups, []
-    for team in (ascend, workers):
-        group = team.of(config)
+    for shared in (ascend, workers):
+        group = shared.of(config)
         dp_ranks = group.build_actor(checkpoint, True)
         start = group.run_on(BOTH, weights_of)[0]
         train_on(group, dp_ranks, config, groups)
@@ -150,13 +153,13 @@ def test_a_run_resumes_exactly_and_its_checkpoint_trains_on_without_mindspeed(
 
 
 @pytest.fixture(scope="module")
-def doctor_config(tmp_path_factory):
-    return doctor_recipe(tmp_path_factory.mktemp("doctor"), ranks=2)
+def doctor_context(tmp_path_factory):
+    return check_inputs(doctor_recipe(tmp_path_factory.mktemp("doctor"), ranks=2), print)
 
 
-def test_the_doctor_passes_and_then_finds_a_sleep_that_frees_nothing(ascend, doctor_config):
-    group = ascend.of(doctor_config)
-    findings = list(check_workers(group, doctor_config))
+def test_the_doctor_passes_and_then_finds_a_sleep_that_frees_nothing(ascend, doctor_context):
+    group = ascend.of(doctor_context.config)
+    findings = list(check_workers(group, doctor_context))
     assert [finding for finding in findings if finding.verdict != "ok"] == []
     assert len(findings) == 7
 
@@ -165,12 +168,14 @@ def test_the_doctor_passes_and_then_finds_a_sleep_that_frees_nothing(ascend, doc
 
     assert group.run_on([0], after_the_engine) == [(False, "mindspeed.megatron_adaptor", False, "--help")]
 
+    cycle = Cycle(group := ascend.of(doctor_context.config), doctor_context)
+    cycle.build()
     group.run_on(BOTH, lambda worker: setattr(worker.engine._vllm, "sleep", lambda level: None))
     with pytest.raises(SelfCheckError, match="The engine's sleep freed 0 MiB"):
-        Cycle(group, doctor_config).sleep_and_wake()
+        cycle.sleep_and_wake()
 
 
-def test_the_doctor_reports_each_broken_part_and_skips_what_needs_it(ascend, doctor_config):
+def test_the_doctor_reports_each_broken_part_and_skips_what_needs_it(ascend, doctor_context):
     import torch.distributed as dist
 
     from mm_rl.platform import ascend_kernels
@@ -184,7 +189,7 @@ def test_the_doctor_reports_each_broken_part_and_skips_what_needs_it(ascend, doc
         in_workers(ascend, runtime, "empty_cache", lambda self: None),
         in_workers(ascend, lambda: dist, "all_reduce", lambda *_: None),
     ):
-        findings = list(check_workers(ascend.of(doctor_config), doctor_config))
+        findings = list(check_workers(ascend.of(doctor_context.config), doctor_context))
     assert [finding.verdict for finding in findings] == ["FAIL"] * 4 + ["skip"] * 3
     causes = ["causal attention", "fused rotary", "Offloading freed 0 MiB", "all-reduce of", "needs collectives"]
     assert all(cause in finding.text for cause, finding in zip(causes, findings, strict=False))

@@ -8,7 +8,9 @@ from support.runs import assert_engine_agrees, column, exported
 from support.updates import weights_of
 
 from mm_rl.errors import SelfCheckError
-from mm_rl.platform.memory_tracker import MemoryTracker, PhaseError
+from mm_rl.platform.memory_tracker import ACTOR_STATE, MemoryTracker, PhaseError
+from mm_rl.workers.actor import ActorWorker
+from mm_rl.workers.rollout import RolloutWorker
 
 TRAINED_TOWER = {"freeze_vision_tower": False, "freeze_projector": False}
 CASES = {
@@ -48,8 +50,16 @@ def test_a_healthy_bf16_run_is_not_stopped(train, temperature):
 
 def from_the_second_sync(change):
     def sabotage(worker):
-        sync = worker.sync_weights
-        worker.sync_weights = lambda: change(worker, sync) if worker.actor.weight_version else sync()
+        rollout = worker.worker(RolloutWorker)
+        load = rollout.load_weights
+
+        def load_weights(tensors, version):
+            if version:
+                change(worker, lambda pairs=tensors: load(pairs, version))
+            else:
+                load(tensors, version)
+
+        rollout.load_weights = load_weights
 
     return sabotage
 
@@ -59,13 +69,11 @@ def skip_the_sync(worker, sync):
 
 
 def claim_to_have_synced(worker, sync):
-    worker.engine.weight_version = worker.actor.weight_version
+    worker.engine.weight_version += 1
 
 
 def drop_a_tensor(worker, sync):
-    stream = worker.actor.hf_tensors
-    worker.actor.hf_tensors = lambda: (pair for pair in stream() if pair[0] != "model.layers.1.self_attn.k_proj.bias")
-    sync()
+    sync(pair for pair in worker.actor.hf_tensors() if pair[0] != "model.layers.1.self_attn.k_proj.bias")
 
 
 def let_the_engine_ignore_a_tensor(worker, sync):
@@ -127,10 +135,10 @@ def test_each_offload_switch_frees_its_part_alone(train, workers):
         group = workers.of(config)
         group.build_actor()
         (weights,), (before,) = group.run_on([0], weights_of), group.run_on([0], held_bytes)
-        group.build_rollout()
+        group.actors.call(ActorWorker.offload, ACTOR_STATE).result()
         assert min(before.values()) > 0
         assert group.run_on([0], held_bytes) == [before | {switch: 0}]
-        group.call("end_rollout", ())
+        group.actors.call(ActorWorker.onload).result()
         assert group.run_on([0], held_bytes) == [before]
         torch.testing.assert_close(group.run_on([0], weights_of)[0], weights, atol=0, rtol=0)
 

@@ -10,6 +10,7 @@ from support.runs import assert_engine_agrees, exported
 
 from mm_rl.config.loading import build_config
 from mm_rl.errors import InputError, SelfCheckError
+from mm_rl.platform.detect import as_platform
 
 
 def like_cuda(worker, fault=None):
@@ -46,18 +47,21 @@ def like_cuda(worker, fault=None):
         return vllm
 
     patches.enter_context(mock.patch.object(module.LLMEngine, "from_engine_args", build_like_cuda))
-    patches.enter_context(mock.patch("mm_rl.config.schema.platform_name", lambda: "cuda"))
     patches.enter_context(mock.patch.multiple(platform, engine_sleeps=True, sleep_level=2))
     worker.undo = patches.close
 
 
 @pytest.fixture
 def train_like_cuda(train, workers, qwen):
+    """The driver chooses CUDA's defaults, and the workers stay on the CPU."""
+
     def run(fault=None, **values):
         group = workers.of(recipe(load=qwen()))
         group.run_on([0], like_cuda, fault)
         try:
-            return train(**values).folder, group.run_on([0], lambda worker: worker.seen)[0]
+            with as_platform("cuda"):
+                run = train(**values).folder
+            return run, group.run_on([0], lambda worker: worker.seen)[0]
         finally:
             group.run_on([0], lambda worker: worker.undo())
 
@@ -104,8 +108,8 @@ def test_engine_kwargs_that_correctness_depends_on_are_refused_by_name():
         assert words in str(caught.value)
 
 
-def test_async_scheduling_is_refused_on_ascend(monkeypatch):
-    monkeypatch.setattr("mm_rl.config.checks.platform_name", lambda: "ascend")
+def test_async_scheduling_is_refused_on_ascend(on_platform):
+    on_platform("ascend")
     with pytest.raises(InputError, match="async_scheduling is not supported on Ascend"):
         recipe(load="any", async_scheduling=True)
 

@@ -6,9 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import ray
 import torch
-from mm_rl.driver.team import Team
 from PIL import Image
 from support import oracle
 from support.callers import TOOLS, call, write_caller
@@ -126,14 +124,9 @@ EPISODES = {
 EPISODES |= {"tools": [f"{TOOLS}:dawdle", f"{TOOLS}:flood", "crop_and_zoom"]}
 
 
-def test_engine_trainer_and_hugging_face_agree_across_turns_and_images(train, caller, mixed_rows, monkeypatch):
-    trained, start_update = [], Team.start_update
-
-    def note(team, groups, iteration):
-        trained.extend(ray.get([group.sampled.group for group in groups]))
-        return start_update(team, groups, iteration)
-
-    monkeypatch.setattr(Team, "start_update", note)
+def test_engine_trainer_and_hugging_face_agree_across_turns_and_images(train, caller, mixed_rows, before_update):
+    trained = []
+    before_update(lambda _, groups: trained.extend(groups))
     layout = {"num_npus": 2, "infer_tensor_parallel_size": 2, "tensor_model_parallel_size": 2, "micro_batch_size": 4}
     run = train(**EPISODES | layout, load=caller, val_data_path=mixed_rows, freeze_vision_tower=False).folder
     assert_engine_agrees(run)

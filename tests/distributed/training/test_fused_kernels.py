@@ -6,18 +6,21 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 import yaml
-from mm_rl.driver.team import Team
 from support.families import write_family
 from support.material import COIN, ROOT, recipe, reference, settings, write_mixed_rows
 from support.oracle import load_model
 from support.updates import assert_same_update, fixed_rollout, run_update
 from support.workers import SharedWorkers
 
+from mm_rl.driver.preflight import check_inputs
+from mm_rl.driver.starting_point import find_starting_point
+from mm_rl.driver.startup import build_workers
 from mm_rl.platform.detect import current_platform, platform_name
 from mm_rl.platform.kernels import CUDA_KERNELS, Kernels
 from mm_rl.training.logprobs import Distribution, token_logprobs
@@ -36,7 +39,7 @@ def interpreting(workers, tmp_path_factory):
         yield workers
         return
     workers.start_ray()
-    own = SharedWorkers(tmp_path_factory.mktemp("interpreted_logs"), TRITON_INTERPRET="1")
+    own = SharedWorkers(tmp_path_factory.mktemp("interpreted_logs"), {"TRITON_INTERPRET": "1"})
     yield own
     own.close()
 
@@ -185,23 +188,26 @@ def test_bf16_follows_fp32(fused, qwen, tmp_path, tied):
     assert (own - true).norm() < 0.05 * true.norm()
 
 
-def test_a_key_keeps_a_kernel_portable_and_a_fault_on_one_rank_reaches_all_and_the_console(fused, qwen):
+def test_a_key_keeps_a_kernel_portable_and_one_ranks_fault_reaches_all_and_the_console(
+    fused, qwen, mixed_rows, tmp_path
+):
     def break_rotary(worker):
         def fail(*_):
             raise RuntimeError("at 3:9:\nptxas fatal")
 
         worker.platform.kernels = dataclasses.replace(CUDA_KERNELS, rotary=fail)
 
-    group = fused.of(recipe(load=qwen(), **TP2, use_fused_swiglu=False))
+    keys = {"load": qwen(), "data_path": mixed_rows, "stage": "sft", "use_fused_swiglu": False, "device_tflops": 1}
+    context, notes, warnings = check_inputs(recipe(**keys, **TP2), print), [], []
+    console = SimpleNamespace(status=print, note=notes.append, warn=warnings.append)
+    group = fused.of(context.config)
     group.run_on([1], break_rotary)
-    group.build_actor()
-    group.run_on([1], lambda worker: setattr(worker.platform, "kernels", CUDA_KERNELS))
-    assert [kernels for kernels, _ in group.actors.call(ActorWorker.kernel_report).result()] == [
-        ["logprobs", "weight_gradient"]
-    ] * 2
-    team, notes, warnings = Team.__new__(Team), [], []
-    team.workers = group
-    team.report_kernels(notes.append, warnings.append)
+    try:
+        started = build_workers(context, (group, group), find_starting_point(context, None), tmp_path, console)
+    finally:
+        group.run_on([1], lambda worker: setattr(worker.platform, "kernels", CUDA_KERNELS))
+    reports = started.actor.workers.call(ActorWorker.kernel_report).result()
+    assert [kernels for kernels, _ in reports] == [["logprobs", "weight_gradient"]] * 2
     assert notes == ["Fused kernels: logprobs, weight_gradient."]
     assert len(warnings) == 1 and warnings[0].startswith("Rank 1: The fused rotary kernel does not run")
     assert "RuntimeError: ptxas fatal" in warnings[0]

@@ -128,7 +128,8 @@ def test_the_update_is_pefts(workers, family, mixed_rows, tmp_path, name):
     group.run_on(ranks, start_from, start)
     shapes, advantages = [GroupShape.of(one) for one in case.groups], [group_advantages(r, False) for r in _REWARDS]
     (plan,) = plan_update(shapes, advantages, ActorConfig.of(config), model.decoder, iteration=0)
-    group.call("update", replace(plan, rewards=_REWARDS), dict(enumerate(map(ray.put, case.groups))))
+    references = dict(enumerate(map(ray.put, case.groups)))
+    group.actors.call(ActorWorker.update, replace(plan, rewards=_REWARDS), references, 0).result()
 
     seen = group.run_on(ranks, lambda worker: worker.update_seen)
     for tp_rank in range(2):

@@ -4,6 +4,8 @@ import pytest
 from support.material import recipe, write_mixed_rows
 from support.updates import assert_same_update, fixed_rollout, run_update
 
+from mm_rl.workers.actor import ActorWorker
+
 BOTH = [0, 1]
 SMALL_BUCKETS = {"num_npus": 2, "ddp_bucket_size": 2000}
 
@@ -55,11 +57,14 @@ def test_a_reduction_that_fails_its_check_on_one_rank_is_dropped_by_all(workers,
 
         DistributedDataParallel.finish_grad_sync = lose
         try:
-            worker.build_trainer(None, False)
+            worker.worker(ActorWorker).build(None, False)
         finally:
             DistributedDataParallel.finish_grad_sync = finish
-        return worker.actor.optimizer.ddp.ddp_config.overlap_grad_reduce, worker.actor.warnings
+        actor = worker.worker(ActorWorker).actor
+        return actor.optimizer.ddp.ddp_config.overlap_grad_reduce, actor.warnings
 
-    first, second = workers.of(recipe(load=qwen(), **SMALL_BUCKETS)).run_on(BOTH, build_with_a_lost_gradient)
+    group = workers.of(recipe(load=qwen(), **SMALL_BUCKETS))
+    group.create_actor()
+    first, second = group.run_on(BOTH, build_with_a_lost_gradient)
     assert first == (False, [])
     assert not second[0] and "reduction gives wrong sums" in second[1][0]

@@ -2,15 +2,12 @@ import random
 
 import numpy as np
 import pytest
-from mm_rl.planning.placement import place_ranks
 from pytest import approx
 from support.material import recipe
 
 from mm_rl.batching.mini_batches import Splitter, balance, fill_bins, plan_update
 from mm_rl.config.roles import ActorConfig
-from mm_rl.config.settings.layout import LayoutSettings
 from mm_rl.data.group import GroupShape
-from mm_rl.errors import InputError
 from mm_rl.models.architecture import TransformerSpec
 
 # A gathered key costs 16 / (6 * 8 + 3 * 32 + 16) = 0.1 tokens.
@@ -137,25 +134,3 @@ def test_epochs_repeat_the_mini_batches_and_shuffling_changes_their_order_alone(
     assert plan(shapes, shuffle_mini_batch=True, **values) == shuffled
     assert plan(shapes, iteration=1, shuffle_mini_batch=True, **values)[0].order != order
     assert plan(shapes, seed=1, shuffle_mini_batch=True, **values)[0].order != order
-
-
-@pytest.mark.parametrize(
-    ("devices", "layout", "nodes"),
-    [
-        ([8, 8], {"ranks": 8, "tp": 4}, [0] * 8),
-        ([6, 6], {"ranks": 8, "tp": 4}, [0] * 4 + [1] * 4),
-        ([6, 6], {"ranks": 8, "tp": 2, "engine_tp": 4}, [0] * 4 + [1] * 4),
-        ([1, 3, 2], {"ranks": 4, "tp": 2}, [1, 1, 2, 2]),
-        ([2, 2], {"ranks": 4, "tp": 2, "pp": 2}, [0, 0, 1, 1]),
-        ([None, None], {"ranks": 6, "tp": 2}, [0, 0, 0, 0, 1, 1]),
-    ],
-)
-def test_tensor_parallel_groups_stay_inside_a_node(devices, layout, nodes):
-    assert place_ranks(devices, LayoutSettings(**layout)) == nodes
-
-
-def test_too_few_devices():
-    with pytest.raises(InputError, match=r"\[4, 4\] free devices, and tensor-parallel groups of 8 must stay"):
-        place_ranks([4, 4], LayoutSettings(ranks=8, tp=8))
-    with pytest.raises(InputError, match=r"num_npus is 8, but the nodes have \[4\] free devices\. Lower"):
-        place_ranks([4], LayoutSettings(ranks=8))

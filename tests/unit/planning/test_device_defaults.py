@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 from support.in_process import output_of
@@ -12,11 +13,15 @@ from support.runs import assert_same_run, column
 from mm_rl import load_config
 from mm_rl.checkpoint.run_format import read_manifest
 from mm_rl.config.evaluating import evaluation_config
+from mm_rl.driver.preflight import check_inputs
+from mm_rl.driver.starting_point import find_starting_point
+from mm_rl.driver.startup import build_workers
 from mm_rl.errors import DefaultFailed
 from mm_rl.models.families import read_architecture
 from mm_rl.planning.defaults import choose_defaults, enlarged_passes, repeat_choice
 from mm_rl.planning.memory import training_phases
 from mm_rl.planning.summary import summarize
+from mm_rl.workers.actor import ActorWorker
 
 GIB = 2**30
 # Per device: 3.9 GiB of weights, 7.1 of gradients and 10.6 of optimizer state.
@@ -152,7 +157,8 @@ def small_device(worker):
         if sum(lengths) > 300:
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
         dry_run(purpose, plan, groups)
-        worker.platform.device_memory = lambda: (8 * GIB * ("optimizer" in worker._offloaded), 8 * GIB)
+        offloaded = worker.worker(ActorWorker).config.offloaded
+        worker.platform.device_memory = lambda: (8 * GIB * ("optimizer" in offloaded), 8 * GIB)
 
     worker.actor.dry_run = rehearse_or_fail
 
@@ -185,13 +191,13 @@ def test_a_choice_that_the_device_refutes_falls_back_and_a_resume_repeats_it(tra
     assert_same_run(run, train(**values | given, train_iters=2, save=run.with_name("given")).folder)
 
 
-def test_no_engine_is_built_where_its_share_is_not_free(workers, last_workers, qwen):
-    config = choose_defaults(recipe(load=qwen()), read_architecture(qwen()), 8 * GIB)
-    group = workers.of(config)
-    group.build_actor()
+def test_no_engine_is_built_where_its_share_is_not_free(workers, last_workers, qwen, mixed_rows, tmp_path):
+    context = check_inputs(recipe(load=qwen(), data_path=mixed_rows, device_memory_gib=8), print)
+    group, console = workers.of(context.config), SimpleNamespace(status=print, note=print, warn=print)
     group.run_on([0], lambda worker: setattr(worker.platform, "device_memory", lambda: (7 * GIB, 8 * GIB)))
     with pytest.raises(DefaultFailed, match=r"needs 7.4 GiB, and 7.0 GiB is free.*offload_train_optimizer to true"):
-        group.build_rollout()
+        build_workers(context, (group, group), find_starting_point(context, None), tmp_path, console)
+    assert group.run_on([0], lambda worker: worker.engine is None) == [True]
 
 
 def test_sft_checks_its_chosen_budget_too(train, capsys):

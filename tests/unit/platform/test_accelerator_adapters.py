@@ -107,9 +107,8 @@ def test_vllm_takes_both_platforms_arguments(workers, qwen):
     assert found == [([(True, 0.6)] * 2, False)]
 
 
-def test_the_engine_runs_in_bf16_on_ascend(qwen, mixed_rows, monkeypatch):
-    monkeypatch.setattr("mm_rl.config.schema.platform_name", lambda: "ascend")
-    monkeypatch.setattr("mm_rl.driver.preflight.current_platform", AscendPlatform)
+def test_the_engine_runs_in_bf16_on_ascend(qwen, mixed_rows, on_platform):
+    on_platform("ascend")
     assert recipe(load=qwen(), bf16=False).engine_dtype == "bfloat16"
     with pytest.raises(InputError, match=r"cannot run in float32. Remove generate_config.dtype"):
         check_inputs(recipe(load=qwen(), data_path=mixed_rows, dtype="float32"), print)

@@ -9,6 +9,7 @@ from aiohttp import web
 from support.mock_servers import MockProxy
 
 from mm_rl.errors import InputError
+from mm_rl.platform.detect import as_platform
 from mm_rl.rollout.served import checks
 from mm_rl.rollout.served.addresses import read_addresses
 from mm_rl.rollout.served.checks import check_servers
@@ -94,7 +95,7 @@ def test_a_proxy_needs_only_to_be_there(server, served_recipe, closing):
     assert refusal(served_recipe(proxy, behind=pair)).startswith(pair[1].address)
 
 
-def test_the_servers_command_follows_the_engines_keys(served_recipe, served_model, monkeypatch):
+def test_the_servers_command_follows_the_engines_keys(served_recipe, served_model, on_platform):
     from mm_rl.rollout.served import requirements
 
     def command(assets=served_model[0], **values):
@@ -106,7 +107,7 @@ def test_the_servers_command_follows_the_engines_keys(served_recipe, served_mode
     assert """--block-size 64 --no-enable-prefix-caching --compilation-config '{"mode":0}'""" in command(
         engine_kwargs=given
     )
-    monkeypatch.setattr(requirements, "platform_name", lambda: "cuda")
+    on_platform("cuda")
     model = served_model[0].architecture
     with_experts = mock.Mock(wraps=served_model[0], **vars(served_model[0]))
     with_experts.architecture = replace(model, decoder=replace(model.decoder, experts=mock.Mock()))
@@ -123,7 +124,7 @@ def test_a_server_on_ascend_reports_async_scheduling_as_unsupported(workers, ser
         config.model_config.quantization = None
         for name, on in (("ascend", True), ("ascend", False), ("cuda", True)):
             config.scheduler_config.async_scheduling = on
-            with mock.patch.multiple(extension, platform_name=name.lower, _image_fields=id, Facts=mock.DEFAULT) as new:
+            with as_platform(name), mock.patch.multiple(extension, _image_fields=id, Facts=mock.DEFAULT) as new:
                 server.mm_rl_facts()
             found.append(new["Facts"].call_args.kwargs["unsupported"])
         return found
