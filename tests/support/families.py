@@ -128,3 +128,10 @@ def _idefics3(config, vision):
     template = _IMAGE_TEMPLATE.replace("IMAGE", "<image>")
     processor = hf.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template)
     return hf.Idefics3ForConditionalGeneration(whole), processor
+
+
+def load_whole(folder, family):
+    kind = hf.AutoModelForCausalLM if family in TEXT_ONLY else hf.AutoModelForImageTextToText
+    model, report = kind.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    return model

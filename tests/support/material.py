@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 from PIL import Image
 
 from mm_rl.config.loading import build_config
@@ -82,3 +83,8 @@ def settings(**values):
 
 def recipe(**values):
     return build_config({}, changes=settings(**values))
+
+
+def chain_file(folder, shared, stages):
+    (path := folder / "chain.yaml").write_text(yaml.safe_dump(shared | {"stages": stages}, sort_keys=False))
+    return path

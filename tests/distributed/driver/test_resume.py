@@ -15,9 +15,7 @@ from mm_rl import InputError
 from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_folder import checkpoints_in
 from mm_rl.checkpoint.run_format import read_manifest
-from mm_rl.data.skips import Skip, SkipLedger
 from mm_rl.driver.statistics import GradingFailed
-from mm_rl.errors import RowError
 from mm_rl.models.families import read_architecture
 from mm_rl.workers.actor import ActorWorker
 
@@ -200,17 +198,3 @@ def test_a_grader_outage_saves_the_iterations_before_it(train, tmp_path, steered
     with pytest.raises(GradingFailed):
         train(train_iters=5, verifier_function=steered([0, 0, "outage"]))
     assert list(checkpoints_in(tmp_path / "run")) == [2]
-
-
-def test_rows_mended_since_the_checkpoint_no_longer_count():
-    def load(index):
-        if index == 0:
-            raise RowError("still bad")
-
-    ledger = SkipLedger(100, recipe(load="unused", max_bad_row_share=0.03).data, print)
-    ledger.inherit({"bad": [0, 1, 2]}, load)
-    for index in (50, 51):
-        ledger.record(index, Skip("bad", "new"))
-    assert ledger.rows["bad"] == {0, 50, 51}
-    with pytest.raises(InputError, match="4 of 100 rows"):
-        ledger.record(52, Skip("bad", "new"))

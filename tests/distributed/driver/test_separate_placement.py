@@ -5,7 +5,6 @@ import torch
 from support.material import COIN, recipe
 from support.runs import assert_engine_agrees, column, exported
 
-from mm_rl import InputError
 from mm_rl.data.dataset import open_dataset
 from mm_rl.models.assets import load_prompt_encoder
 from mm_rl.workers.rollout import RolloutWorker
@@ -114,16 +113,3 @@ def test_an_interrupted_response_goes_on_under_the_new_weights(workers, qwen, mi
             for folder in (qwen(), qwen(seed=1))
         )
     torch.testing.assert_close(torch.tensor(response.logprobs), torch.cat([old[:5], new[5:]]), atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize(
-    ("keys", "message"),
-    [
-        ({ROLLOUT: 2}, "devices that only do rollout"),
-        ({"partial_rollout": True}, "max_staleness above 0"),
-        (APART | {ROLLOUT: 3, "infer_tensor_parallel_size": 2}, r"rollout_resource.num_npus \(3\) must be a multiple"),
-    ],
-)
-def test_contradictions_are_named(keys, message):
-    with pytest.raises(InputError, match=message):
-        recipe(load="x", **keys)

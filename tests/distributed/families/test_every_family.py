@@ -1,19 +1,13 @@
 """What every family must do, against Hugging Face's model of it."""
 
-import json
 import shutil
 
 import pytest
 import torch
-import transformers
 from support import oracle
-from support.families import FAMILIES, TEXT_ONLY, WITH_IMAGES
-from support.in_process import output_of
+from support.families import FAMILIES, WITH_IMAGES, load_whole
 from support.runs import assert_engine_agrees, assert_same_run
 from support.updates import assert_same_update, fixed_rollout, run_update
-from support.weight_files import assert_same_bits
-
-from mm_rl.models.families import read_architecture
 
 TP2 = {"num_npus": 2, "tensor_model_parallel_size": 2, "sequence_parallel": True}
 LAYOUTS = {
@@ -51,26 +45,6 @@ def test_the_same_update_as_transformers(workers, tiny, rows_for, family, layout
 def test_the_same_update_at_tp2_without_sequence_parallelism(workers, tiny, rows_for, family):
     case = fixed_rollout(tiny(family), rows_for(family))
     assert_same_update(run_update(workers, case, **TP2 | {"sequence_parallel": False}), case.expected)
-
-
-def load_whole(folder, family):
-    kind = transformers.AutoModelForCausalLM if family in TEXT_ONLY else transformers.AutoModelForImageTextToText
-    model, report = kind.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values())
-    return model
-
-
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_weights_return_bit_for_bit_through_two_layouts(tiny, tmp_path, family, tied):
-    source, ep = tiny(family, tie_word_embeddings=tied), 2 if family == "qwen3_moe" else 1
-    output_of("convert", "hf-to-megatron", source, tmp_path / "a", "--tp", 2, "--ep", ep)
-    output_of("convert", "reshard", tmp_path / "a", tmp_path / "b", "--pp", 2, "--ep", ep**2)
-    output_of("convert", "megatron-to-hf", tmp_path / "b", tmp_path / "back")
-    before, after = oracle.load_model(source), load_whole(tmp_path / "back", family)
-    assert_same_bits(after.state_dict(), before.state_dict())
-    assert json.loads((tmp_path / "back/config.json").read_text())["tie_word_embeddings"] == tied
-    assert read_architecture(source).parameters == before.num_parameters()
 
 
 @with_layouts({"one-rank": {}})

@@ -13,10 +13,9 @@ from support.workers import sync_weights
 
 from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_format import read_manifest
-from mm_rl.errors import InputError, SelfCheckError
+from mm_rl.errors import SelfCheckError
 from mm_rl.files import write_json
 from mm_rl.models.families import read_architecture
-from mm_rl.planning.layout import check_layout
 from mm_rl.platform.memory_tracker import ACTOR_STATE
 from mm_rl.workers.actor import ActorWorker
 
@@ -101,14 +100,6 @@ def test_a_megatron_folder_has_each_ranks_experts_and_loads_into_another_layout(
     assert "mp_rank_01_002" in refusal_of("convert", "megatron-to-hf", tmp_path / "out", tmp_path / "back")
 
 
-@pytest.mark.parametrize(
-    ("family", "flags", "cause"),
-    [("qwen3", ("--ep", 2), "has no experts"), ("qwen3_moe", ("--ep", 3), "Choose from [1, 2, 4, 8]")],
-)
-def test_a_conversion_that_cannot_be_is_refused(tiny, tmp_path, family, flags, cause):
-    assert cause in refusal_of("convert", "hf-to-megatron", tiny(family), tmp_path / "out", *flags)
-
-
 @pytest.mark.parametrize("engine_ep", [1, 2])
 def test_the_engine_agrees_with_experts_split_or_spread(train, workers, moe, engine_ep):
     layout = EP2 | {"infer_tensor_parallel_size": 2, "infer_expert_parallel_size": engine_ep}
@@ -182,22 +173,3 @@ def test_the_sync_survives_how_ascend_lays_out_and_wakes_experts(engine):
     ((patched, unpatched),) = engine.run_on([0], sync_after_waking)
     assert patched == (None, True)
     assert "must match the size" in unpatched
-
-
-@pytest.mark.parametrize(
-    ("family", "values", "cause"),
-    [
-        ("qwen3", EP2, "expert_model_parallel_size is 2, but the model has no experts"),
-        ("qwen3", {"routing_replay": "trainer"}, "routing_replay is trainer, but the model has no experts"),
-        ("qwen3_moe", {"num_npus": 3, "expert_model_parallel_size": 3}, "does not divide the 8 experts"),
-        ("qwen3_moe", EP2 | {"pipeline_model_parallel_size": 2}, "must divide the 1 ranks of a pipeline stage"),
-        ("qwen3_moe", EP2 | {"tensor_model_parallel_size": 2}, "need megatron_training.sequence_parallel"),
-        ("qwen3_moe", EP2 | {"infer_expert_parallel_size": 2}, "must be 1 or equal generate_config.infer_tensor"),
-        ("qwen3_moe", {"routing_replay": "trainer", "use_engine_logprobs": True}, "skips the pass"),
-        ("qwen3", {"num_npus": 3, "context_parallel_size": 3}, "does not divide the 4 attention heads"),
-        ("qwen3", {"num_npus": 3, "context_parallel_size": 2}, "must be a multiple of"),
-    ],
-)
-def test_a_layout_that_cannot_be_is_refused(tiny, family, values, cause):
-    with pytest.raises(InputError, match=cause):
-        check_layout(recipe(load=tiny(family), **values), read_architecture(tiny(family)))

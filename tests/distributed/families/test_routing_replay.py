@@ -94,13 +94,6 @@ def test_the_load_when_two_of_eight_experts_get_every_token(workers, replayed):
     assert (metrics["moe/load_imbalance"], metrics["moe/idle_experts"]) == (4, 0.75)
 
 
-def test_a_group_holds_its_prompts_routes_once_as_bytes(replayed):
-    group = replayed("engine")[0].groups[0]
-    for same in (group, replace(group, draw=7)):
-        assert same.prompt_routes.nbytes == len(group.prompt.token_ids) * 2 * 2
-        assert [response.routes.nbytes for response in same.responses] == [0, 0, 4 * 2 * 2, 11 * 2 * 2]
-
-
 def test_the_engines_routes_are_those_that_the_trainer_would_choose(train, tiny, rows_for):
     # Prompts of several cache blocks, some computed over two steps and some taken from the prefix cache.
     lengths = {"system_prompt": "Find x. " * 24, "max_num_batched_tokens": 48, "max_tokens": 6, "global_batch_size": 2}
@@ -120,3 +113,10 @@ def test_an_engine_whose_kernels_report_no_routes_is_noticed(workers, tiny, rows
     group = workers.of(recipe(load=tiny("qwen3_moe"), data_path=rows_for("qwen3_moe"), routing_replay="engine"))
     group.build_rollout()
     group.run_on([0], sample_without_capture)
+
+
+def test_a_group_holds_its_prompts_routes_once_as_bytes(replayed):
+    group = replayed("engine")[0].groups[0]
+    for same in (group, replace(group, draw=7)):
+        assert same.prompt_routes.nbytes == len(group.prompt.token_ids) * 2 * 2
+        assert [response.routes.nbytes for response in same.responses] == [0, 0, 4 * 2 * 2, 11 * 2 * 2]

@@ -1,8 +1,7 @@
 """The plan against live tensors, and the worst-case batch. benchmarks/plan_accuracy.py has more sizes and layouts."""
 
 import pytest
-import torch
-from support.live_tensors import LiveBytes, measure_update, measured_recipe
+from support.live_tensors import measure_update, measured_recipe
 from support.material import recipe
 from support.runs import assert_same_run
 
@@ -14,16 +13,6 @@ LAYOUTS = {
     "tp2-sp": {"tensor_model_parallel_size": 2, "sequence_parallel": True},
     "pp2-trained-tower": {"pipeline_model_parallel_size": 2, "freeze_vision_tower": False, "freeze_projector": False},
 }
-
-
-def test_the_counter_follows_storages():
-    with LiveBytes(()) as counter:
-        first = torch.zeros(1000)
-        view, second = first[10:], first + 1
-        del first, second
-        assert (counter.live, counter.peaks) == (4000, {"state": 8000})
-        del view
-    assert counter.live == 0
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -7,23 +7,11 @@ from support.material import COIN, recipe
 
 from mm_rl.models.families import read_architecture
 from mm_rl.planning.fullest import fullest_micro_batches, passes_of
-from mm_rl.platform.memory_tracker import MemoryTracker, PhaseError
 from mm_rl.workers.actor import ActorWorker
 
 BOTH = [0, 1]
 COLLECTIVES = ("allreduce", "broadcast", "_allgather_base", "_reduce_scatter_base", "alltoall_base", "send", "recv")
 COLLECTIVES += ("allreduce_coalesced", "allgather_into_tensor_coalesced", "reduce_scatter_tensor_coalesced")
-
-
-def test_the_engine_cannot_wake_beside_the_allocators_cache():
-    turns = MemoryTracker(never_offloaded=["parameters"])
-    turns.enter("parameters")
-    for part in ("engine weights", "kv cache"):
-        turns.require("parameters")
-        with pytest.raises(PhaseError, match="release the allocator's cache"):
-            turns.enter(part)
-        turns.release_cache(lambda: None)
-        turns.enter(part)
 
 
 def test_cached_memory_is_released_before_each_wake_although_nothing_is_offloaded(train, workers):

@@ -8,7 +8,7 @@ from support.runs import assert_engine_agrees, column, exported
 from support.updates import weights_of
 
 from mm_rl.errors import SelfCheckError
-from mm_rl.platform.memory_tracker import ACTOR_STATE, MemoryTracker, PhaseError
+from mm_rl.platform.memory_tracker import ACTOR_STATE
 from mm_rl.workers.actor import ActorWorker
 from mm_rl.workers.rollout import RolloutWorker
 
@@ -141,10 +141,3 @@ def test_each_offload_switch_frees_its_part_alone(train, workers):
         group.actors.call(ActorWorker.onload).result()
         assert group.run_on([0], held_bytes) == [before]
         torch.testing.assert_close(group.run_on([0], weights_of)[0], weights, atol=0, rtol=0)
-
-
-def test_waking_the_engine_beside_the_optimizer_is_refused():
-    turns = MemoryTracker()
-    turns.enter("optimizer")
-    with pytest.raises(PhaseError, match="offload the optimizer first"):
-        turns.enter("engine weights")

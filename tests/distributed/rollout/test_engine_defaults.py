@@ -8,7 +8,6 @@ import torch
 from support.material import recipe
 from support.runs import assert_engine_agrees, exported
 
-from mm_rl.config.loading import build_config
 from mm_rl.errors import InputError, SelfCheckError
 from mm_rl.platform.detect import as_platform
 
@@ -98,20 +97,6 @@ def test_engine_kwargs_reach_vllm(train, workers):
     assert config == 64
     with pytest.raises(InputError, match=r"no argument blok_size. Did you mean block_size"):
         train(train_iters=2, engine_kwargs={"blok_size": 64})
-
-
-def test_engine_kwargs_that_correctness_depends_on_are_refused_by_name():
-    overrides = ["logprobs_mode=raw_logprobs", "max-num-seqs=4", "additional_config.weight_nz_mode=1"]
-    with pytest.raises(InputError) as caught:
-        build_config({"actor_config": {"load": "any"}}, [f"generate_config.engine_kwargs.{one}" for one in overrides])
-    for words in ("logprobs_mode would change", "set by generate_config.max_num_seqs", "weight_nz_mode would defeat"):
-        assert words in str(caught.value)
-
-
-def test_async_scheduling_is_refused_on_ascend(on_platform):
-    on_platform("ascend")
-    with pytest.raises(InputError, match="async_scheduling is not supported on Ascend"):
-        recipe(load="any", async_scheduling=True)
 
 
 def schedule_asynchronously(worker):

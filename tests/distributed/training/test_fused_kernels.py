@@ -1,20 +1,13 @@
 """CUDA's kernels in the trainer. Where there is no GPU, Triton interprets them."""
 
 import dataclasses
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
-import yaml
 from support.families import write_family
-from support.material import COIN, ROOT, recipe, reference, settings, write_mixed_rows
-from support.oracle import load_model
+from support.material import recipe, write_mixed_rows
 from support.updates import assert_same_update, fixed_rollout, run_update
 from support.workers import SharedWorkers
 
@@ -211,38 +204,3 @@ def test_a_key_keeps_a_kernel_portable_and_one_ranks_fault_reaches_all_and_the_c
     assert notes == ["Fused kernels: logprobs, weight_gradient."]
     assert len(warnings) == 1 and warnings[0].startswith("Rank 1: The fused rotary kernel does not run")
     assert "RuntimeError: ptxas fatal" in warnings[0]
-
-
-@slow
-@pytest.mark.timeout(1200)
-def test_the_main_job_makes_the_same_update_with_and_without_them(qwen, tmp_path):
-    data, model = reference("data/geometry3k/train.jsonl"), qwen(tied=True)
-    values = {"load": model, "data_path": data, "verifier_function": [COIN], "temperature": 0.8, "train_iters": 1}
-    values |= {"lr": 0.02, "adam_eps": 0.01, "entropy_coeff": 0.05, "mini_batch_size": 2, "freeze_vision_tower": False}
-    nested = {}
-    for key, value in settings(**values).items():
-        section = nested
-        for name in key.split(".")[:-1]:
-            section = section.setdefault(name, {})
-        section[key.rpartition(".")[2]] = value
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(nested))
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    environment |= {"TRITON_INTERPRET": "1"} if platform_name() == "cpu" else {}
-
-    def train(name, *changes):
-        command = ["bash", ROOT / "examples/rl/run_dapo.sh", tmp_path / "recipe.yaml", *changes]
-        command += [f"{key}={value}" for key, value in settings(save=tmp_path / name).items() if key.endswith(".save")]
-        ended = subprocess.run(command, env=environment, capture_output=True, text=True)
-        assert ended.returncode == 0, ended.stderr
-        metrics = json.loads((tmp_path / name / "metrics.jsonl").read_text().splitlines()[-1])
-        return ended.stdout, metrics, load_model(tmp_path / name / "hf").state_dict()
-
-    said, metrics, weights = train("fused")
-    plain_said, plain_metrics, plain = train("portable", *(f"megatron_training.{key}=false" for key in PORTABLE))
-    assert f"Fused kernels: {', '.join(ALL)}." in said and "Fused kernels" not in plain_said
-    for name in ("actor/grad_norm", "actor/entropy"):
-        assert metrics[name] == pytest.approx(plain_metrics[name], rel=1e-4)
-    start = load_model(model).state_dict()
-    moved, apart = (max(float((weights[name] - other[name]).abs().max()) for name in start) for other in (start, plain))
-    print(f"The weights moved by up to {moved:.3g}, and the two paths differ by up to {apart:.3g}.")
-    assert moved > 0.01 and apart < 1e-5

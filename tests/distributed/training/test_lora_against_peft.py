@@ -1,6 +1,5 @@
 """LoRA on the Megatron layers is PEFT's LoRA on the Hugging Face model."""
 
-import functools
 import json
 import shutil
 from dataclasses import replace
@@ -11,8 +10,9 @@ import ray
 import torch
 import torch.distributed as dist
 from support import oracle, rl_oracle
-from support.families import FAMILIES, TEXT_ONLY, write_family
+from support.families import TEXT_ONLY
 from support.material import recipe, write_mixed_rows
+from support.peft_models import trained_tensors, with_adapters
 from support.runs import assert_engine_agrees, assert_same_run, column, exported
 from support.updates import _REWARDS, Update, assert_same_update, fixed_rollout, weights_of
 
@@ -24,43 +24,11 @@ from mm_rl.checkpoint.formats import open_weights
 from mm_rl.config.roles import ActorConfig
 from mm_rl.data.group import GroupShape
 from mm_rl.models.families import read_architecture
-from mm_rl.models.lora import adapters, with_unadapted_parts_frozen
 from mm_rl.workers.actor import ActorWorker
 
 LORA = {"lora_rank": 4, "lora_alpha": 8}
 TP2 = {"num_npus": 2, "tensor_model_parallel_size": 2}
 TP2_PP2 = TP2 | {"num_npus": 4, "pipeline_model_parallel_size": 2, "sequence_parallel": True}
-
-
-@pytest.fixture(scope="module")
-def family(tmp_path_factory):
-    return functools.cache(lambda name: write_family(name, tmp_path_factory.mktemp(name)))
-
-
-def with_adapters(folder, targets="all-linear"):
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        adapted = peft.get_peft_model(
-            oracle.load_model(folder), peft.LoraConfig(r=4, lora_alpha=8, target_modules=targets)
-        )
-        for name, weight in adapted.named_parameters():
-            if "lora_B" in name:
-                torch.nn.init.normal_(weight, std=0.03)
-    return adapted
-
-
-def trained_tensors(adapted, architecture):
-    rename = rl_oracle.published(architecture)
-    return {
-        rename(name): weight.detach().clone() for name, weight in adapted.named_parameters() if weight.requires_grad
-    }
-
-
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "qwen3_moe"])
-def test_all_linear_is_pefts(family, name):
-    model = read_architecture(family(name))
-    ours = {name: shape for weight in adapters(model, recipe(load="x", **LORA)) for name, shape in weight.hf.items()}
-    assert ours == {name: tuple(t.shape) for name, t in trained_tensors(with_adapters(family(name)), model).items()}
 
 
 def start_from(worker, tensors):
@@ -108,9 +76,9 @@ UPDATES = {
 
 
 @pytest.mark.parametrize("name", UPDATES)
-def test_the_update_is_pefts(workers, family, mixed_rows, tmp_path, name):
+def test_the_update_is_pefts(workers, tiny, mixed_rows, tmp_path, name):
     """With the KL in loss and reward, whose reference is the model without its adapters."""
-    folder, targets, layout = family(UPDATES[name][0]), *UPDATES[name][1:]
+    folder, targets, layout = tiny(UPDATES[name][0]), *UPDATES[name][1:]
     case = fixed_rollout(folder, write_mixed_rows(tmp_path, (0,) * 6) if UPDATES[name][0] in TEXT_ONLY else mixed_rows)
     model, adapted = read_architecture(folder), with_adapters(folder, targets)
     start, inner = trained_tensors(adapted, model), adapted.base_model.model
@@ -173,18 +141,3 @@ def test_a_run_saves_only_adapters_resumes_and_exports_both_forms(train, qwen, m
     shutil.copyfile(qwen(seed=1) / "model.safetensors", moved / "base/model.safetensors")
     with pytest.raises(InputError, match="holds only adapters"):
         open_weights(moved / "run/iter_0000003", model)
-
-
-def test_targets_decide_what_counts_as_frozen(qwen):
-    model = read_architecture(qwen())
-
-    def frozen(**keys):
-        settings = with_unadapted_parts_frozen(recipe(load="x", **LORA | keys), model).model
-        return settings.freeze_tower, settings.freeze_projector
-
-    assert frozen() == (False, False)
-    assert frozen(lora_rank="0") == (True, True)
-    assert frozen(freeze_vision_tower=True) == (True, False)
-    assert frozen(lora_target_modules="q_proj,v_proj") == (True, True)
-    with pytest.raises(InputError, match=r"names query, which is no linear layer.*q_proj"):
-        frozen(lora_target_modules=["query"])

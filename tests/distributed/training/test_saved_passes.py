@@ -2,13 +2,9 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
-from support.material import recipe
 from support.updates import assert_same_update, fixed_rollout, run_update
-
-from mm_rl.training.objective import Objective
 
 
 def count_work(worker):
@@ -58,26 +54,3 @@ def test_the_gap_is_checked_with_the_engines_log_probs_as_old_ones(workers, qwen
     ]
     (update,) = run_update(workers, replace(case, groups=shifted), use_engine_logprobs=True, logprob_gap_limit=1.0)
     assert update.metrics["rollout/logprob_gap_mean"] == pytest.approx(0.25, abs=1e-5)
-
-
-class ThreeTokens:
-    """The trainer finds them 1.1, 3 and 3 times as likely as the engine did."""
-
-    def __init__(self):
-        self.rollout_logprobs, self.old_logprobs = torch.full((3,), -2.0), torch.zeros(3)
-        self.advantages, self.weights = torch.tensor([1.0, 1.0, -1.0]), torch.ones(3)
-
-
-@pytest.mark.parametrize(
-    ("keys", "gradient"),
-    [
-        ({}, [-1, -1, 1]),
-        ({"importance_weight_cap": 2.5}, [-1.1, -2.5, 2.5]),
-        # The second is clipped. The third is not, and its ratio is truncated at 2.
-        ({"use_engine_logprobs": True}, [-1.1, 0, 2]),
-    ],
-)
-def test_importance_weights_by_hand(keys, gradient):
-    logprobs = (torch.tensor([1.1, 3, 3]).log() - 2).requires_grad_()
-    Objective(ThreeTokens(), recipe(load="unused", **keys), True)(torch.arange(3), logprobs, torch.zeros(3)).backward()
-    np.testing.assert_allclose(logprobs.grad, gradient, rtol=1e-5)

@@ -5,9 +5,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from support.families import write_family
 from support.material import recipe
-from support.updates import assert_same_update, fixed_rollout, run_update
 
 from mm_rl.errors import InputError
 from mm_rl.models.assets import load_prompt_encoder
@@ -41,8 +39,3 @@ def test_the_largest_image_gives_way_to_the_token_budget(tiny):
 def test_min_pixels_is_refused(tiny):
     with pytest.raises(InputError, match="never enlarges"):
         images_of(tiny("mistral3"), min_pixels=56 * 56)
-
-
-def test_a_tower_with_gelu(workers, mixed_rows, tmp_path):
-    case = fixed_rollout(write_family("mistral3", tmp_path, vision={"hidden_act": "gelu"}), mixed_rows)
-    assert_same_update(run_update(workers, case), case.expected)

@@ -90,23 +90,6 @@ def test_the_peak_starts_again_when_taken(runtime, kind):
     assert [kind().take_peak_memory() for _ in range(2)] == [7, 0]
 
 
-def test_vllm_takes_both_platforms_arguments(workers, qwen):
-    def as_vllm_reads_them(_):
-        from vllm import EngineArgs
-
-        needs = {"memory_share": 0.6, "full_cache_bytes": 1, "ranks_on_node": 8}
-        kinds = (
-            type("Idle", (kind,), {"device_memory": lambda _: (2**36, 2**36)})
-            for kind in (CudaPlatform, AscendPlatform)
-        )
-        cuda, ascend = (EngineArgs(**kind().engine_arguments(**needs)) for kind in kinds)
-        shared = [(one.enable_sleep_mode, one.gpu_memory_utilization) for one in (cuda, ascend)]
-        return shared, cuda.compilation_config.pass_config.fuse_allreduce_rms
-
-    found = workers.of(recipe(load=qwen(), num_npus=2)).run_on([0], as_vllm_reads_them)
-    assert found == [([(True, 0.6)] * 2, False)]
-
-
 def test_the_engine_runs_in_bf16_on_ascend(qwen, mixed_rows, on_platform):
     on_platform("ascend")
     assert recipe(load=qwen(), bf16=False).engine_dtype == "bfloat16"
@@ -244,29 +227,6 @@ def test_a_mig_instance_or_an_unknown_gpu_is_refused(runtime, three_gpus, monkey
 def test_hidden_devices_do_not_size_the_plan(three_gpus, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,GPU-bb33")
     assert reported_memory("cuda") == [80 * 2**30, 40 * 2**30]
-
-
-def test_vllm_takes_the_trainers_stream(workers, qwen):
-    def streams(_):
-        from unittest import mock
-
-        from vllm.utils import torch_utils
-
-        current = []
-        device = {"device_count": lambda: 1, "set_device": lambda _: None, "Stream": object}
-        with (
-            mock.patch.multiple(torch.cuda, **device),
-            mock.patch.multiple(torch_utils, prev_set_stream=current.append, _current_stream_tls=mock.Mock(value=None)),
-            mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="0"),
-        ):
-            # As before vLLM's import, which wraps this function.
-            with mock.patch.object(torch.cuda, "set_stream", current.append):
-                (platform := CudaPlatform()).activate()
-            trainers = current[-1]
-            with platform.building_engine():
-                return torch_utils.current_stream() is current[-1] is trainers
-
-    assert workers.of(recipe(load=qwen(), num_npus=2)).run_on([0], streams) == [True]
 
 
 @BOTH

@@ -9,7 +9,6 @@ from aiohttp import web
 from support.mock_servers import MockProxy
 
 from mm_rl.errors import InputError
-from mm_rl.platform.detect import as_platform
 from mm_rl.rollout.served import checks
 from mm_rl.rollout.served.addresses import read_addresses
 from mm_rl.rollout.served.checks import check_servers
@@ -112,21 +111,3 @@ def test_the_servers_command_follows_the_engines_keys(served_recipe, served_mode
     with_experts = mock.Mock(wraps=served_model[0], **vars(served_model[0]))
     with_experts.architecture = replace(model, decoder=replace(model.decoder, experts=mock.Mock()))
     assert "--moe-backend triton" in command(with_experts)
-
-
-def test_a_server_on_ascend_reports_async_scheduling_as_unsupported(workers, served_recipe):
-    def unsupported(_):
-        from mm_rl.rollout.served import extension
-
-        server, found = extension.Extension(), []
-        server.vllm_config = config = mock.Mock(speculative_config=None, lora_config=None)
-        config.parallel_config.pipeline_parallel_size = config.parallel_config.data_parallel_size = 1
-        config.model_config.quantization = None
-        for name, on in (("ascend", True), ("ascend", False), ("cuda", True)):
-            config.scheduler_config.async_scheduling = on
-            with as_platform(name), mock.patch.multiple(extension, _image_fields=id, Facts=mock.DEFAULT) as new:
-                server.mm_rl_facts()
-            found.append(new["Facts"].call_args.kwargs["unsupported"])
-        return found
-
-    assert workers.of(served_recipe("a:1")).run_on([0], unsupported) == [[["async scheduling on Ascend"], [], []]]
