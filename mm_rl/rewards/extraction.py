@@ -94,6 +94,8 @@ def after_thinking(text: str) -> str:
 
 def answer_text(attempt: RewardInput) -> str:
     """The part of a response in which an answer counts."""
+    if attempt.cut_off_in_thinking:
+        return ""
     if "think>" in attempt.raw_response and "think>" not in attempt.response:  # the tags are special tokens
         return after_thinking(_SPECIAL_TOKEN.sub("", attempt.raw_response))
     return after_thinking(attempt.response)
@@ -101,7 +103,8 @@ def answer_text(attempt: RewardInput) -> str:
 
 def only_thinks(attempt: RewardInput) -> bool:
     """Whether the response is all reasoning. That differs from an empty reply, which can be right."""
-    return "think>" in attempt.response + attempt.raw_response and not answer_text(attempt)
+    thinks = attempt.cut_off_in_thinking or "think>" in attempt.response + attempt.raw_response
+    return thinks and not answer_text(attempt)
 
 
 def reply(text: str) -> str:

@@ -30,6 +30,8 @@ class RewardInput:
     max_steps: int = 1
     is_chat: bool = False
     """The row held chat messages, not a bare text."""
+    cut_off_in_thinking: bool = False
+    """The chat template opened `<think>`, and the response reached its length limit before `</think>`."""
     # The optional fields. They can be large, so they travel only to a verifier that reads them.
     token_ids: list[int] = field(default_factory=list)
     images: tuple[ImageSource, ...] = ()

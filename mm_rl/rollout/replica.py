@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from mm_rl.config.roles import RolloutConfig
@@ -159,6 +160,12 @@ class Replica:
         except RowError as error:
             return Skip.of(error)
 
+    def _ends_in_thinking(self, prompt: Prompt, response: Response, last_turn_length: int) -> bool:
+        """Whether the chat template opened `<think>` before the last turn, and the turn does not close it."""
+        before, turn = np.split(response.after(prompt).token_ids, [-last_turn_length])
+        opened = self._encoder.decode(before[-16:], special_tokens=True).rstrip().endswith("<think>")
+        return opened and "</think>" not in self._encoder.decode(turn, special_tokens=True)
+
     def _finish(self, draw: GroupRequest, responses: tuple[Response, ...]) -> Sampled:
         running = self._running.pop(draw)
         row, prompt, episodes = running.row, running.prompt, running.episodes
@@ -178,6 +185,7 @@ class Replica:
                 num_turns=turns,
                 response_length=len(response.token_ids),
                 is_chat=row.is_chat,
+                cut_off_in_thinking=response.truncated and self._ends_in_thinking(prompt, response, len(token_ids)),
                 token_ids=list(map(int, token_ids)) if "token_ids" in self._needs else [],
                 images=row.images,
                 messages=row.messages,

@@ -41,7 +41,8 @@ def _size(attempt: RewardInput, sizes: tuple[tuple[int, int], ...]) -> tuple[int
 
 def _judge(attempt: RewardInput, x_scale: float, y_scale: float) -> VerifierResult:
     wanted = _reference_boxes(attempt.answer)
-    written = find_boxes(reply(after_thinking(attempt.raw_response or attempt.response)))
+    text = "" if attempt.cut_off_in_thinking else attempt.raw_response or attempt.response
+    written = find_boxes(reply(after_thinking(text)))
     given = [(x1 * x_scale, y1 * y_scale, x2 * x_scale, y2 * y_scale) for x1, y1, x2, y2 in written]
     # Dividing by the greater count makes a spare box cost as much as a missing one.
     count = max(len(given), len(wanted))
