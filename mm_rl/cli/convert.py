@@ -42,8 +42,7 @@ def command(
     from mm_rl.checkpoint.run_folder import weights_in
     from mm_rl.files import new_folder
     from mm_rl.models.assets import Assets, find_folder
-    from mm_rl.planning.layout import check_tensor_parallel, split_layers
-    from mm_rl.planning.parallel_limits import check_stored_experts
+    from mm_rl.planning.layout import check_stored_experts, check_tensor_parallel, split_layers
     from mm_rl.reporting.terminal import progress_bar
 
     weights = weights_in(find_folder(source, "SRC", weights=True))

@@ -62,8 +62,8 @@ def doctor_command(
     """Check packages and variables, then kernels, collectives, memory and a tiny training cycle on the devices."""
     failures = 0
     for finding in examine(overrides or (), quick, force):
-        failures += finding.verdict == "FAIL"
+        failures += finding.status == "FAIL"
         cure = f"\n{'':21}{finding.cure}" if finding.cure else ""
-        print(printable(f"{finding.verdict:<5} {finding.subject:<14} {finding.text}{cure}"), flush=True)
+        print(printable(f"{finding.status:<5} {finding.subject:<14} {finding.text}{cure}"), flush=True)
     print(f"\n{failures} failed." if failures else "\nNothing failed.")
     raise typer.Exit(1 if failures else 0)

@@ -64,8 +64,8 @@ def _print_run(config: "Config", plan: dict[str, Any], no_effect: dict[str, str]
 
 
 def _print_layout(config: "Config", plan: dict[str, Any]) -> None:
-    from mm_rl.planning.automatic import ASSUMED_DEVICE
     from mm_rl.planning.memory import gib
+    from mm_rl.planning.search import ASSUMED_DEVICE
 
     layout, trained = plan["layout"], plan["trained_parameters"]
     share = f", {trained:,} of them trained" if 0 < trained < plan["parameters"] else ""

@@ -15,7 +15,8 @@ from mm_rl.config.settings.model import LoraSettings, ModelSettings
 from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.config.settings.rollout import EngineSettings, SamplingSettings, ServerSettings
 from mm_rl.config.settings.run import Planned, RunSettings
-from mm_rl.platform.detect import CHUNK_LOGITS, SLEEP_LEVELS, platform_name
+from mm_rl.platform.detect import platform_name
+from mm_rl.platform.memory import CHUNK_LOGITS, SLEEP_LEVELS
 
 Purpose = Literal["update", "logprob", "reference"]
 """Of a pass of the trainer."""

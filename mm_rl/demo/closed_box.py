@@ -9,8 +9,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from mm_rl.demo import box_tool
-from mm_rl.demo.tiny_model import tiny_processor, tiny_qwen
-from mm_rl.demo.warm_up import teach
+from mm_rl.demo.tiny_model import teach, tiny_processor, tiny_qwen
 
 QUESTION = "How many marbles are in the box?"
 COUNTS = (1, 2, 3, 4)

@@ -11,8 +11,7 @@ import pyarrow.parquet as pq
 from PIL import Image, ImageDraw
 
 from mm_rl.checkpoint.convert import write_megatron
-from mm_rl.demo.tiny_model import tiny_processor, tiny_qwen
-from mm_rl.demo.warm_up import teach_format
+from mm_rl.demo.tiny_model import teach_format, tiny_processor, tiny_qwen
 from mm_rl.models.assets import Assets
 
 QUESTION = "How many shapes are there?"

@@ -17,8 +17,7 @@ from mm_rl.config.settings.learning import BatchSettings
 from mm_rl.config.settings.run import RunSettings
 from mm_rl.doctor import probes
 from mm_rl.doctor.cycle import Cycle, write_inputs
-from mm_rl.doctor.findings import Finding
-from mm_rl.doctor.shell import check_device_mask
+from mm_rl.doctor.installation import Finding, check_device_mask
 from mm_rl.driver.preflight import RunContext, check_inputs
 from mm_rl.driver.startup import Processes, launch
 from mm_rl.errors import InputError, RunError, SelfCheckError
@@ -54,7 +53,7 @@ def check_devices(overrides: Sequence[str]) -> Iterator[Finding]:
     if isinstance(platform, Accelerator):
         ranks = platform.device_count()
         yield (mask := check_device_mask(platform.device_mask, os.environ, ranks))
-        if mask.verdict == "FAIL":
+        if mask.status == "FAIL":
             return
     folder, keep_logs = Path(tempfile.mkdtemp(prefix="mm_rl_doctor_")), False
     try:
@@ -66,7 +65,7 @@ def check_devices(overrides: Sequence[str]) -> Iterator[Finding]:
             with ray_cluster(), launch(context, folder / "logs") as (processes, _):
                 yield Finding("ok", "workers", f"{config.layout.ranks} started")
                 for finding in check_workers(processes, context):
-                    keep_logs |= finding.verdict == "FAIL"
+                    keep_logs |= finding.status == "FAIL"
                     yield finding
         except (InputError, RunError) as error:
             keep_logs = True

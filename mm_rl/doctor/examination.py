@@ -4,9 +4,7 @@ import os
 import platform as host
 from collections.abc import Iterator, Sequence
 
-from mm_rl.doctor.findings import Finding
-from mm_rl.doctor.packages import check_packages, installed_versions
-from mm_rl.doctor.shell import check_variables
+from mm_rl.doctor.installation import Finding, check_packages, check_variables, installed_versions
 from mm_rl.platform.detect import VARIABLE, platform_name
 
 
@@ -18,7 +16,7 @@ def examine(overrides: Sequence[str], quick: bool, force: bool) -> Iterator[Find
     yield from findings
     if quick:
         return
-    if not force and any(finding.verdict == "FAIL" for finding in findings):
+    if not force and any(finding.status == "FAIL" for finding in findings):
         yield Finding("skip", "devices", "are not checked until the above is mended", "Or pass --force.")
         return
     try:

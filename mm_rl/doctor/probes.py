@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from mm_rl.errors import SelfCheckError
-from mm_rl.platform.attention import Segments, check_kernel, portable_attention
+from mm_rl.platform.attention import Segments, check_kernel, portable_attention, with_gradients
 from mm_rl.platform.detect import current_platform
 from mm_rl.platform.kernel_checks import KernelSizes, kernel_faults
 from mm_rl.training.offload import Offloader
@@ -30,20 +30,13 @@ def attention(_: Any) -> str:
 
 def _compare_with_portable(case: str, segments: Segments, head_size: int) -> None:
     platform, generator, tokens = current_platform(), torch.Generator().manual_seed(0), segments.query_lengths.sum()
-    *inputs, cotangent = (torch.randn(tokens, n, head_size, generator=generator).bfloat16() for n in (2, 1, 1, 2))
-    results = []
-    for kernel, place, dtype in (
-        (platform.attention, platform.device, torch.bfloat16),
-        (portable_attention, "cpu", torch.float32),
-    ):
-        segments.plans.clear()
-        query, key, value = (tensor.to(place, dtype).detach().requires_grad_() for tensor in inputs)
-        output = kernel(query, key, value, segments)
-        results.append([output.detach(), *torch.autograd.grad(output, (query, key, value), cotangent.to(output))])
-    for found, wanted in zip(*results, strict=True):
+    inputs = [torch.randn(tokens, heads, head_size, generator=generator).bfloat16() for heads in (2, 1, 1, 2)]
+    on_device = with_gradients(platform.attention, segments, inputs, platform.device, torch.bfloat16)
+    on_host = with_gradients(portable_attention, segments, inputs, "cpu", torch.float32)
+    for found, wanted in zip(on_device, on_host, strict=True):
         # By token, since the values of late tokens are far smaller than those of early ones.
         sizes = wanted.flatten(1).norm(dim=1)
-        error = float(((found.float().cpu() - wanted).flatten(1).norm(dim=1) / (sizes + sizes.mean())).max())
+        error = float(((found - wanted).flatten(1).norm(dim=1) / (sizes + sizes.mean())).max())
         if not error < 0.05:
             raise SelfCheckError(f"With {case}, the attention kernel is off by {error:.3g} of a token's values.")
 
@@ -57,7 +50,7 @@ def fused_kernels(_: Any) -> str | None:
 
 
 def collectives(_: Any) -> str | None:
-    """Those that Megatron and the weight sync use, against sums that are known."""
+    """Checks the collectives that Megatron and the weight sync use against known results."""
     rank, ranks, device = dist.get_rank(), dist.get_world_size(), current_platform().device
     if ranks == 1:
         return None

@@ -18,14 +18,14 @@ from mm_rl.driver.environment import worker_environment
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import Assets, find_assets, load_prompt_encoder
-from mm_rl.planning.automatic import settle_layout
 from mm_rl.planning.defaults import choose_defaults
+from mm_rl.planning.host_memory import host_warnings
 from mm_rl.planning.layout import check_layout, with_unadapted_parts_frozen
 from mm_rl.planning.memory import device_size
-from mm_rl.planning.memory_warnings import device_warnings, host_warnings
+from mm_rl.planning.search import device_warnings, settle_layout
 from mm_rl.platform.base import Platform
 from mm_rl.platform.detect import current_platform
-from mm_rl.platform.reported_memory import reported_memory
+from mm_rl.platform.memory import reported_memory
 from mm_rl.rewards.registry import check_verifiers
 from mm_rl.tools.catalog import check_tools, tool_schemas
 

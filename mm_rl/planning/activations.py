@@ -16,7 +16,7 @@ FP32 = 4
 
 @dataclass(frozen=True)
 class Tokens:
-    """What a stack of layers sees in one micro-batch."""
+    """The sizes of attention's inputs in one micro-batch."""
 
     inputs: float
     keys: float
@@ -32,9 +32,9 @@ class Tokens:
     @classmethod
     def packed(cls, batch: Fullest) -> "Tokens":
         inputs = keys = queries = mask_entries = 0
-        for piece in batch.pieces:
-            for number, length in enumerate(piece.response_lengths):
-                own, seen = length - 1 + (0 if number else piece.prompt_length), piece.prompt_length + length - 1
+        for group in batch.groups:
+            for number, length in enumerate(group.response_lengths):
+                own, seen = length - 1 + (0 if number else group.prompt_length), group.prompt_length + length - 1
                 if own:
                     square = 2 * own > seen
                     inputs, keys, queries = inputs + own, keys + seen, queries + (seen if square else own)
@@ -47,7 +47,7 @@ class Layer:
 
     def __init__(
         self,
-        stack: TransformerSpec,
+        spec: TransformerSpec,
         tokens: Tokens,
         width: int,
         tp: int,
@@ -55,29 +55,29 @@ class Layer:
         cp: int = 1,
         adapted: bool = False,
     ) -> None:
-        self._tokens, self._gated, self._adapted = tokens, stack.gated, adapted
+        self._tokens, self._gated, self._adapted = tokens, spec.gated, adapted
         own_tokens = tokens.inputs / cp / (tp if sequence_parallel else 1)
-        entries = own_tokens * stack.hidden
+        entries = own_tokens * spec.hidden
         self.residual = entries * width
         # RMSNorm works in fp32, and keeps its input and the normalised one. LayerNorm keeps its input.
-        self._norm_inside = 2 * FP32 * entries if stack.norm == "rms" else self.residual
+        self._norm_inside = 2 * FP32 * entries if spec.norm == "rms" else self.residual
         # The normalised one serves only the gradient of the norm's weight.
         kept = 1 if adapted else 2
-        self.norm = (kept * FP32 * entries if stack.norm == "rms" else self.residual) + self.residual
+        self.norm = (kept * FP32 * entries if spec.norm == "rms" else self.residual) + self.residual
         # Under CP a rank attends with some heads to all tokens, and ranks that share a key/value head copy it.
-        self._query = width * stack.heads * stack.head_dim / (tp * cp)
-        self._key = width * stack.head_dim * max(stack.kv_heads / (tp * cp), 1)
-        normed = tokens.inputs * (stack.heads + stack.kv_heads) * stack.head_dim / (tp * cp)
-        self._head_norms = kept * FP32 * normed if stack.qk_norm else 0
-        self._mlp_unit = width * tokens.inputs / cp * stack.ffn / tp
-        self._matrix = 0 if adapted else width * stack.hidden * stack.ffn / tp
+        self._query = width * spec.heads * spec.head_dim / (tp * cp)
+        self._key = width * spec.head_dim * max(spec.kv_heads / (tp * cp), 1)
+        normed = tokens.inputs * (spec.heads + spec.kv_heads) * spec.head_dim / (tp * cp)
+        self._head_norms = kept * FP32 * normed if spec.qk_norm else 0
+        self._mlp_unit = width * tokens.inputs / cp * spec.ffn / tp
+        self._matrix = 0 if adapted else width * spec.hidden * spec.ffn / tp
         self._routed = self._router = 0.0
-        if experts := stack.experts:
+        if experts := spec.experts:
             # With the experts in balance, a rank gets as many rows as it sends.
             self._routed = experts.top_k * self.residual
             self._mlp_unit = width * own_tokens * experts.top_k * experts.ffn
             self._router = FP32 * (entries + 2 * own_tokens * experts.count)
-            self._matrix = width * stack.hidden * experts.ffn
+            self._matrix = width * spec.hidden * experts.ffn
 
     @property
     def _attention(self) -> float:
@@ -157,8 +157,8 @@ class StagePass:
             2 * tokens.inputs / layout.cp * model.decoder.head_dim + tokens.mask_entries
         ) * self._width
         has_images = self._first and config.data.multimodal and model.tower is not None
-        self._image_tokens = sum(piece.prompt_length for piece in batch.pieces) if has_images else 0
-        self._predicted = sum(sum(piece.response_lengths) for piece in batch.pieces)
+        self._image_tokens = sum(group.prompt_length for group in batch.groups) if has_images else 0
+        self._predicted = sum(sum(group.response_lengths) for group in batch.groups)
         # The last CP rank's tokens may all be responses.
         self._predicted = min(self._predicted, math.ceil(tokens.inputs / layout.cp))
         self._rows = -(-model.vocabulary // layout.tp)

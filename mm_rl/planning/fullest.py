@@ -1,19 +1,23 @@
-"""The fullest micro-batches that a recipe allows. The planner prices them, and the trainer can try them."""
+"""What a token budget means for a recipe: the fullest micro-batches, and how often a group is split."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+import numpy as np
 
 from mm_rl.batching.mini_batches import Splitter
 from mm_rl.config.schema import Config, Purpose
 from mm_rl.data.group import GroupShape
 from mm_rl.models.architecture import TransformerSpec
 
+_GROUPS_DRAWN = 1000
+
 
 @dataclass(frozen=True)
 class Fullest:
-    pieces: tuple[GroupShape, ...]
-    """One micro-batch: each piece is a prompt, all images unless the run is text, and some responses."""
+    groups: tuple[GroupShape, ...]
+    """The groups of one micro-batch. Their prompts are all image tokens, unless the run is text only."""
     count: int
     """How many such micro-batches one rank can meet in a row."""
 
@@ -49,7 +53,7 @@ def fullest_micro_batches(config: Config, decoder: TransformerSpec, purpose: Pur
     budget, splitter = config.token_budget(purpose), Splitter(decoder, config.batch.share_prompt)
     shortest = min(max((budget - prompts * prompt) // (prompts * per_prompt), 1), longest)
 
-    def pieces(length: int) -> Iterator[GroupShape]:
+    def packed(length: int) -> Iterator[GroupShape]:
         room = float(budget)
         for _ in range(prompts):
             # The last prompt and the last response are as long as the budget still allows.
@@ -62,12 +66,46 @@ def fullest_micro_batches(config: Config, decoder: TransformerSpec, purpose: Pur
                 if spare < 1:
                     break
                 responses.append(min(length, spare))
-            yield (piece := shape_of(own_prompt, responses))
-            room -= splitter.cost(piece, range(len(responses)))
+            yield (group := shape_of(own_prompt, responses))
+            room -= splitter.cost(group, range(len(responses)))
 
     def count(length: int) -> int:
         group = shape_of(prompt, [length] * per_prompt)
-        cost = sum(splitter.cost(group, piece) for piece in splitter.split(group, range(per_prompt), budget))
+        cost = sum(splitter.cost(group, samples) for samples in splitter.split(group, range(per_prompt), budget))
         return math.ceil(prompts * cost / budget)
 
-    return [Fullest(tuple(pieces(length)), count(length)) for length in dict.fromkeys([longest, shortest])]
+    return [Fullest(tuple(packed(length)), count(length)) for length in dict.fromkeys([longest, shortest])]
+
+
+@dataclass(frozen=True)
+class Splitting:
+    shortest_response: int
+    longest_response: int
+    split_share: float
+    """Of the groups."""
+    extra_tokens: float
+    """Repeated prompts, as a share of the tokens of whole groups."""
+
+
+def splitting(config: Config, decoder: TransformerSpec) -> list[Splitting]:
+    """With the longest prompts, and response lengths spread evenly over some ranges, since the plan reads no data."""
+    splitter, budget = Splitter(decoder, config.batch.share_prompt), config.token_budget("update")
+    prompt, limit, samples = config.data.max_prompt_tokens, config.sampling.max_tokens, config.batch.samples_per_prompt
+    rows: list[Splitting] = []
+    if config.samples_per_group == 1:
+        return rows
+    for low, high in dict.fromkeys([*((1, math.ceil(limit / part)) for part in (4, 2, 1)), (limit, limit)]):
+        lengths = np.random.default_rng(0).integers(low, high + 1, (_GROUPS_DRAWN, samples))
+        passes = np.array(
+            [len(splitter.split(shape_of(prompt, own), range(samples), budget)) for own in lengths.tolist()]
+        )
+        extra = prompt * (passes - 1).mean() / (prompt + lengths.sum(axis=1).mean())
+        rows.append(Splitting(low, high, float((passes > 1).mean()), float(extra)))
+    return rows
+
+
+def whole_group_tokens(config: Config, decoder: TransformerSpec) -> int:
+    """The least budget that holds any group whole."""
+    samples = config.samples_per_group
+    longest = shape_of(config.data.max_prompt_tokens, [config.sampling.max_tokens] * samples)
+    return math.ceil(Splitter(decoder, share_prompt=True).cost(longest, range(samples)))

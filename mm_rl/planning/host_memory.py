@@ -2,12 +2,20 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 
 from mm_rl.config.schema import Config
 from mm_rl.models.architecture import Architecture
 from mm_rl.planning.activations import tower_sizes
-from mm_rl.planning.memory import engine_weights, engine_width, fullest_state, trainer_width
-from mm_rl.platform.pinned_memory import pinned_size
+from mm_rl.planning.memory import (
+    engine_weights,
+    engine_width,
+    fullest_state,
+    gib,
+    trainer_width,
+    training_phases,
+)
+from mm_rl.platform.memory import pinned_size
 
 # torch's device allocator packs tensors below 10 MiB into blocks of 20 MiB, and gives each larger one its own.
 _SMALL_TENSOR, _SHARED_BLOCK = 10 * 2**20, 20 * 2**20
@@ -63,3 +71,17 @@ def host_memory(config: Config, model: Architecture) -> dict[str, int]:
         tokens = config.data.max_prompt_tokens + config.samples_per_group * config.sampling.max_tokens
         parts["routes"] = prompts * tokens * model.decoder.layers * experts.top_k
     return parts
+
+
+def host_warnings(config: Config, model: Architecture, ranks: int, host: int, on_cpu: bool) -> Iterator[str]:
+    """For a node of `host` bytes with so many ranks. On a CPU the trainer and the engine are both there at once."""
+    if on_cpu:
+        trainer = max((usage.total for usage in training_phases(config, model).values()), default=0)
+        per_rank = trainer + engine_weights(config, model)
+    else:
+        per_rank = sum(host_memory(config, model).values())
+    if ranks * per_rank > host:
+        yield (
+            f"By the plan, this node's {ranks} ranks need {gib(ranks * per_rank)} of host memory, and it has "
+            f"{gib(host)}. Use more nodes or a smaller model; `mm-rl plan` lists the parts."
+        )

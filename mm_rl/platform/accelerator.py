@@ -9,7 +9,7 @@ import torch
 
 from mm_rl.errors import InputError, SelfCheckError
 from mm_rl.platform.base import Platform
-from mm_rl.platform.reported_memory import mask_entries
+from mm_rl.platform.memory import mask_entries
 
 # Allocators hand memory back in blocks of up to 20 MiB, so less than this proves nothing.
 _LEAST_MEASURABLE = 64 * 2**20

@@ -16,8 +16,8 @@ from mm_rl.errors import InputError
 from mm_rl.platform import ascend_kernels
 from mm_rl.platform.accelerator import Accelerator
 from mm_rl.platform.attention import Segments
-from mm_rl.platform.detect import SLEEP_LEVELS
-from mm_rl.platform.patches import mindspeed, vllm_on_ascend
+from mm_rl.platform.memory import SLEEP_LEVELS
+from mm_rl.platform.patches import on_ascend
 
 CUSTOM_OPERATORS = "_cann_ops_custom/vendors/custom_transformer"
 """The folder of vllm-ascend's own operators, inside its package."""
@@ -83,11 +83,11 @@ class AscendPlatform(Accelerator):
     def prepare_device(self) -> None:
         _register_engine_operators()
         super().prepare_device()
-        mindspeed.mindspeed_activation()
+        on_ascend.mindspeed_activation()
 
     @contextlib.contextmanager
     def building_engine(self) -> Iterator[None]:
-        with mindspeed.real_compile(), vllm_on_ascend.keep_events():
+        with on_ascend.real_compile(), on_ascend.keep_events():
             yield
 
     def engine_arguments(
@@ -100,7 +100,7 @@ class AscendPlatform(Accelerator):
         }
 
     def waking_engine(self, model_runner: Any) -> contextlib.AbstractContextManager[None]:
-        return vllm_on_ascend.keep_expert_layout(model_runner.get_model())
+        return on_ascend.keep_expert_layout(model_runner.get_model())
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
         return ascend_kernels.fusion_attention(query, key, value, segments)

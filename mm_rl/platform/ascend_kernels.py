@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mm_rl.platform.attention import VarlenKernel
 from mm_rl.platform.kernels import Kernels
-from mm_rl.platform.varlen import VarlenKernel
 
 _BOTTOM_RIGHT_CAUSAL = 3
 

@@ -1,8 +1,9 @@
-"""Variable-length attention: the description of a call, and the kernel that runs on any device."""
+"""Variable-length attention: the description of a call, a portable kernel, the adapter of vendors' kernels, a check."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,8 +29,8 @@ class Segments:
     key_lengths: np.ndarray
     causal: bool
     key_index: np.ndarray | None = None
-    plans: dict[object, object] = field(default_factory=dict, repr=False)
-    """What a kernel derives from the above, kept for the other layers."""
+    plans: dict[object, Any] = field(default_factory=dict, repr=False)
+    """What each kernel derives from the lengths, cached for the other layers."""
 
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Segments], Tensor]
@@ -110,8 +111,7 @@ def portable_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segm
     """One SDPA call per size class of segments, however many segments there are."""
     if "portable" not in segments.plans:
         segments.plans["portable"] = _plan(segments, query)
-    plan = segments.plans["portable"]
-    assert isinstance(plan, _Plan)
+    plan: _Plan = segments.plans["portable"]
     key_counts = [bucket.count * bucket.keys for bucket in plan.buckets]
     queries = query.index_select(0, plan.query_index).split([bucket.count * bucket.queries for bucket in plan.buckets])
     keys = key.index_select(0, plan.key_index).split(key_counts)
@@ -129,6 +129,41 @@ def portable_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segm
     return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, plan.output_index)
 
 
+@dataclass(frozen=True)
+class VarlenKernel:
+    """Adapts a vendor's kernel, which takes cumulative lengths and a limited number of segments and tokens."""
+
+    offsets: Callable[[np.ndarray, torch.device], Any]
+    """Converts segments' lengths to the form that `attend` takes, once for all layers."""
+    attend: Callable[[Tensor, Tensor, Tensor, Any, Any, bool], Tensor]
+    """query, key, value, the queries' and the keys' offsets, causal"""
+    max_segments: int
+    max_tokens: int
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+        if self not in segments.plans:
+            index = None if segments.key_index is None else upload(segments.key_index, query.device)
+            segments.plans[self] = index, *zip(*self._calls(segments, query.device), strict=True)
+        key_index, queries, keys, offsets = segments.plans[self]
+        if key_index is not None:
+            key, value = key.index_select(0, key_index), value.index_select(0, key_index)
+        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+        if len(offsets) == 1:
+            return self.attend(query, key, value, *offsets[0], segments.causal)
+        calls = zip(query.split(queries), key.split(keys), value.split(keys), offsets, strict=True)
+        return torch.cat([self.attend(q, k, v, *own, segments.causal) for q, k, v, own in calls])
+
+    def _calls(self, segments: Segments, device: torch.device) -> Iterator[tuple[int, int, tuple[Any, Any]]]:
+        """Each call's queries, keys and offsets. A segment has no more queries than keys, so keys decide what fits."""
+        start = 0
+        while start < len(segments.key_lengths):
+            ends = segments.key_lengths[start : start + self.max_segments].cumsum()
+            end = start + max(int(np.searchsorted(ends, self.max_tokens, side="right")), 1)
+            queries, keys = segments.query_lengths[start:end], segments.key_lengths[start:end]
+            yield int(queries.sum()), int(keys.sum()), (self.offsets(queries, device), self.offsets(keys, device))
+            start = end
+
+
 def _by_definition(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
     if segments.key_index is not None:
         key, value = key[segments.key_index], value[segments.key_index]
@@ -141,23 +176,28 @@ def _by_definition(query: Tensor, key: Tensor, value: Tensor, segments: Segments
     return torch.einsum("hqk,khd->qhd", (scores + torch.block_diag(*blocks).log()).softmax(-1), value)
 
 
+def with_gradients(
+    kernel: Kernel, segments: Segments, inputs: list[Tensor], device: torch.device | str, dtype: torch.dtype
+) -> list[Tensor]:
+    """Query, key, value and the output's gradient -> the output and the inputs' gradients, in fp32 on the host."""
+    segments.plans.clear()
+    query, key, value, cotangent = (tensor.to(device, dtype).detach().requires_grad_() for tensor in inputs)
+    output = kernel(query, key, value, segments)
+    gradients = torch.autograd.grad(output, (query, key, value), cotangent.detach())
+    return [tensor.detach().float().cpu() for tensor in (output, *gradients)]
+
+
 def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> None:
     """Compare a kernel with the definition, forward and backward: a wrong mask alignment is silent."""
     shared = np.concatenate([np.r_[0:9], np.r_[0:9, 9:12], np.r_[0:9, 12:25]])
-    cases = (
+    generator = torch.Generator().manual_seed(0)
+    for segments in (
         Segments(np.array([9, 3, 13]), np.array([9, 12, 22]), causal=True, key_index=shared),
         Segments(np.array([4, 10, 11]), np.array([4, 10, 11]), causal=False),
-    )
-    generator = torch.Generator().manual_seed(0)
-    for segments in cases:
-        *inputs, cotangent = (torch.randn(25, heads, 64, generator=generator).to(dtype) for heads in (4, 2, 2, 4))
-        results = []
-        for function, place, precision in ((kernel, device, dtype), (_by_definition, "cpu", torch.float32)):
-            q, k, v = (tensor.to(place, precision).detach().requires_grad_() for tensor in inputs)
-            output = function(q, k, v, segments)
-            gradients = torch.autograd.grad(output, (q, k, v), cotangent.to(output))
-            results.append(torch.cat([tensor.detach().float().cpu().flatten() for tensor in (output, *gradients)]))
-        error = (results[0] - results[1]).abs().max().item()
-        if not error < (1e-3 if dtype == torch.float32 else 0.1):
+    ):
+        inputs = [torch.randn(25, heads, 64, generator=generator).to(dtype) for heads in (4, 2, 2, 4)]
+        found = torch.cat(with_gradients(kernel, segments, inputs, device, dtype), 1)
+        wanted = torch.cat(with_gradients(_by_definition, segments, inputs, "cpu", torch.float32), 1)
+        if not (error := (found - wanted).abs().max().item()) < (1e-3 if dtype == torch.float32 else 0.1):
             kind = "causal" if segments.causal else "bidirectional"
             raise SelfCheckError(f"The {kind} attention kernel is wrong on {device}: off by {error:.3g}.")

@@ -11,16 +11,8 @@ import torch
 
 from mm_rl.errors import InputError
 from mm_rl.platform.base import Platform
-from mm_rl.platform.kernels import CUDA_KERNELS
-from mm_rl.platform.patches import (
-    bf16_products,
-    gloo_threads,
-    kept_heap,
-    megatron_on_cpu,
-    vllm_cpu_experts,
-    vllm_cpu_kernels,
-    vllm_on_cpu,
-)
+from mm_rl.platform.cuda import CUDA_KERNELS
+from mm_rl.platform.patches import megatron_on_cpu, torch_on_cpu, vllm_on_cpu
 
 _HEAD_SIZES = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 
@@ -34,7 +26,7 @@ class CpuPlatform(Platform):
     device = torch.device("cpu")
 
     def __init__(self) -> None:
-        # Triton's interpreter runs CUDA's kernels here, slowly, to rehearse them.
+        # Triton's interpreter runs CUDA's kernels here, slowly, so that they can be tested.
         if os.environ.get("TRITON_INTERPRET") == "1":
             self.kernels, self.default_environment = CUDA_KERNELS, {**self.default_environment, "TRITON_INTERPRET": "1"}
 
@@ -48,18 +40,18 @@ class CpuPlatform(Platform):
 
     def prepare_device(self) -> None:
         megatron_on_cpu.apply()
-        gloo_threads.one_gloo_loop()
-        kept_heap.kept_heap()
+        torch_on_cpu.one_gloo_loop()
+        torch_on_cpu.kept_heap()
 
     def prepare_bf16(self) -> None:
-        bf16_products.wide_bf16_products()
+        torch_on_cpu.wide_bf16_products()
 
     def engine_arguments(
         self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int, weight_bytes: int = 0
     ) -> dict[str, Any]:
         vllm_on_cpu.keep_linear_weights()
         vllm_on_cpu.no_eager_warm_up()
-        vllm_cpu_experts.plain_cpu_experts()
+        vllm_on_cpu.plain_cpu_experts()
         # Nothing leaves host memory by offloading, so half of it stays with the trainer.
         allowed = int(psutil.virtual_memory().total * memory_share / ranks_on_node / 2)
         return {
@@ -71,10 +63,10 @@ class CpuPlatform(Platform):
 
     def adapt_engine(self, model_runner: Any) -> None:
         vllm_on_cpu.unpacked_tied_head(model_runner.get_model())
-        vllm_cpu_experts.capture_routes(model_runner)
-        # In bf16 those kernels triple the gap to the trainer.
+        vllm_on_cpu.capture_routes(model_runner)
+        # In bf16 those kernels triple the train-rollout mismatch.
         if model_runner.model_config.enforce_eager and model_runner.model_config.dtype == torch.float32:
-            vllm_cpu_kernels.eager_cpu_kernels(model_runner.get_model())
+            vllm_on_cpu.eager_cpu_kernels(model_runner.get_model())
 
     def release_memory(self) -> None:
         pass

@@ -1,10 +1,10 @@
 """CUDA: NCCL, the flash attention that is built into torch, and vLLM's sleep mode and CUDA graphs."""
 
 import contextlib
-import functools
 import importlib
 import os
 from collections.abc import Iterator
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any
 
@@ -13,12 +13,10 @@ import torch
 from torch import Tensor
 
 from mm_rl.platform.accelerator import Accelerator
-from mm_rl.platform.attention import Segments, portable_attention
-from mm_rl.platform.detect import SLEEP_LEVELS
-from mm_rl.platform.kernels import CUDA_KERNELS
-from mm_rl.platform.reported_memory import gpu_index, mask_entries
+from mm_rl.platform.attention import Segments, VarlenKernel, portable_attention
+from mm_rl.platform.kernels import Kernels, LogitKernels
+from mm_rl.platform.memory import SLEEP_LEVELS, gpu_index, mask_entries
 from mm_rl.platform.upload import upload
-from mm_rl.platform.varlen import VarlenKernel
 
 
 def _offsets_and_longest(lengths: np.ndarray, device: torch.device) -> tuple[Tensor, int]:
@@ -41,6 +39,29 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, queries: Any, keys: Any, c
 
 # Segments are an axis of the launch grid, and offsets have 32 bits.
 _FLASH = VarlenKernel(_offsets_and_longest, _flash, max_segments=2**16 - 1, max_tokens=2**31 - 1)
+
+
+def _weight_gradient_in_place(inputs: Tensor, d_outputs: Tensor, into: Tensor) -> None:
+    if not len(inputs):  # An idle expert's.
+        return
+    if into.is_cuda and inputs.dtype != into.dtype:
+        torch.addmm(into, d_outputs.T, inputs, out_dtype=into.dtype, out=into)
+    else:
+        into.addmm_(d_outputs.T.float(), inputs.float())
+
+
+def _call_triton(name: str, *arguments: Any) -> Any:
+    """Imported at the first call, so that a broken Triton fails the start-up check and not the job."""
+    return getattr(importlib.import_module("mm_rl.platform.triton_kernels"), name)(*arguments)
+
+
+# RMSNorm is left out because torch fuses it on CUDA.
+CUDA_KERNELS = Kernels(
+    swiglu=partial(_call_triton, "swiglu"),
+    rotary=partial(_call_triton, "rotary"),
+    logprobs=LogitKernels(partial(_call_triton, "logit_statistics"), partial(_call_triton, "logit_gradients")),
+    weight_gradient=_weight_gradient_in_place,
+)
 
 
 class CudaPlatform(Accelerator):
@@ -107,6 +128,6 @@ class CudaPlatform(Accelerator):
         fits = query.dtype in (torch.bfloat16, torch.float16) and size % 8 == 0 and size <= 192
         return (_FLASH if fits and self._has_flash else portable_attention)(query, key, value, segments)
 
-    @functools.cached_property
+    @cached_property
     def _has_flash(self) -> bool:
         return torch.backends.cuda.is_flash_attention_available() and self.runtime.get_device_capability() >= (8, 0)

@@ -15,10 +15,6 @@ if TYPE_CHECKING:
     from mm_rl.platform.base import Platform
 
 VARIABLE = "MM_RL_PLATFORM"
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28, "ascend": 2**27}
-"""How many logits the trainer computes at once. Each chunk reads the whole head, so a device needs many rows."""
-SLEEP_LEVELS = {"cpu": 1, "cuda": 2, "ascend": 1}
-"""The engine's default. vllm-ascend 0.23 mishandles experts at level 2."""
 
 
 @functools.cache

@@ -1,10 +1,8 @@
 """The kernels that a platform may fuse, and their portable forms."""
 
-import importlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -70,15 +68,6 @@ def _weight_gradient(inputs: Tensor, d_outputs: Tensor, into: Tensor) -> None:
     into += d_outputs.T @ inputs
 
 
-def _weight_gradient_in_place(inputs: Tensor, d_outputs: Tensor, into: Tensor) -> None:
-    if not len(inputs):  # An idle expert's.
-        return
-    if into.is_cuda and inputs.dtype != into.dtype:
-        torch.addmm(into, d_outputs.T, inputs, out_dtype=into.dtype, out=into)
-    else:
-        into.addmm_(d_outputs.T.float(), inputs.float())
-
-
 class LogitKernels(NamedTuple):
     """Both take raw logits [R, this rank's vocabulary], which they may overwrite, the excluded columns, the
     temperature, and the targets' columns [R], which lie outside the logits where another rank has them.
@@ -114,17 +103,3 @@ class Kernels:
     @property
     def fused(self) -> list[str]:
         return [field.name for field in fields(self) if getattr(self, field.name) is not field.default]
-
-
-def _call_triton(name: str, *arguments: Any) -> Any:
-    """Imported at the first call, so that a broken Triton fails the start-up check and not the job."""
-    return getattr(importlib.import_module("mm_rl.platform.triton_kernels"), name)(*arguments)
-
-
-# RMSNorm is left out because torch fuses it on CUDA.
-CUDA_KERNELS = Kernels(
-    swiglu=partial(_call_triton, "swiglu"),
-    rotary=partial(_call_triton, "rotary"),
-    logprobs=LogitKernels(partial(_call_triton, "logit_statistics"), partial(_call_triton, "logit_gradients")),
-    weight_gradient=_weight_gradient_in_place,
-)

@@ -22,7 +22,7 @@ from mm_rl.errors import SelfCheckError
 from mm_rl.metrics import note_progress
 from mm_rl.models.assets import Assets
 from mm_rl.platform.base import Platform
-from mm_rl.platform.patches.vllm_image_features import KeptFeatures
+from mm_rl.platform.patches.vllm_images import KeptFeatures
 from mm_rl.platform.patches.vllm_sampler import RecordingSampler
 from mm_rl.rollout.engine_arguments import engine_arguments
 from mm_rl.rollout.engine_checks import check_engine, falling_back

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mm_rl.platform.detect import CHUNK_LOGITS
 from mm_rl.platform.kernels import Kernels
+from mm_rl.platform.memory import CHUNK_LOGITS
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mm_rl.platform.base import Platform
-from mm_rl.platform.pinned_memory import pinned_pieces
+from mm_rl.platform.memory import pinned_blocks
 
 
 def _whole_storage(tensor: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def _host_copies(tensors: list[Tensor], pinned: bool) -> list[list[Tensor]]:
     """The flat tensors of each type lie end to end in pieces whose sizes the pinned allocator does not round up."""
     unused: dict[torch.dtype, list[Tensor]] = {}
     for dtype in {tensor.dtype for tensor in tensors}:
-        sizes = pinned_pieces(sum(tensor.nbytes for tensor in tensors if tensor.dtype == dtype))
+        sizes = pinned_blocks(sum(tensor.nbytes for tensor in tensors if tensor.dtype == dtype))
         unused[dtype] = [torch.empty(size // dtype.itemsize, dtype=dtype, pin_memory=pinned) for size in sizes]
 
     def take(count: int, pieces: list[Tensor]) -> Iterator[Tensor]:

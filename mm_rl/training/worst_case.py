@@ -46,7 +46,7 @@ def _groups(fullest: Fullest, config: ActorConfig, model: Architecture, images: 
     # Many different ones, since equal tokens would all go to the same experts, and so to the same ranks.
     words = np.setdiff1d(np.arange(model.vocabulary), model.banned_ids).astype(np.int32)
     groups = []
-    for draw, piece in enumerate(fullest.pieces * min(fullest.count, config.layout.pp)):
+    for draw, piece in enumerate(fullest.groups * min(fullest.count, config.layout.pp)):
         prompt = _prompt(piece.prompt_length, words, images if config.data.multimodal and model.tower else None)
         responses = tuple(
             Response(np.resize(words, length), np.zeros(length, np.float32), np.ones(length, bool))

@@ -1,9 +1,11 @@
-"""Patches to vLLM's CPU back end."""
+"""Patches to vLLM's CPU back end. Each public function is one patch, and its docstring gives the reason."""
 
 import functools
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.functional import linear, silu
 
 
 @functools.cache
@@ -24,7 +26,7 @@ def keep_linear_weights() -> None:
 
 
 def unpacked_tied_head(model: torch.nn.Module) -> None:
-    """A head that borrows the embedding's weight is sent none, so its repacked copy would stay as it was built."""
+    """A tied head gets no weight in a sync, so its repacked copy would stay as it was built."""
     from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
     embeddings = [layer.weight for layer in model.modules() if type(layer) is VocabParallelEmbedding]
@@ -40,3 +42,82 @@ def no_eager_warm_up() -> None:
 
     warm_up = CPUModelRunner.warming_up_model
     CPUModelRunner.warming_up_model = lambda runner: None if runner.model_config.enforce_eager else warm_up(runner)
+
+
+def _experts(layer: Any, hidden: Tensor, _grouped: bool, top_k: int, logits: Tensor, *_: Any) -> Tensor:
+    """This rank's part of the sum, for a softmax router and SwiGLU."""
+    weights, chosen = logits.softmax(1, torch.float32).topk(top_k)
+    if layer.renormalize:
+        weights /= weights.sum(1, keepdim=True)
+    if layer.router.capture_fn is not None:
+        layer.router.capture_fn(chosen)
+    local = chosen if layer.expert_map is None else layer.expert_map[chosen]
+    output = torch.zeros_like(hidden, dtype=torch.float32)
+    for expert in local[local >= 0].unique().tolist():
+        tokens, places = (local == expert).nonzero(as_tuple=True)
+        gate, up = linear(hidden[tokens], layer.w13_weight[expert]).chunk(2, dim=1)
+        output.index_add_(0, tokens, linear(silu(gate) * up, layer.w2_weight[expert]) * weights[tokens, places, None])
+    return output.to(hidden.dtype)
+
+
+@functools.cache
+def plain_cpu_experts() -> None:
+    """The back end's experts repack their weights, which the weight sync must verify, or crash in their activation.
+
+    They also ignore which experts a rank holds, and do not report their routes. Plain torch replaces them.
+    """
+    from vllm.model_executor.layers.fused_moe import cpu_fused_moe
+
+    cpu_fused_moe.CPUFusedMOE = lambda layer: _experts
+
+
+def capture_routes(runner: Any) -> None:
+    """The CPU worker forgets to start what `enable_return_routed_experts` needs."""
+    if runner.model_config.enable_return_routed_experts:
+        runner.init_routed_experts_capturer()
+
+
+def eager_cpu_kernels(model: Any) -> None:
+    """vLLM ships CPU kernels for RMSNorm and rotary, but leaves those layers to torch.compile.
+
+    In eager mode each is then a dozen small operations, which cost as much as a small model's products.
+    """
+    from vllm.model_executor.layers.layernorm import RMSNorm
+    from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
+
+    for layer in model.modules():
+        if type(layer) is RMSNorm and layer.has_weight and layer.variance_size_override is None:
+            layer.forward = functools.partial(_rms_norm, layer)
+        elif type(layer) is MRotaryEmbedding and not layer.mrope_interleaved:
+            layer.forward = rotary = _ThreeAxisRotary(layer)
+            model.register_forward_pre_hook(rotary.forget)
+
+
+def _rms_norm(layer: Any, hidden: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+    hidden = hidden.contiguous()
+    if residual is None:
+        torch.ops._C.rms_norm(normed := torch.empty_like(hidden), hidden, layer.weight, layer.variance_epsilon)
+        return normed
+    torch.ops._C.fused_add_rms_norm(hidden, residual, layer.weight, layer.variance_epsilon)
+    return hidden, residual
+
+
+class _ThreeAxisRotary:
+    """The kernel knows one axis. It is given a table with a row for each token, which all layers of a step share."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+        self._axis_of_column = torch.arange(3).repeat_interleave(torch.tensor(layer.mrope_section)).repeat(2)
+        self._rows_and_table: tuple[Tensor, Tensor] | None = None
+
+    def forget(self, *_: Any) -> None:
+        self._rows_and_table = None
+
+    def __call__(self, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        layer = self._layer
+        if self._rows_and_table is None:
+            by_column = positions.expand(3, -1)[self._axis_of_column].T
+            self._rows_and_table = torch.arange(len(query)), layer.cos_sin_cache.gather(0, by_column).to(query.dtype)
+        rows, table = self._rows_and_table
+        torch.ops._C.rotary_embedding(rows, query, key, layer.head_size, table, layer.is_neox_style)
+        return query, key

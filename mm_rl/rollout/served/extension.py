@@ -16,8 +16,8 @@ from mm_rl.checkpoint.hf_format import HfWeights
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.families import read_architecture
 from mm_rl.platform.detect import current_platform, platform_name
+from mm_rl.platform.patches.vllm_images import sparse_placeholders
 from mm_rl.platform.patches.vllm_sampler import BatchedSampler
-from mm_rl.platform.patches.vllm_sparse_placeholders import sparse_placeholders
 from mm_rl.rollout.served.requirements import Facts
 from mm_rl.sync.verified_load import load_and_verify
 

@@ -11,8 +11,7 @@ from support.runs import column, exported
 import mm_rl
 from mm_rl.checkpoint.convert import hf_tensors, write_megatron
 from mm_rl.checkpoint.formats import open_weights
-from mm_rl.demo.tiny_model import tiny_qwen
-from mm_rl.demo.warm_up import teach_format
+from mm_rl.demo.tiny_model import teach_format, tiny_qwen
 from mm_rl.models.assets import Assets
 
 

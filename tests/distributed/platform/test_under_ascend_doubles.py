@@ -160,7 +160,7 @@ def doctor_context(tmp_path_factory):
 def test_the_doctor_passes_and_then_finds_a_sleep_that_frees_nothing(ascend, doctor_context):
     group = ascend.of(doctor_context.config)
     findings = list(check_workers(group, doctor_context))
-    assert [finding for finding in findings if finding.verdict != "ok"] == []
+    assert [finding for finding in findings if finding.status != "ok"] == []
     assert len(findings) == 7
 
     def after_the_engine(_):
@@ -190,7 +190,7 @@ def test_the_doctor_reports_each_broken_part_and_skips_what_needs_it(ascend, doc
         in_workers(ascend, lambda: dist, "all_reduce", lambda *_: None),
     ):
         findings = list(check_workers(ascend.of(doctor_context.config), doctor_context))
-    assert [finding.verdict for finding in findings] == ["FAIL"] * 4 + ["skip"] * 3
+    assert [finding.status for finding in findings] == ["FAIL"] * 4 + ["skip"] * 3
     causes = ["causal attention", "fused rotary", "Offloading freed 0 MiB", "all-reduce of", "needs collectives"]
     assert all(cause in finding.text for cause, finding in zip(causes, findings, strict=False))
 

@@ -8,7 +8,7 @@ from support.material import recipe
 
 from mm_rl.data.dataset import open_dataset
 from mm_rl.models.assets import load_prompt_encoder
-from mm_rl.platform.patches.vllm_sparse_placeholders import sparse_placeholders
+from mm_rl.platform.patches.vllm_images import sparse_placeholders
 from mm_rl.rollout.served.wire import pack_images
 
 FIELDS = {"pixel_values": ("flat", False), "image_grid_thw": ("batched", True)}

@@ -14,8 +14,9 @@ from support.workers import SharedWorkers
 from mm_rl.driver.preflight import check_inputs
 from mm_rl.driver.starting_point import find_starting_point
 from mm_rl.driver.startup import build_workers
+from mm_rl.platform.cuda import CUDA_KERNELS
 from mm_rl.platform.detect import current_platform, platform_name
-from mm_rl.platform.kernels import CUDA_KERNELS, Kernels
+from mm_rl.platform.kernels import Kernels
 from mm_rl.training.logprobs import Distribution, token_logprobs
 from mm_rl.workers.actor import ActorWorker
 

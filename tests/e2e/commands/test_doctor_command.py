@@ -6,8 +6,7 @@ from support.in_process import run_command
 
 from mm_rl.doctor import examination
 from mm_rl.doctor.devices import doctor_recipe
-from mm_rl.doctor.packages import check_packages
-from mm_rl.doctor.shell import check_device_mask, check_variables
+from mm_rl.doctor.installation import check_device_mask, check_packages, check_variables
 from mm_rl.driver.preflight import check_inputs
 from mm_rl.errors import InputError
 
@@ -19,9 +18,9 @@ ASCEND |= {"vllm-ascend": "0.23.0", "triton-ascend": "3.2.2", "mindspeed": "0.16
 
 
 def faults(findings):
-    found = [finding for finding in findings if finding.verdict != "ok"]
+    found = [finding for finding in findings if finding.status != "ok"]
     assert all(finding.cure for finding in found)
-    return sorted((finding.verdict, finding.subject) for finding in found)
+    return sorted((finding.status, finding.subject) for finding in found)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +59,7 @@ def test_variables():
 )
 def test_the_device_mask_must_list_what_torch_sees(mask, seen, fine):
     finding = check_device_mask("MASK", {} if mask is None else {"MASK": mask}, seen)
-    assert (finding.verdict == "ok") == fine
+    assert (finding.status == "ok") == fine
     assert mask is None or "MASK" in finding.subject + finding.text
 
 
@@ -108,7 +107,7 @@ def test_the_whole_command_with_a_layout_of_the_users():
 
 
 def test_a_patched_vllm_on_ascend_is_told_of_its_variable():
-    (note,) = (f for f in check_packages("ascend", ASCEND | {"vllm": "0.23.1.dev0+empty"}) if f.verdict != "ok")
+    (note,) = (f for f in check_packages("ascend", ASCEND | {"vllm": "0.23.1.dev0+empty"}) if f.status != "ok")
     assert "VLLM_VERSION=0.23.0" in note.cure
 
 

@@ -15,7 +15,7 @@ from support.published_sizes import write_published_config
 from mm_rl.config.loading import build_config, recipe_yaml
 from mm_rl.driver import preflight
 from mm_rl.models.assets import find_assets
-from mm_rl.platform.reported_memory import reported_memory
+from mm_rl.platform.memory import reported_memory
 
 GIB = 2**30
 PARAMETERS, VISION = 8_292_166_656, 676_550_144

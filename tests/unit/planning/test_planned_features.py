@@ -11,8 +11,8 @@ from support.published_sizes import write_published_config
 
 from mm_rl.config.checks import check_config
 from mm_rl.models.families import read_architecture
-from mm_rl.planning.automatic import settle_layout
 from mm_rl.planning.layout import check_layout
+from mm_rl.planning.search import settle_layout
 from mm_rl.planning.summary import summarize
 
 GIB = 2**30

@@ -16,7 +16,7 @@ from mm_rl.errors import InputError, SelfCheckError
 from mm_rl.platform import detect
 from mm_rl.platform.ascend import AscendPlatform
 from mm_rl.platform.cuda import CudaPlatform
-from mm_rl.platform.reported_memory import reported_memory
+from mm_rl.platform.memory import reported_memory
 from mm_rl.platform.variables import disarm_inherited, harm
 from mm_rl.training.offload import Offloader
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mm_rl.platform.patches.bf16_products import wide_bf16_products
+from mm_rl.platform.patches.torch_on_cpu import wide_bf16_products
 
 
 @pytest.mark.parametrize(("dtype", "rows"), [(torch.bfloat16, 64), (torch.bfloat16, 1), (torch.float32, 64)])

@@ -6,7 +6,7 @@ import pytest
 
 PROGRAM = """
 import resource, sys, threading
-from mm_rl.platform.patches.kept_heap import kept_heap
+from mm_rl.platform.patches.torch_on_cpu import kept_heap
 
 def passes():
     for _ in range(10):

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from mm_rl.errors import InputError
-from mm_rl.platform.patches import mindspeed, vllm_on_ascend
+from mm_rl.platform.patches import on_ascend
 
 
 def test_keep_events(monkeypatch):
     event = torch.cuda.Event
-    with vllm_on_ascend.keep_events():
+    with on_ascend.keep_events():
         monkeypatch.setattr(torch.cuda, "Event", object)
     assert torch.cuda.Event is event
 
@@ -22,7 +22,7 @@ def test_keep_events(monkeypatch):
 def test_real_compile(monkeypatch):
     real = torch.compile
     monkeypatch.setattr(torch, "compile", switched_off := lambda function: function)
-    with mindspeed.real_compile():
+    with on_ascend.real_compile():
         assert torch.compile is real
     assert torch.compile is switched_off
 
@@ -31,7 +31,7 @@ def test_real_compile(monkeypatch):
 def test_no_fake_flash_attn(installed):
     package = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("flash_attn", None))
     with mock.patch.dict(sys.modules, {"flash_attn": package if installed else None}):
-        with mindspeed.no_fake_flash_attn():
+        with on_ascend.no_fake_flash_attn():
             sys.modules["flash_attn"] = sys.modules["flash_attn.flash_attn_interface"] = package
         assert ("flash_attn" in sys.modules) == ("flash_attn.flash_attn_interface" in sys.modules) == installed
 
@@ -42,7 +42,7 @@ def test_mindspeed_activation_hides_the_arguments_and_must_come_first(tmp_path, 
     (tmp_path / "mindspeed/megatron_adaptor.py").write_text(
         "import argparse\nargparse.ArgumentParser().parse_known_args()\ngiven = {}\nrepatch = given.update\n"
     )
-    activate = mindspeed.mindspeed_activation.__wrapped__
+    activate = on_ascend.mindspeed_activation.__wrapped__
     monkeypatch.setattr(sys, "argv", ["worker.py", "-h"])
     with mock.patch.dict(sys.modules, {"mindspeed": None}):
         sys.modules.pop("megatron.core", None)

@@ -1,4 +1,4 @@
-"""This node's devices as the vendor's monitor reports them. Asking torch would take memory on a device."""
+"""Each platform's memory, as far as the planner must know it without torch: defaults, pinned blocks and devices."""
 
 import os
 import re
@@ -6,8 +6,24 @@ import subprocess
 
 from mm_rl.errors import InputError
 
+CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28, "ascend": 2**27}
+"""How many logits the trainer computes at once. Each chunk reads the whole head, so a device needs many rows."""
+SLEEP_LEVELS = {"cpu": 1, "cuda": 2, "ascend": 1}
+"""vLLM's default sleep level. vllm-ascend 0.23 mishandles experts at level 2."""
+_LARGEST_BLOCK = 2**30
 # A chip's row in npu-smi has its bus id, and ends in used / total MiB.
 _CHIP = r"\| *\w{4}:\w\w:\w\w\.\w *\|.*/ *(\d+) *\|"
+
+
+def pinned_size(requested: int) -> int:
+    """The pinned allocators of torch and torch_npu round each block up to a power of two, and keep it."""
+    return requested and 1 << (requested - 1).bit_length()
+
+
+def pinned_blocks(total: int) -> list[int]:
+    """Powers of two that add up to `total` bytes, so that none is rounded."""
+    whole, rest = divmod(total, _LARGEST_BLOCK)
+    return [_LARGEST_BLOCK] * whole + [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
 
 
 def _output(*command: str) -> str:

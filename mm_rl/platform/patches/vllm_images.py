@@ -1,13 +1,17 @@
-"""KeptFeatures: vLLM forgets an image's features at each weight sync, and does not hand them out.
+"""Patches to vLLM's handling of images.
 
-With tower and projector frozen they never change. Kept on the host, they serve later rollouts,
-validations and the trainer.
+KeptFeatures: vLLM drops an image's features at each weight sync, and does not expose them. With tower and projector
+frozen they never change, so a copy on the host serves later rollouts, validations and the trainer.
+sparse_placeholders: `vllm serve`'s token route takes every token of an image's placeholder for a feature. Some
+families put other tokens among them, such as one at the end of each row.
 """
 
 import copy
+import dataclasses
 from collections import OrderedDict
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -44,3 +48,18 @@ class KeptFeatures:
         self._room -= features.nbytes
         while self._room < 0:
             self._room += self._kept.popitem(last=False)[1].nbytes
+
+
+def sparse_placeholders(runner: Any, image_token_id: int) -> None:
+    update_states = runner._update_states
+
+    def mark_features_and_update(step: Any) -> Any:
+        for request in step.scheduled_new_reqs:
+            for image in request.mm_features or ():
+                place = image.mm_position
+                tokens = torch.tensor(request.prompt_token_ids[place.offset : place.offset + place.length])
+                if place.is_embed is None and not (is_feature := tokens == image_token_id).all():
+                    image.mm_position = dataclasses.replace(place, is_embed=is_feature)
+        return update_states(step)
+
+    runner._update_states = mark_features_and_update

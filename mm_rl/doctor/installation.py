@@ -1,17 +1,18 @@
-"""Missing packages and version clashes, from the metadata alone: a broken package may not import."""
+"""Checks of the installed packages and the shell's variables. They import no package, since a broken one may fail."""
 
 import importlib.metadata
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
 
-from mm_rl.doctor.findings import Finding
-from mm_rl.platform.variables import VLLM_RELEASE
+from mm_rl.platform.memory import mask_entries
+from mm_rl.platform.variables import REQUIRED, VLLM_RELEASE, harm
 
 _SETUP = "Run `mm-rl setup`."
 _NEW_ENVIRONMENT = "Run `mm-rl setup` in a new virtual environment."
 _VENDOR_IMAGE = "Use the Ascend image, or install the set of versions that docs/platforms.md lists."
 _ANY_VERSION = "datasets pyarrow pillow safetensors math-verify tensorboard jinja2 psutil"
-
 # Each package's series that work. mm_rl reaches into the internals of vLLM, Megatron and Ray.
 _COMMON = {
     "vllm": ("0.23",),
@@ -35,6 +36,19 @@ _SERIES: dict[str, dict[str, tuple[str, ...]]] = {
     | _COMMON,
 }
 _FROM_THE_VENDOR = ("torch", "torchvision", "torch-npu", "vllm", "vllm-ascend", "triton-ascend")
+_CANN = {"ASCEND_HOME_PATH": "ascend-toolkit", "ATB_HOME_PATH": "nnal/atb"}
+_BLOCKING = ("ASCEND_LAUNCH_BLOCKING", "CUDA_LAUNCH_BLOCKING")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line of the doctor's report."""
+
+    status: Literal["ok", "note", "skip", "FAIL"]
+    """A note is something that mm_rl works around, or that is untried."""
+    subject: str
+    text: str
+    cure: str = ""
 
 
 def installed_versions() -> dict[str, str]:
@@ -107,3 +121,36 @@ def _clashes(platform: str, installed: Mapping[str, str]) -> Iterator[Finding]:
         if _numbers(mindspeed)[:2] != _numbers(megatron)[:2]:
             text = f"{mindspeed} may not be made for megatron-core {megatron}"
             yield Finding("note", "mindspeed", text, _mindspeed_cure(installed))
+
+
+def check_variables(platform: str, variables: Mapping[str, str]) -> Iterator[Finding]:
+    findings = []
+    for name, value in sorted(variables.items()):
+        reason = harm(name, value, REQUIRED)
+        if name.startswith("RAY_EXPERIMENTAL_NOSET_") and value.lower() in ("1", "true"):
+            reason = "each worker must see its own device alone"
+        if reason:
+            findings.append(Finding("note", name, f"is {value}, which workers do not take: {reason}", "Unset it."))
+        elif name in _BLOCKING and value == "1":
+            findings.append(Finding("note", name, "is 1, which is for debugging and very slow", "Unset it."))
+        elif name == "CUDA_VISIBLE_DEVICES" and platform == "cuda" and "MIG-" in value:
+            findings.append(
+                Finding("FAIL", name, "names a MIG instance, which vLLM cannot look up", "List whole GPUs.")
+            )
+    for name, folder in _CANN.items() if platform == "ascend" else ():
+        if not variables.get(name):
+            cure = f"Run `source /usr/local/Ascend/{folder}/set_env.sh`; examples/rl/run_dapo.sh does that itself."
+            findings.append(Finding("FAIL", name, "is not set, so CANN's libraries cannot be found", cure))
+    yield from findings or [Finding("ok", "variables", "none is harmful")]
+
+
+def check_device_mask(mask: str, variables: Mapping[str, str], seen: int) -> Finding:
+    if mask not in variables:
+        if not seen:
+            return Finding("FAIL", "devices", "torch sees none", "Check the driver, and the container's devices.")
+        return Finding("ok", "devices", f"{seen} visible")
+    listed = mask_entries(variables[mask])
+    if seen and len(listed) == len(set(listed)) == seen:
+        return Finding("ok", "devices", f"{seen} visible, by {mask}={variables[mask]}")
+    text = f"is {variables[mask]!r}, but torch sees {seen} devices"
+    return Finding("FAIL", mask, text, "List each device once, in rising order and only those that exist, or unset it.")
