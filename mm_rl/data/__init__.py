@@ -1,1 +1,1 @@
-"""Rows, prompts, images, groups, the sampler and packing. Internal."""
+"""Rows, prompts, images, groups and the sampler. Internal."""

@@ -43,11 +43,11 @@ class Chat:
     def _find_dropped_role(self, shape: tuple[tuple[str, tuple[bool, ...]], ...]) -> str | None:
         # Templates trim and quote text, so numbered stand-ins are looked for, not the text itself.
         texts = [
-            (role, [f"text{turn}x{piece}x" if filled else "" for piece, filled in enumerate(pieces)])
-            for turn, (role, pieces) in enumerate(shape)
+            (role, [f"text{turn}x{segment}x" if filled else "" for segment, filled in enumerate(segments)])
+            for turn, (role, segments) in enumerate(shape)
         ]
-        printed = self.prompt([{"role": role, "content": IMAGE_MARKER.join(pieces)} for role, pieces in texts])
-        return next((role for role, pieces in texts if any(piece not in printed for piece in pieces)), None)
+        printed = self.prompt([{"role": role, "content": IMAGE_MARKER.join(segments)} for role, segments in texts])
+        return next((role for role, segments in texts if any(segment not in printed for segment in segments)), None)
 
     def prompt(self, messages: Sequence[Message], answer_follows: bool = True) -> str:
         """Raises `TemplateError`."""
@@ -66,11 +66,11 @@ class Chat:
         for turns in ([as_tool] if has_role else []) + [[{"role": "user", "content": wrapped}]]:
             messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SLOT}, *turns]
             try:
-                _, *pieces = self._render(messages, answer_follows=True).split(_SLOT)
+                _, *segments = self._render(messages, answer_follows=True).split(_SLOT)
             except TemplateError:
                 continue
-            if len(pieces) == len(results) + 1:
-                return pieces
+            if len(segments) == len(results) + 1:
+                return segments
         raise InputError("The model's chat template cannot hold several turns. Use one that can, or no tools.")
 
     def _render(self, messages: Sequence[Message], answer_follows: bool) -> str:

@@ -1,4 +1,4 @@
-"""A recipe's files as two sequences of rows: for training, and held out."""
+"""A recipe's files as two sequences of rows: training and validation."""
 
 import bisect
 import itertools
@@ -53,14 +53,17 @@ def open_dataset(settings: DataSettings, tokenizer: Any) -> Dataset:
         if not len(rows):
             raise InputError(f"{path} has no rows. Correct megatron_training.val_data_path.")
         validation.append(_Part(name, rows, range(len(rows))[: settings.max_held_out_rows]))
-    training_share, held_out_share = settings.split_shares
+    training_fraction, validation_fraction = settings.split_shares
     for file in settings.files:
         rows = open_rows(file.path, settings, tokenizer=tokenizer)
-        first_cut, second_cut = round(len(rows) * training_share), round(len(rows) * (training_share + held_out_share))
+        first_cut = round(len(rows) * training_fraction)
+        second_cut = round(len(rows) * (training_fraction + validation_fraction))
         if not first_cut:
             raise InputError(f"{file.path} leaves no rows to train on. Check the file and megatron_training.split.")
         training.append(_Part(file.path, rows, range(first_cut)[: settings.max_rows]))
         validation.append(_Part("valid", rows, range(first_cut, second_cut)[: settings.max_held_out_rows]))
-    if held_out_share and settings.files and not any(part.indices for part in validation[-len(settings.files) :]):
-        raise InputError(f"megatron_training.split ({settings.split}) holds out no row. Raise its second weight.")
+    if validation_fraction and settings.files and not any(part.indices for part in validation[-len(settings.files) :]):
+        raise InputError(
+            f"megatron_training.split ({settings.split}) leaves no row for validation. Raise its second weight."
+        )
     return Dataset(JoinedRows(training), JoinedRows(validation))

@@ -29,12 +29,12 @@ class Response:
     token_ids: np.ndarray
     """int32 [R], as sampled, with the end token."""
     logprobs: np.ndarray
-    """float32 [R], the engine's."""
+    """float32 [R], the rollout log-probs."""
     loss_mask: np.ndarray
     """bool [R], false for what tools wrote."""
     truncated: bool = False
     images: tuple[np.ndarray, ...] = ()
-    """Those that tools returned, as in `Prompt`."""
+    """The images that tools returned, as in `Prompt`."""
     image_spans: tuple[tuple[int, int], ...] = ()
     routes: np.ndarray | None = None
     """uint8 [tokens, layers, top_k]: the engine's experts for each token but the last, which is no input.
@@ -43,7 +43,7 @@ class Response:
     """
 
     def after(self, prompt: Prompt) -> Prompt:
-        """Both together, as the context of a further turn."""
+        """The prompt and this response, as the context of a further turn."""
         spans = tuple((len(prompt.token_ids) + start, length) for start, length in self.image_spans)
         token_ids = np.concatenate([prompt.token_ids, self.token_ids])
         return Prompt(token_ids, prompt.images + self.images, prompt.image_spans + spans)
@@ -52,11 +52,11 @@ class Response:
 @dataclass(frozen=True)
 class Group:
     draw: int
-    """Its place in the run's draw order. Rows may repeat; draws do not."""
+    """The group's number in the run's request order. Rows may repeat; these numbers do not."""
     prompt: Prompt
     responses: tuple[Response, ...]
     weight_version: int
-    """Of the weights under which its responses were begun."""
+    """The version of the weights that began the responses."""
     image_features: "Tensor | None" = None
     """[image tokens, hidden] from the engine, where the trainer would compute the same."""
     prompt_routes: np.ndarray | None = None

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from mm_rl.data.limits import MAX_IMAGE_PIXELS
-from mm_rl.data.record import CellError, holds_nothing, is_empty, structured
-from mm_rl.data.row import ImageSource, PixelLimits
+from mm_rl.data.record import CellError, Warn, holds_nothing, is_empty, structured
+from mm_rl.data.row import MAX_IMAGE_PIXELS, ImageSource, PixelLimits
 
 # Bytes come first: beside them, `path` is only the name that the file once had.
 IMAGE_KEYS = ("bytes", "path", "image", "image_url", "url", "base64", "data", "source", "value", "content")
@@ -31,7 +30,7 @@ def image_sources(cell: Any, folder: Path) -> list[ImageSource]:
     return [image.source for image in read_images(cell, folder, lambda _: None)]
 
 
-def read_images(cell: Any, folder: Path, warn: Callable[[str], None]) -> list[CellImage]:
+def read_images(cell: Any, folder: Path, warn: Warn) -> list[CellImage]:
     """Paths are relative to `folder`. An empty cell has no image."""
     cell = structured(cell)
     if is_empty(cell):
@@ -46,7 +45,11 @@ def read_images(cell: Any, folder: Path, warn: Callable[[str], None]) -> list[Ce
         for key, value in cell.items():
             if key not in (*IMAGE_KEYS, *PixelLimits._fields, *_DESCRIPTIONS) and not holds_nothing(value):
                 warn(f"the entry {key!s:.40} of an image is left out. Only its content and pixel limits are read.")
-        content = next((cell[key] for key in keys if not holds_nothing(cell[key])), None)
+        filled = [key for key in keys if not holds_nothing(cell[key])]
+        content = cell[filled[0]] if filled else None
+        for key in filled[1:]:
+            if (filled[0], key) != ("bytes", "path") and _file_name(cell[key]) != _file_name(content):
+                warn(f"an image has both {filled[0]} and {key}, so {key} is left out. For two images, give a list.")
         return with_limits(read_images(content, folder, warn), cell.get)
     raise CellError(f"{repr(cell)[:60]} is not an image. Give a path, base64 text, bytes or {{bytes, path}}.")
 
@@ -68,6 +71,10 @@ def with_limits(images: list[CellImage], entry: Callable[[str], Any]) -> list[Ce
             raise CellError(f"an image is to be enlarged over the limit of {MAX_IMAGE_PIXELS:,} pixels. Ask for fewer.")
         limited.append(CellImage(source, limits))
     return limited
+
+
+def _file_name(content: Any) -> Any:
+    return content.rpartition("/")[2] if isinstance(content, str) and not is_embedded_image(content) else content
 
 
 def _pixels(key: str, value: Any) -> int:

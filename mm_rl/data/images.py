@@ -1,4 +1,4 @@
-"""Decoding an image to the RGB picture that a person sees on opening it."""
+"""Decoding an image to the RGB pixels that a person sees on opening it."""
 
 import io
 import stat
@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from mm_rl.data.limits import MAX_IMAGE_PIXELS, MAX_ROW_BYTES
-from mm_rl.data.row import ImageSource
+from mm_rl.data.row import MAX_IMAGE_PIXELS, MAX_ROW_BYTES, ImageSource
 from mm_rl.errors import RowError
 
-# Pillow knows more, but some of those start outside programs or are not pictures.
+# Pillow knows more, but some of those start outside programs or are not images.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 
 
@@ -52,7 +51,7 @@ def _file_content(path: Path, subject: str) -> bytes:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep grey at 255, which leaves a white sheet."""
+    """Pillow's own conversion clips deep grey at 255, which leaves a white image."""
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
     values = np.asarray(image)
@@ -69,6 +68,6 @@ def _on_white(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image.convert("RGB")
     layer = image.convert("RGBA")
-    sheet = Image.new("RGB", image.size, "white")
-    sheet.paste(layer, mask=layer)
-    return sheet
+    background = Image.new("RGB", image.size, "white")
+    background.paste(layer, mask=layer)
+    return background

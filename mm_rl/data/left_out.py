@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mm_rl.data.image_cells import image_sources, is_embedded_image
-from mm_rl.data.limits import MAX_ROW_BYTES
-from mm_rl.data.record import CellError, Record, as_text, holds_nothing, plain_name, structured
-from mm_rl.data.row import IMAGE_MARKER, ImageSource, Row, Rows
+from mm_rl.data.record import CellError, Record, Warn, as_text, holds_nothing, plain_name, structured
+from mm_rl.data.row import IMAGE_MARKER, MAX_ROW_BYTES, ImageSource, Row, Rows
 from mm_rl.errors import RowError
 
 _IMAGE_WORD = r"image|img|pic(?:ture)?|photo|fig(?:ure)?|diagram|screenshot|chart|frame|scan|图"
@@ -30,7 +29,7 @@ _PROMPT_PART = re.compile(
     r"|document|table|hint|caption|premise|hypothesis|system(?:prompt|message)?|history|tool|function"
     r"|(?:answer)?(?:choice|option)|candidate)s?(?:text|[a-j]|\d+)?|[a-e]"
 )
-# Prose in these columns is for the grader, or describes the row.
+# Prose in these columns is for the verifier, or describes the row.
 _NOT_FOR_THE_MODEL = re.compile(
     r"solution|answer|response|completion|output|explanation|rationale|reason|think|cot|truth|label|target|reference"
     r"|rubric|test|reward|source|licen[sc]e|title|note|comment|categor|topic|subject|skill|type|name|tags|meta|info"
@@ -52,9 +51,7 @@ def unread_images(
             yield name, False
 
 
-def warn_of_left_out(
-    record: Record, row: Row, read: Collection[str], folder: Path, warn: Callable[[str], None]
-) -> None:
+def warn_of_left_out(record: Record, row: Row, read: Collection[str], folder: Path, warn: Warn) -> None:
     """`read` are the columns whose whole content the row has."""
     known = {plain_name(name) for name in read}
     prompt = "\n".join(message["content"] for message in row.messages)
@@ -128,7 +125,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         for key, item in value.items():
             yield from _leaves(f"{name}.{key}", item)
     elif isinstance(value, list):
-        # One number speaks for a list of them, which may be long.
+        # A list of numbers may be long, so only its first is read.
         for item in value[:1] if value and isinstance(value[0], int | float) else value:
             yield from _leaves(name, item)
     elif not holds_nothing(value):
@@ -185,7 +182,7 @@ class RowWarnings:
 
     _MOST = 20
 
-    def __init__(self, warn: Callable[[str], None], said: Iterable[str] = ()) -> None:
+    def __init__(self, warn: Warn, said: Iterable[str] = ()) -> None:
         self._warn, self.said = warn, set(said)
 
     def read(self, rows: Rows, indices: Iterable[int], more: Callable[[Row], list[str]]) -> None:

@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from mm_rl.data.image_cells import IMAGE_KEYS, CellImage, read_images
-from mm_rl.data.record import CellError, Record, as_text, holds_nothing, is_empty, plain_name, structured
+from mm_rl.data.record import CellError, Record, Warn, as_text, holds_nothing, is_empty, plain_name, structured
 from mm_rl.data.row import IMAGE_MARKER
 
 NO_VIDEO = "the row has video, which is not supported. Remove the row, or give frames as images."
@@ -36,6 +36,9 @@ _PRINTED_CHAT = re.compile(
     r"""\s*(?:array\(|")?[\[(]["'\s]*\{(?=.*?["'](?:role|from)\\?["']\s*:)(?=.*?["'](?:content|value)\\?["']\s*:)""",
     re.S,
 )
+_PRINTED_PAIRS = re.compile(
+    rf"""\s*[\[(]\s*(?:[\[(]\s*["'](?:{"|".join(_ROLES)})["']\s*,|\w*Message\().*[\])][\s,]*[\])]\s*""", re.S | re.I
+)
 
 
 def chat_turns(cell: Any) -> list[dict[str, Any]]:
@@ -48,7 +51,7 @@ def chat_turns(cell: Any) -> list[dict[str, Any]]:
 class MessageReader:
     """Reads one prompt cell. `images` are those that its messages carry."""
 
-    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, warn: Warn) -> None:
         self._folder, self._warn = folder, warn
         self.images: list[CellImage] = []
         self.image_parts: list[dict[str, Any]] = []
@@ -77,6 +80,8 @@ class MessageReader:
                 "the prompt is a printed list of messages that is cut off or malformed. "
                 "Save the data as JSONL or Parquet."
             )
+        if _PRINTED_PAIRS.fullmatch(text):
+            raise CellError("the prompt is a printed list of pairs or objects. Write each message as {role, content}.")
         return text
 
     def _message(self, turn: Record) -> dict[str, str]:

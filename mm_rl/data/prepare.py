@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -65,7 +64,7 @@ def prepare(
             written = _write(select(rows), target, data_source, split)
             print(f"{target}: {written:,} of {len(rows):,} rows")
         if arguments.template == template:
-            print(f"These prompts ask for the answer in the form that verifier_function: [{verifier}] grades.")
+            print(f"These prompts ask for the answer in the form that verifier_function: [{verifier}] scores.")
     except (InputError, OSError) as error:
         _report("error", str(error))
         sys.exit(2)
@@ -80,22 +79,17 @@ def _write(rows: Iterable[Row], target: Path, data_source: str, split: str) -> i
     warnings = RowWarnings(lambda text: _report("warning", text))
     records = (_record(row, data_source, split, index, warnings) for index, row in enumerate(rows))
     written = 0
-    with _whole_or_absent(target) as partial, pq.ParquetWriter(partial, _SCHEMA) as writer:
-        while group := list(islice(records, _ROWS_PER_GROUP)):
-            writer.write_table(pa.Table.from_pylist(group, _SCHEMA))
-            written += len(group)
-    return written
-
-
-@contextmanager
-def _whole_or_absent(target: Path) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_suffix(".partial")
     try:
-        yield partial
+        with pq.ParquetWriter(partial, _SCHEMA) as writer:
+            while group := list(islice(records, _ROWS_PER_GROUP)):
+                writer.write_table(pa.Table.from_pylist(group, _SCHEMA))
+                written += len(group)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+    return written
 
 
 def _record(row: Row, data_source: str, split: str, index: int, warnings: RowWarnings) -> dict[str, Any]:

@@ -1,8 +1,7 @@
-"""From a row to the token ids and resized images that engine and trainer both get."""
+"""Encoding a row as the token ids and resized images that rollout and training both get."""
 
-import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,11 @@ from mm_rl.data.chat import Chat
 from mm_rl.data.group import Prompt, Response
 from mm_rl.data.image_format import ImageFormat, Size
 from mm_rl.data.images import decode_image
+from mm_rl.data.record import SURROGATE, Warn
 from mm_rl.data.row import IMAGE_MARKER, Row
-from mm_rl.data.truncation import truncate
 from mm_rl.errors import RowError
 
-# JSON can spell these, as in an emoji that was cut in two, but no tokenizer takes them.
-_SURROGATE = re.compile("[\ud800-\udfff]")
+Spans = tuple[tuple[int, int], ...]
 
 
 class PromptTooLong(RowError):
@@ -40,8 +38,8 @@ class PromptEncoder:
         self._chat, self._image_token_id, self._settings = Chat(processor, settings, tools), image_token_id, settings
         self._tokenizer_lock = threading.Lock()
 
-    def encode(self, row: Row, warn: Callable[[str], None] = lambda _: None) -> Prompt:
-        """`warn` is told what the recipe or the model takes from the row."""
+    def encode(self, row: Row, warn: Warn = lambda _: None) -> Prompt:
+        """`warn` receives each part of the row that the recipe or the model leaves out."""
         settings = self._settings
         if row.images and not settings.multimodal:
             raise RowError(f"{row.origin} has an image, but rl_config.is_multimodal is false. Set it to true.")
@@ -89,7 +87,7 @@ class PromptEncoder:
         return [f"the model's chat template leaves out text of a {role} message. Move that text."] if role else []
 
     def encode_answer(self, row: Row, limit: int, banned_ids: Sequence[int]) -> Response:
-        """What SFT learns. An answer that is cut gets no end token."""
+        """The response that SFT trains on. An answer that is cut gets no end token."""
         ids = [*self._tokenize(row.response, row.origin), self.tokenizer.eos_token_id]
         if banned := set(banned_ids).intersection(ids):
             token = self.tokenizer.convert_ids_to_tokens(min(banned))
@@ -124,7 +122,7 @@ class PromptEncoder:
         with self._tokenizer_lock:
             return str(self.tokenizer.backend_tokenizer.decode(token_ids.tolist(), not special_tokens))
 
-    def _fit(self, row: Row, sizes: list[Size], budget: int, warn: Callable[[str], None]) -> list[Size]:
+    def _fit(self, row: Row, sizes: list[Size], budget: int, warn: Warn) -> list[Size]:
         own = {number: limits for number, limits in enumerate(row.image_limits) if any(limits)}
         for number, limits in own.items():
             sizes[number] = self.image_format.within_limits(sizes[number], limits)
@@ -160,13 +158,13 @@ class PromptEncoder:
 
     def _tokenize(self, text: str, origin: str = "", *, bare: bool = False, as_plain_text: bool = False) -> list[int]:
         """A bare text gets the tokenizer's own start token. In plain text, no word is a special token."""
-        if _SURROGATE.search(text):
-            raise RowError(f"{origin} is not valid Unicode: it holds half of a surrogate pair. Mend its text.")
+        if SURROGATE.search(text):
+            raise RowError(f"{origin} is not valid Unicode: it holds half of a surrogate pair. Fix its text.")
         options = {"add_special_tokens": bare, "split_special_tokens": as_plain_text, "verbose": False}
         with self._tokenizer_lock:
             return list(self.tokenizer.encode(text, **options))
 
-    def _expand(self, ids: list[int], placeholders: list[list[int]]) -> tuple[list[int], tuple[tuple[int, int], ...]]:
+    def _expand(self, ids: list[int], placeholders: list[list[int]]) -> tuple[list[int], Spans]:
         expanded, spans, done = [], [], 0
         for placeholder in placeholders:
             place = ids.index(self._image_token_id, done)
@@ -175,3 +173,17 @@ class PromptEncoder:
             expanded += placeholder
             done = place + 1
         return expanded + ids[done:], tuple(spans)
+
+
+def truncate(ids: Sequence[int], image_spans: Spans, limit: int, place: str) -> tuple[list[int], Spans]:
+    """Takes text out at the `left`, `right` or `middle`. Images stay, with the tokens that open and close them."""
+    is_text = np.ones(len(ids), bool)
+    for start, length in image_spans:
+        is_text[max(start - 1, 0) : start + length + 1] = False
+    text, excess = np.flatnonzero(is_text), len(ids) - limit
+    if not 0 < excess <= len(text):
+        return list(ids), image_spans
+    first = {"left": 0, "right": len(text) - excess, "middle": (len(text) - excess) // 2}[place]
+    removed = text[first : first + excess]
+    spans = tuple((start - int((removed < start).sum()), length) for start, length in image_spans)
+    return np.delete(ids, removed).tolist(), spans

@@ -1,28 +1,39 @@
-"""A row as its file stores it, with columns found by name however people spell them."""
+"""A row as its file stores it. Columns are found by name, however people spell them."""
 
+import ast
 import difflib
 import functools
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any, Protocol
 
-from mm_rl.data.limits import MAX_NESTING, ROW_TOO_DEEP
-from mm_rl.data.literals import read_printed
+from mm_rl.data.row import MAX_NESTING, ROW_TOO_DEEP
+
+Warn = Callable[[str], None]
 
 ABSENT: Any = object()
 """A column that the row lacks, as opposed to an empty cell."""
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
+# JSON can spell these, as in an emoji that was cut in two, but no tokenizer takes them.
+SURROGATE = re.compile("[\ud800-\udfff]")
 _STRUCTURE = re.compile(r"\s*(?:array\()?[\[{]")
 _PRINTED = re.compile(r"""\s*(?:array\(|[\[{][\[{\s]*(?:b?['"]|array\(|np\.))""")
 _LONGEST_PRINTED = 2**22
 
+_TOKEN = re.compile(
+    r"""\s*(?:(?P<wrapper>(?:np\.|numpy\.)?(?:array|str_|int\d+|float\d+)\(|,\s*dtype=[\w'<|]+\)|\))"""
+    r"""|(?P<value>b?'(?:[^'\\]|\\.)*+'|b?"(?:[^"\\]|\\.)*+"|-?\d+\.?\d*(?:e[-+]?\d+)?|None|True|False|nan)"""
+    r"|(?P<mark>[][{}:,]))"
+)
+# `repr` writes no other escapes. Python would warn of one, or read `\alpha` as a bell.
+_PRINTED_ESCAPES = re.compile(r"""(?:[^\\]++|\\[\\'"nrtxuU])*+""")
+
 
 class CellError(Exception):
-    """What is wrong with a row, and the cure; whoever knows the file and row adds them."""
+    """What is wrong with a row, and how to fix it. The caller adds the file and row."""
 
 
 class Cells(dict[str, Any]):
@@ -68,14 +79,14 @@ def structured(value: Any) -> Any:
     try:
         parsed = json.loads(value, strict=False)
     except (ValueError, RecursionError):
-        if len(value) > _LONGEST_PRINTED or not _PRINTED.match(value) or (parsed := read_printed(value)) is None:
+        if len(value) > _LONGEST_PRINTED or not _PRINTED.match(value) or (parsed := _read_printed(value)) is None:
             return value
     check_values(parsed)
     return parsed
 
 
 def as_text(value: Any) -> str:
-    """A cell as text. A whole number has no `.0`, which a column with gaps gains on its way through pandas."""
+    """A cell as text. A whole number has no `.0`, which a column with empty cells gains on its way through pandas."""
     if isinstance(value, bytes):
         try:
             return value.decode()
@@ -91,7 +102,7 @@ def as_text(value: Any) -> str:
 def check_values(value: Any, depth: int = 0) -> None:
     """Refuse what would fail later and far from its cause: deep nesting, and text that no tokenizer takes."""
     if isinstance(value, str):
-        if not value.isascii() and _SURROGATE.search(value):
+        if not value.isascii() and SURROGATE.search(value):
             raise CellError("the text is not valid UTF-8. Save the file as UTF-8.")
     elif isinstance(value, list | dict):
         if depth >= MAX_NESTING:
@@ -140,3 +151,23 @@ class Record:
         listed = ", ".join(name[:40] for name in names[:30]) or "none"
         nearest = difflib.get_close_matches(wanted, [*names, "prompt"], n=1) if wanted else []
         return f"The columns are: {listed}." + (f" Did you mean {nearest[0]}?" if nearest else "")
+
+
+def _read_printed(text: str) -> Any:
+    """The list or object as Python or NumPy prints it, which is how pandas writes CSV; None for other text."""
+    source, at, after_value = [], 0, False
+    while token := _TOKEN.match(text, at):
+        at = token.end()
+        if word := token["value"] or token["mark"]:
+            # NumPy prints no commas: ['1' '2'], which Python would read as ['12'].
+            if after_value and (token["value"] or word in "[{"):
+                source.append(",")
+            source.append("None" if word == "nan" else word)
+            after_value = bool(token["value"]) or word in "]}"
+    if text[at:].strip() or not _PRINTED_ESCAPES.fullmatch(text):
+        return None
+    try:
+        value = ast.literal_eval("".join(source))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
+    return value if isinstance(value, list | dict) else None

@@ -1,8 +1,21 @@
-"""A data row in the one form that training reads, whatever file it came from."""
+"""A data row in the one form that training reads, and the size limits that refuse a stray file early."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
+
+MAX_ROW_BYTES = 64 * 2**20
+"""One row with its embedded images, and also one image file."""
+MAX_NESTING = 32
+MAX_IMAGE_PIXELS = 8192 * 8192
+MAX_TEMPLATE_CHARACTERS = 2**22
+"""A template file, and the text that a Jinja template makes of one row."""
+MAX_TEMPLATE_LOOPS = 100_000
+
+ROW_TOO_LARGE = (
+    f"the row is over the limit of {MAX_ROW_BYTES // 2**20} MiB. Shrink its images, or store them as files beside it."
+)
+ROW_TOO_DEEP = f"lists and objects nest deeper than the limit of {MAX_NESTING} levels. Flatten the row."
 
 IMAGE_MARKER = "<image>"
 

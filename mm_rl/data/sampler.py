@@ -24,18 +24,18 @@ class Sampler:
         self._shuffle, self._seed = shuffle, seed
         shares = np.array(weights or [1.0]) / sum(weights or [1.0])
         self._per_period = np.maximum(1, np.round(shares * _MIX_PERIOD)).astype(int)
-        # Spacing each file's turns evenly keeps every stretch of draws close to the weights.
-        turns = np.concatenate([np.arange(count) for count in self._per_period])
+        # Spacing each file's slots evenly keeps every range of positions close to the weights.
+        slots = np.concatenate([np.arange(count) for count in self._per_period])
         pools = np.repeat(np.arange(len(shares)), self._per_period)
-        order = np.argsort((turns + 0.5) / self._per_period[pools], kind="stable")
-        self._pools, self._turns = pools[order], turns[order]
+        order = np.argsort((slots + 0.5) / self._per_period[pools], kind="stable")
+        self._pools, self._slots = pools[order], slots[order]
         self._permutation = functools.lru_cache(2 * len(self._sizes))(self._make_permutation)
 
     def row_at(self, position: int) -> int:
         """The index into all files' rows, one file after another."""
         period, place = divmod(position, len(self._pools))
         pool = int(self._pools[place])
-        epoch, row = divmod(period * int(self._per_period[pool]) + int(self._turns[place]), self._sizes[pool])
+        epoch, row = divmod(period * int(self._per_period[pool]) + int(self._slots[place]), self._sizes[pool])
         return sum(self._sizes[:pool]) + (int(self._permutation(pool, epoch)[row]) if self._shuffle else row)
 
     def _make_permutation(self, pool: int, epoch: int) -> np.ndarray:

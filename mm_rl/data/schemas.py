@@ -2,25 +2,21 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mm_rl.config.files import user_path
 from mm_rl.config.settings.data import DataSettings
-from mm_rl.data.answers import final_answer, working
-from mm_rl.data.damage import check_latex, check_not_missing, lost_backslash
 from mm_rl.data.image_cells import CellImage, is_embedded_image, read_images, with_limits
 from mm_rl.data.left_out import unread_images, warn_of_left_out
 from mm_rl.data.messages import NO_AUDIO, NO_VIDEO, MessageReader, chat_turns, place_markers
-from mm_rl.data.record import ABSENT, CellError, Record, as_text, holds_nothing, is_empty, plain_name, structured
+from mm_rl.data.record import ABSENT, CellError, Record, Warn, as_text, holds_nothing, is_empty, plain_name, structured
 from mm_rl.data.row import IMAGE_MARKER, Row
-from mm_rl.data.template import PromptTemplate, Template, load_template
+from mm_rl.data.template import QuestionTemplate, field_value, load_template
+from mm_rl.data.text_cells import answer_cell, check_latex, check_not_missing, final_answer, lost_backslash, working
 from mm_rl.errors import InputError
-
-Warn = Callable[[str], None]
 
 # For each part of a row, groups of columns by precedence. The first group that the row has decides, even when
 # its cells are empty: an empty `answer` must not quietly turn `solution` into the label.
@@ -42,7 +38,6 @@ _SOLUTIONS = ("response", "completion", "output", "solution", "meta.solution", "
 
 _UNSUPPORTED = {"videos": NO_VIDEO, "video": NO_VIDEO, "audios": NO_AUDIO, "audio": NO_AUDIO}
 _NUMBERED_IMAGE = re.compile(r"image(?:path)?(\d{1,4})")
-_OTHER_QUESTION = "\ue000"
 
 
 class Schema:
@@ -52,22 +47,14 @@ class Schema:
         self._settings = settings
         self._mapped = {str(part): name for part, name in settings.columns.items()}
         prompt, response = settings.prompt_template, settings.response_template
-        self._template = load_template(prompt, "prompt_template") if prompt else None
+        usual = [name for (name,) in RECOGNISED["prompt"]]
+        self._template = QuestionTemplate(prompt, self._mapped.get("prompt", ""), usual) if prompt else None
         self._response = load_template(response, "response_template") if response else None
         if cause := lost_backslash(settings.system_prompt or ""):
             raise InputError(f"system_prompt {cause}. Put it in single quotes, or double each backslash.")
         self._folder = user_path(settings.image_dir).absolute() if settings.image_dir else folder
         self._data_source = data_source
-        fields = self._template.fields if self._template else []
-        self._reads_prompt = not self._template or any(_is_prompt(self._template, name) for name in fields)
-        # A template may also take the question by its column's name.
-        names = {plain_name(name) for (name,) in RECOGNISED["prompt"]}
-        mapped = plain_name(self._mapped.get("prompt", ""))
-        self._named_questions = [
-            name
-            for name in fields
-            if not self._reads_prompt and (plain_name(name) == mapped or plain_name(name.rpartition(".")[2]) in names)
-        ]
+        self._reads_prompt = not self._template or self._template.reads_prompt
 
     def check(self, sample: Sequence[Record]) -> None:
         """A column that none of these records has is a fault of the file or the recipe, not of one row."""
@@ -85,7 +72,15 @@ class Schema:
         if self._settings.multimodal and not has_images:
             self._refuse_unread_images(sample)
         if self._template:
-            self._check_template(self._template, sample, has_images)
+            self._template.check(sample, self._column(sample[0], "answer") or "", has_images)
+            faults = []
+            for record in sample:
+                try:
+                    self._template.fill(record, self._column(record, "prompt"), "A question", _ignore)
+                    return
+                except CellError as error:
+                    faults.append(error)
+            raise faults[0]
 
     def row(self, record: Record, origin: str) -> Row:
         for name, refusal in _UNSUPPORTED.items():
@@ -105,8 +100,7 @@ class Schema:
         images = self._images(record, image_columns, reader, warn)
         if not images and not any(message["content"].strip() for message in messages if message["role"] == "user"):
             raise CellError("the prompt is empty. Fill it in, or remove the row.")
-        for message in messages:
-            check_latex(message["content"], "the prompt")
+        check_latex([message["content"] for message in messages], "the prompt")
         if self._settings.system_prompt and all(message["role"] != "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self._settings.system_prompt})
         place_markers(messages, len(images))
@@ -131,7 +125,7 @@ class Schema:
         return replace(row, warnings=tuple(dict.fromkeys(warnings))) if warnings else row
 
     def _refuse_unread_images(self, sample: Sequence[Record]) -> None:
-        """Without markers nothing else would show that the model is trained blind."""
+        """Refuses an unread image column. Without markers, nothing else shows that the model gets no images."""
         for record in sample:
             reader = MessageReader(self._folder, _ignore)
             try:
@@ -146,36 +140,12 @@ class Schema:
             except CellError:
                 continue
             for name, surely in unread_images(record, read, self._folder):
-                # An entry of a column may be for a tool or a grader. It gets a warning.
+                # An entry of a column may be for a tool or a verifier. It gets a warning.
                 if surely and name in record.cells:
                     raise CellError(
                         f"the column {name} seems to hold images, but would not be read. Name it with "
                         f"data_columns.images (--column images={name}), remove it, or set is_multimodal to false."
                     )
-
-    def _check_template(self, template: Template, sample: Sequence[Record], has_images: bool) -> None:
-        answer = self._column(sample[0], "answer") or ""
-        plain = isinstance(template, PromptTemplate)
-        for name in template.fields:
-            text = f" For text, write {{{{{name}}}}}." if plain else ""
-            if plain_name(name) == plain_name(answer):
-                raise CellError(f"the field {{{name}}} of {template.name} gives the answer away.{text}")
-            if plain and not _is_prompt(template, name) and all(record.get(name) is ABSENT for record in sample):
-                raise CellError(
-                    f"{template.name} has the field {{{name}}}, which is no column. {sample[0].describe(name)}{text}"
-                )
-        if not template.fields and not has_images:
-            raise CellError(
-                f"{template.name} has no field, so it leaves out the question. {_ask_for_question(template)}"
-            )
-        faults = []
-        for record in sample:
-            try:
-                self._fill(template, record, "A question", _ignore)
-            except CellError as error:
-                faults.append(error)
-        if len(faults) == len(sample):
-            raise faults[0]
 
     def _column(self, record: Record, part: str) -> str | None:
         groups = [[self._mapped[part]]] if part in self._mapped else RECOGNISED[part]
@@ -227,57 +197,19 @@ class Schema:
         read = [column] if column and self._reads_prompt else []
         if template:
             last = next(message for message in reversed(messages) if message["role"] == "user")
-            own = last["content"]
-            check_latex(own, "the prompt")
-            last["content"] = self._fill(template, record, own, warn)
-            if isinstance(template, PromptTemplate):
-                read += [name for name in template.fields if not _is_prompt(template, name)]
-            elif not set(_words(own)) <= set(_words(last["content"])):
-                warn(f"{template.name} leaves out a part of the question.")
+            check_latex(last["content"], "the prompt")
+            last["content"] = template.fill(record, column, last["content"], warn)
+            read += template.whole_columns
         return messages, read
 
-    def _fill(self, template: Template, record: Record, own: str, warn: Warn) -> str:
-        def fill(question: str | None) -> str:
-            def cell(name: str) -> Any:
-                if _is_prompt(template, name):
-                    return question or own
-                if question and name in self._named_questions:
-                    return question
-                check_not_missing(record.get(name), f"the column {name}", record.typed, warn)
-                return _field(record, name)
-
-            return template.fill(cell)
-
-        text = fill(None)
-        asked = self._named_questions or template.fields
-        if not self._reads_prompt:
-            column = self._column(record, "prompt")
-            if column and not self._named_questions and not holds_nothing(record.get(column)):
-                raise CellError(
-                    f"{template.name} leaves out the question (column {column}). {_ask_for_question(template)}"
-                )
-            if asked and all(holds_nothing(record.get(name)) for name in asked):
-                raise CellError(
-                    f"the question is empty: {template.name} finds nothing in {', '.join(asked)}. Fill it in."
-                )
-        # Jinja can name the question and still not print it.
-        if not isinstance(template, PromptTemplate) and (self._reads_prompt or set(asked) & set(record.cells)):
-            changed = ""
-            with suppress(CellError):
-                changed = fill(_OTHER_QUESTION)
-            if changed == text and (self._reads_prompt or any("." not in name for name in self._named_questions)):
-                raise CellError(f"{template.name} leaves out the question. {_ask_for_question(template)}")
-        return text
-
-    def _text_to_learn(self, record: Record, reply: str | None, answer_cell: Any, answer: Any) -> str:
+    def _text_to_learn(self, record: Record, reply: str | None, stored_answer: Any, answer: Any) -> str:
         column = None if "answer" in self._mapped else record.first_present(_SOLUTIONS)
-        cell = reply if reply is not None else record.get(column) if column else answer_cell
+        cell = reply if reply is not None else record.get(column) if column else stored_answer
         if reply is None and (turns := chat_turns(cell)):
             if len(turns) > 1:
                 raise CellError("the text to learn is several messages. Move all but the last into the prompt.")
-            cell = MessageReader(self._folder, _ignore).read([{"role": "user", "content": ""}, *turns], True)[1][
-                "content"
-            ]
+            chat = [{"role": "user", "content": ""}, *turns]
+            cell = MessageReader(self._folder, _ignore).read(chat, with_reply=True)[1]["content"]
         elif isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], dict) and "content" in cell[0]:
             cell = cell[0]["content"]
         text = "" if is_empty(cell) else as_text(cell)
@@ -285,52 +217,28 @@ class Schema:
         check_latex(text, "the text to learn")
         if self._response:
             known = {"solution": working(text), "answer": answer}
-            text = self._response.fill(lambda name: known[name] if name in known else _field(record, name))
+            text = self._response.fill(lambda name: known[name] if name in known else field_value(record, name))
         if not text.strip():
             raise CellError("there is no text to learn. Give a last assistant message, or a response or answer column.")
         return text
 
     def _answer(self, record: Record, column: str | None, warn: Warn) -> Any:
-        value = self._filled(record, "answer", column, warn)
+        self._filled(record, "answer", column, warn)
+        value = answer_cell(record, str(column))
         if isinstance(value, list | dict):
-            _check_texts(value, f"the answer (column {column})")
+            check_latex(value, f"the answer (column {column})")
             return _json_value(value)
         if isinstance(value, float) and math.isinf(value):
             raise CellError(f"the answer (column {column}) is not a finite number. Write it as text.")
         return final_answer(as_text(value), str(column), plain_name(str(column)).endswith("solution"), warn)
 
 
-def _check_texts(value: Any, subject: str) -> None:
-    if isinstance(value, str):
-        check_latex(value, subject)
-    elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_texts(item, subject)
-
-
 def _ignore(_: str) -> None:
-    """For a trial reading, whose warnings the real one repeats."""
-
-
-def _is_prompt(template: Template, field: str) -> bool:
-    return plain_name(field) in template.question_fields
-
-
-def _ask_for_question(template: Template) -> str:
-    return f"Put {'{prompt}' if isinstance(template, PromptTemplate) else '{{ content }}'} in it."
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.replace(IMAGE_MARKER, " ").casefold())
+    """Drops the warnings of a trial reading; the real reading repeats them."""
 
 
 def _no_column(part: str, record: Record) -> str:
     return f"no {part} column was found. {record.describe()} Name it with data_columns.{part} (--column {part}=NAME)."
-
-
-def _field(record: Record, name: str) -> Any:
-    value = record.get(name)
-    return "" if value is not ABSENT and is_empty(value) else value
 
 
 def _extra_info(record: Record, used: set[str]) -> dict[str, Any]:
@@ -349,7 +257,7 @@ def _without_pixels(value: Any) -> Any:
 
 
 def _json_value(value: Any) -> Any:
-    """Answers and extra columns travel to graders and logs, so they hold JSON values only, and no pixels."""
+    """Answers and extra columns travel to verifiers and logs, so they hold JSON values only, and no pixels."""
     if isinstance(value, dict):
         return {str(name): _json_value(item) for name, item in value.items() if not isinstance(item, bytes)}
     if isinstance(value, list | tuple):

@@ -9,6 +9,7 @@ from typing import Literal
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.prompts import PromptEncoder, PromptTooLong
+from mm_rl.data.record import Warn
 from mm_rl.data.row import Rows
 from mm_rl.errors import InputError, RowError
 
@@ -31,15 +32,15 @@ class Skip:
 
 
 class SkipLedger:
-    """Counts each row once, however often it is drawn."""
+    """Counts each row once, however often it is sampled."""
 
-    def __init__(self, total: int, settings: DataSettings, warn: Callable[[str], None]) -> None:
+    def __init__(self, total: int, settings: DataSettings, warn: Warn) -> None:
         self.rows: dict[str, set[int]] = {"bad": set(), "dropped": set()}
         self._total, self._settings, self._warn = total, settings, warn
         self._inherited: dict[str, list[int]] = {}
 
     def inherit(self, rows: dict[str, list[int]], load: Callable[[int], object]) -> None:
-        """Rows that a checkpoint lists. They may have been mended since, so they are tried again before they count."""
+        """Takes a checkpoint's skipped rows. They may have been fixed, so they are read again before they count."""
         self.rows |= {kind: set(indices) for kind, indices in rows.items()}
         self._inherited, self._load = dict(rows), load
 
@@ -48,12 +49,12 @@ class SkipLedger:
         if index not in rows and len(rows) < _WARNINGS_PER_KIND:
             self._warn(f"Skipping a row: {skip.message}")
         rows.add(index)
-        if len(rows) > self._share(skip) * self._total:
+        if len(rows) > self._allowed_fraction(skip) * self._total:
             for earlier in self._inherited.pop(skip.kind, ()):
                 with contextlib.suppress(RowError):
                     self._load(earlier)
                     rows.discard(earlier)
-        if len(rows) > self._share(skip) * self._total:
+        if len(rows) > self._allowed_fraction(skip) * self._total:
             raise self._too_many(skip, self._total)
 
     def probe(self, rows: Rows, encoder: PromptEncoder, warnings: RowWarnings) -> set[str]:
@@ -68,12 +69,12 @@ class SkipLedger:
             except RowError as error:
                 skip = Skip.of(error)
                 self.record(index, skip)
-                # A sample must be well over the limit before it speaks for the whole.
-                if len(self.rows[skip.kind]) > min(2 * self._share(skip) * count + 8, count - 1):
+                # A sample must be well over the limit to show that the whole data is.
+                if len(self.rows[skip.kind]) > min(2 * self._allowed_fraction(skip) * count + 8, count - 1):
                     raise self._too_many(skip, count) from None
         return sources
 
-    def _share(self, skip: Skip) -> float:
+    def _allowed_fraction(self, skip: Skip) -> float:
         if skip.kind == "bad":
             return self._settings.max_bad_share
         return 0.0 if self._settings.truncation == "error" else self._settings.max_dropped_share
@@ -86,5 +87,5 @@ class SkipLedger:
         state, field = ("unusable", "max_bad_share") if skip.kind == "bad" else ("too long", "max_dropped_share")
         return TooManySkips(
             f"{skip.message}\nAt least {len(self.rows[skip.kind])} of {among} rows are {state}, more than "
-            f"{self._settings.key_of(field)} ({self._share(skip):g}) lets a run skip."
+            f"{self._settings.key_of(field)} ({self._allowed_fraction(skip):g}) lets a run skip."
         )

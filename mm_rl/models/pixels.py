@@ -10,8 +10,7 @@ from transformers.image_utils import SizeDict
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from mm_rl.data.image_format import Size
-from mm_rl.data.limits import MAX_IMAGE_PIXELS
-from mm_rl.data.row import PixelLimits
+from mm_rl.data.row import MAX_IMAGE_PIXELS, PixelLimits
 from mm_rl.platform.upload import upload
 
 

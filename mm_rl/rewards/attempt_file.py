@@ -1,7 +1,6 @@
 """Reading responses with their answers from a file, for `mm-rl score`."""
 
 import functools
-import re
 import reprlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -10,11 +9,11 @@ from typing import Any, NamedTuple
 
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.data.image_cells import image_sources
-from mm_rl.data.readers.csv_rows import open_csv
-from mm_rl.data.readers.json_rows import open_json
+from mm_rl.data.readers.locate import open_records
 from mm_rl.data.record import ABSENT, CellError, Record, Records, as_text, is_empty, plain_name, structured
 from mm_rl.data.row import IMAGE_MARKER
 from mm_rl.data.schemas import RECOGNISED, Schema
+from mm_rl.data.text_cells import answer_cell
 from mm_rl.errors import InputError
 from mm_rl.rewards.grade import RewardInput
 
@@ -22,8 +21,6 @@ _ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model.ground_truth", "solut
 _PROMPT_COLUMNS = tuple(name for names in RECOGNISED["prompt"] for name in names)
 _RESPONSE_COLUMNS = ("response", "raw_response", "image_sizes", "resized_image_sizes")
 _OWN_COLUMNS = (*_RESPONSE_COLUMNS, "data_source", "extra_info")
-_TEXT_FORMATS = (".csv", ".tsv")
-_WHOLE_FLOAT = re.compile(r"-?(0|[1-9]\d{0,14})\.0")
 
 
 class FileAttempt(NamedTuple):
@@ -53,7 +50,9 @@ def read_attempts(
             if not isinstance(cells, dict):
                 raise CellError('the row is not an object. Write it as {"response": ..., "answer": ...}.')
             record = Record(cells)
-            attempt, column = _attempt(record, path.suffix.lower() in _TEXT_FORMATS)
+            if record.warning:
+                warn_once(origin, record.warning)
+            attempt, column = _attempt(record)
             if for_functions or column == "solution" or "####" in str(attempt.answer):
                 try:
                     attempt = _as_in_training(attempt, record, column, path.parent)
@@ -73,20 +72,14 @@ def _open(path: Path) -> Records:
     try:
         if not path.is_file():
             raise InputError(f"There is no file {path}. Give a JSONL, JSON, CSV, TSV or Parquet file.")
-        if path.suffix.lower() == ".parquet":
-            from mm_rl.data.readers.parquet import ParquetRecords
-
-            return ParquetRecords(path)
-        if path.suffix.lower() in _TEXT_FORMATS:
-            return open_csv(path, ["response", *_ANSWER_COLUMNS], _ANSWER_COLUMNS)
-        return open_json(path)
+        return open_records(path, ["response", *_ANSWER_COLUMNS], _ANSWER_COLUMNS)
     except ModuleNotFoundError as error:
         raise InputError(f"Reading {path} needs {error.name}, which is not installed. Run `mm-rl setup`.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Check its permissions.") from None
 
 
-def _attempt(record: Record, all_text: bool) -> tuple[RewardInput, str]:
+def _attempt(record: Record) -> tuple[RewardInput, str]:
     """The attempt from the cells as they are, and the answer's column."""
     response, answer_column = record.get("response"), record.first_present(_ANSWER_COLUMNS)
     if response is ABSENT or answer_column is None:
@@ -94,7 +87,7 @@ def _attempt(record: Record, all_text: bool) -> tuple[RewardInput, str]:
         raise CellError(f"the row needs a column named {missing}. {record.describe(missing)}")
     if response is None or isinstance(response, list | dict):
         raise CellError(f"the response is {reprlib.repr(response)}. Give one text per row.")
-    answer = _typed(record.get(answer_column)) if all_text else record.get(answer_column)
+    answer = answer_cell(record, answer_column)
     if is_empty(answer) and not isinstance(answer, str):
         raise CellError("the answer is empty. Fill it in, or remove the row.")
     extra_info = structured(_optional(record, "extra_info", {}))
@@ -116,16 +109,6 @@ def _attempt(record: Record, all_text: bool) -> tuple[RewardInput, str]:
         columns=dict(record.cells),
     )
     return attempt, answer_column
-
-
-def _typed(cell: str) -> Any:
-    """The value that a CSV writer spelt out. A list of numbers stays text, since `[1, 2]` may be an interval."""
-    value = structured(cell)
-    if isinstance(value, list) and value and all(isinstance(item, str | dict) for item in value):
-        return value
-    if isinstance(value, dict) and value:
-        return value
-    return float(cell) if _WHOLE_FLOAT.fullmatch(cell) else cell
 
 
 @functools.cache

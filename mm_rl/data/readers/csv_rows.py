@@ -8,10 +8,10 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import TextIO
 
-from mm_rl.data.limits import MAX_ROW_BYTES, ROW_TOO_LARGE
+from mm_rl.data.readers.json_rows import TextRecords, open_text, row_blob
 from mm_rl.data.readers.spool import Blob, Spool, refusal
-from mm_rl.data.readers.text import TextRecords, open_text, row_blob
 from mm_rl.data.record import plain_name
+from mm_rl.data.row import MAX_ROW_BYTES, ROW_TOO_LARGE
 from mm_rl.errors import InputError
 
 _DELIMITERS = ",\t;|"
@@ -30,7 +30,7 @@ def open_csv(path: Path, expected: Collection[str], answers: Collection[str]) ->
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     with open_text(path) as file:
         skip, delimiter = _find_header(file, names)
-    # Spreadsheets write semicolons where the comma is the decimal mark, and a grader would read 1,500 as 1500.
+    # Spreadsheets write semicolons where the comma is the decimal mark, and a verifier would read 1,500 as 1500.
     numbers = sorted(map(plain_name, answers)) if delimiter == ";" else []
     spool = Spool(path, lambda: _blobs(path, skip, delimiter, numbers), f"{skip}{delimiter}{numbers}")
     return TextRecords(spool, typed=False)
@@ -57,8 +57,9 @@ def _blobs(path: Path, skip: int, delimiter: str, numbers: list[str]) -> Iterato
             header = cells
             if twice := next((name for name in header if name and header.count(name) > 1), None):
                 raise InputError(f"{path}, line {line}: two columns are named {twice}. Rename one.")
-        # Text seldom holds a tab, so these are rows; it often holds commas, so those get a warning.
-        elif joined and delimiter == "\t":
+        # Text seldom holds a tab, so joined TSV lines are rows. It often holds commas, so CSV gets a warning.
+        # A doubled quote may come from a writer that quotes correctly, so it gets only the warning.
+        elif joined and delimiter == "\t" and not any('""' in text for text in lines):
             yield refusal(f"{_OPEN_QUOTE.format(len(lines))} {_QUOTING} If they are one row, save it as JSONL.", line)
         # Writers leave out empty cells at the end of a row, but one cell alone is a note or a broken line.
         elif any(cells[len(header) :]) or len(cells) == 1 < len(header):
@@ -93,10 +94,7 @@ def _joins_rows(lines: list[str], delimiter: str, width: int) -> bool:
         or not all(row[0].strip() and 1 < len(row) <= width for row in rows)
     ):
         return False
-    text = "".join(lines)
-    if delimiter == "\t":
-        return '""' not in text
-    return '""' not in text and all(len(row) == width for row in rows) and not _IN_PROSE.search(text)
+    return delimiter == "\t" or (all(len(row) == width for row in rows) and not _IN_PROSE.search("".join(lines)))
 
 
 def _is_unquoted(path: Path, skip: int) -> bool:

@@ -5,9 +5,9 @@ from typing import Any
 
 import datasets
 
-from mm_rl.data.limits import MAX_ROW_BYTES, ROW_TOO_LARGE
 from mm_rl.data.readers.parquet import arrow_cells
 from mm_rl.data.readers.splits import choose_split
+from mm_rl.data.row import MAX_ROW_BYTES, ROW_TOO_LARGE
 from mm_rl.errors import InputError, RowError
 
 

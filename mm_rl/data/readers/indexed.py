@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from mm_rl.config.settings.data import DataSettings
-from mm_rl.data.limits import MAX_ROW_BYTES, ROW_TOO_LARGE
-from mm_rl.data.row import Row
+from mm_rl.data.row import MAX_ROW_BYTES, ROW_TOO_LARGE, Row
 from mm_rl.errors import InputError, RowError
 
 _HEADER = struct.Struct("<9sQBQQ")

@@ -1,18 +1,19 @@
-"""JSON and JSON Lines. The content decides which, since people give both either suffix."""
+"""JSON and JSON Lines, told apart by content, since people give both either suffix. CSV rows are stored as JSON too."""
 
+import codecs
 import json
 import re
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from mm_rl.data.left_out import names_prompt_part
-from mm_rl.data.limits import MAX_ROW_BYTES, ROW_TOO_DEEP, ROW_TOO_LARGE
 from mm_rl.data.readers.spool import Blob, Spool, refusal
-from mm_rl.data.readers.text import TextRecords, json_fault, open_text, row_blob
-from mm_rl.data.record import holds_nothing, plain_name
-from mm_rl.errors import InputError
+from mm_rl.data.record import CellError, Cells, holds_nothing, plain_name
+from mm_rl.data.row import MAX_ROW_BYTES, ROW_TOO_DEEP, ROW_TOO_LARGE
+from mm_rl.errors import InputError, RowError
 
 _CHUNK = 2**16
 _WRAPPERS = ("data", "rows", "records", "examples")
@@ -20,8 +21,17 @@ _ARRAY = re.compile(r"\s*\[\s*[{\]]")
 _INDENTED_OR_WRAPPED = re.compile(rf'\s*\{{(?:[ \t]*\n|\s*"(?:{"|".join(_WRAPPERS)})"\s*:\s*\[\s*\{{)')
 _BETWEEN = re.compile(r"[\s,]*")
 
+# Separates a warning from its row. UTF-8 never holds this byte.
+_WARNING_END = b"\xff"
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
-def open_json(path: Path, expected: Collection[str] = ()) -> TextRecords:
+
+def open_json(path: Path, expected: Collection[str]) -> "TextRecords":
     """`expected` are column names by which rows are told from the object that wraps them."""
     names = {plain_name(column.partition(".")[0]) for column in expected}
     return TextRecords(Spool(path, lambda: _blobs(path, names), str(sorted(names))))
@@ -110,8 +120,8 @@ def _values(file: TextIO, path: Path, array: bool) -> Iterator[tuple[str, int]]:
     at = text.index("[") + 1 if array else 0
     counted = 0
     while True:
-        gap = _BETWEEN.match(text, at)
-        at = gap.end() if gap else at
+        between = _BETWEEN.match(text, at)
+        at = between.end() if between else at
         line, counted = line + text.count("\n", counted, at), at
         where = f"{path}, row {row} (line {line})"
         if array and text.startswith("]", at):
@@ -140,3 +150,67 @@ def _values(file: TextIO, path: Path, array: bool) -> Iterator[tuple[str, int]]:
         else:
             yield text[at:end], line
             at, row = end, row + 1
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Opens a file as UTF-8, unless its byte-order mark says otherwise."""
+    with path.open("rb") as binary:
+        start = binary.read(4)
+    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+    advice = f"{path} is not UTF-8 text, nor UTF-16 with a byte-order mark. Save it as UTF-8."
+    if encoding == "utf-8-sig" and b"\0" in start:
+        raise InputError(advice)
+    try:
+        # Stray bytes are kept as surrogates, so that they spoil their own row only.
+        with path.open(encoding=encoding, errors="surrogateescape") as file:
+            yield file
+    except UnicodeError:
+        raise InputError(advice) from None
+
+
+def row_blob(text: str, line: int = 0, warning: str = "") -> Blob:
+    content = text.encode(errors="surrogatepass")
+    if len(content) > MAX_ROW_BYTES:
+        return refusal(ROW_TOO_LARGE, line)
+    return Blob(warning.encode(errors="replace") + _WARNING_END + content if warning else content, line=line)
+
+
+class TextRecords:
+    def __init__(self, spool: Spool, typed: bool = True) -> None:
+        self._spool, self._typed = spool, typed
+
+    def __len__(self) -> int:
+        return len(self._spool)
+
+    def read(self, index: int) -> tuple[str, Any]:
+        origin, content, _ = self._spool.read(index)
+        warning, _, content = content.rpartition(_WARNING_END)
+        try:
+            value = json.loads(content.decode(errors="surrogatepass"), strict=False, object_pairs_hook=_object)
+        except RecursionError:
+            raise RowError(f"{origin}: {ROW_TOO_DEEP}") from None
+        except ValueError as error:
+            raise RowError(f"{origin}: {json_fault(error)}") from None
+        except CellError as error:
+            raise RowError(f"{origin}: {error}") from None
+        if isinstance(value, dict):
+            value = Cells(value)
+            value.typed, value.warning = self._typed, warning.decode()
+        return origin, value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries = dict(pairs)
+    for name, value in pairs if len(entries) < len(pairs) else ():
+        if value is not entries[name] and value != entries[name]:
+            raise CellError(f"the key {name!r:.40} stands twice, with different values. Keep one, or give a list.")
+    return entries
+
+
+def json_fault(error: ValueError) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return "a number is too long. Put it in quotes."
+    near = error.doc[max(0, error.pos - 20) : error.pos + 20]
+    cure = "Double each backslash." if "escape" in error.msg else "Correct it, or remove the row."
+    return f"this is not valid JSON ({error.msg.removesuffix(' at')}, near {near!r}). {cure}"

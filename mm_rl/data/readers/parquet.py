@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mm_rl.data.limits import MAX_ROW_BYTES, ROW_TOO_LARGE
 from mm_rl.data.readers.spool import Blob, Spool, refusal
+from mm_rl.data.row import MAX_ROW_BYTES, ROW_TOO_LARGE
 from mm_rl.errors import InputError, RowError
 
 _BLOB_BYTES = 2**16

@@ -10,13 +10,13 @@ from mm_rl.errors import InputError
 SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 
 _TRAINING = ("train", "training")
-_HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
+_VALIDATION = ("validation", "valid", "val", "dev", "eval", "test")
 _SHARD = re.compile(r"[-_.]?\d+(?:-of-\d+)?(?:-[0-9a-f]+)?$")
 _METADATA = ("dataset_info.json", "dataset_infos.json")
 
 
 def choose_split(available: Collection[str], wanted: str | None, validation: bool, where: str) -> str:
-    for name in [wanted] if wanted else _HELD_OUT if validation else _TRAINING:
+    for name in [wanted] if wanted else _VALIDATION if validation else _TRAINING:
         if found := next((split for split in available if split.lower() == name.lower()), None):
             return found
     missing = wanted or ("validation or test" if validation else "train")
@@ -40,7 +40,7 @@ def split_files(folder: Path, wanted: str | None, validation: bool) -> list[Path
         name = _named_split(" ".join(file.relative_to(folder).with_suffix("").parts), wanted)
         splits.setdefault(name or _SHARD.sub("", file.stem), []).append(file)
     only = next(iter(splits))
-    if len(splits) == 1 and not wanted and only not in _TRAINING + _HELD_OUT:
+    if len(splits) == 1 and not wanted and only not in _TRAINING + _VALIDATION:
         chosen = splits[only]
     else:
         chosen = splits[choose_split(splits, wanted, validation, str(folder))]
@@ -67,4 +67,4 @@ def _named_split(name: str, wanted: str | None) -> str | None:
     words = re.split(r"[\W_\d]+", name.lower())
     if wanted and _SHARD.sub("", name.rpartition(" ")[2]).lower() == wanted.lower():
         return wanted
-    return next((word for word in reversed(words) if word in (*_TRAINING, *_HELD_OUT, wanted)), None)
+    return next((word for word in reversed(words) if word in (*_TRAINING, *_VALIDATION, wanted)), None)

@@ -214,7 +214,7 @@ def test_the_copy_is_reused_until_the_file_changes(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("files", "training", "held_out"),
+    ("files", "training", "validation"),
     [
         (["train.jsonl", "test.jsonl", "notes.json"], [0], [1]),
         (["gsm_test.jsonl", "gsm_val.jsonl", "Gsm_Train.jsonl", "Gsm_Train.json"], [2], [1]),

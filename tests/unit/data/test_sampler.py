@@ -82,7 +82,7 @@ def test_a_file_too_small_to_give_held_out_rows_does_not_shift_the_others(datase
     assert len(dataset(files=["a.jsonl"]).validation) == 0
 
 
-@pytest.mark.parametrize(("split", "message"), [("1,99", "no rows to train on"), ("99,1", "holds out no row")])
+@pytest.mark.parametrize(("split", "message"), [("1,99", "no rows to train on"), ("99,1", "no row for validation")])
 def test_a_split_that_leaves_a_side_empty(dataset, split, message):
     with pytest.raises(InputError, match=message):
         dataset(files=["a.jsonl"], split=split)

@@ -4,8 +4,8 @@ from support.material import recipe
 from mm_rl import InputError
 from mm_rl.data.dataset import open_dataset
 from mm_rl.data.left_out import RowWarnings
+from mm_rl.data.prompts import truncate
 from mm_rl.data.skips import SkipLedger
-from mm_rl.data.truncation import truncate
 from mm_rl.models.assets import load_prompt_encoder
 
 
