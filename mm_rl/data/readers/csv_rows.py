@@ -89,6 +89,7 @@ def _joins_rows(lines: list[str], delimiter: str, width: int) -> bool:
     rows = [line.split(delimiter) for line in lines if line.strip()]
     if (
         len(rows) < 2
+        or '"""' in lines[0]  # Only a writer that quotes begins a cell so.
         or sum(len(row) - 1 for row in rows) < width
         or max(map(len, rows)) != width
         or not all(row[0].strip() and 1 < len(row) <= width for row in rows)

@@ -410,3 +410,46 @@ def test_a_template_without_the_question_is_an_error(read, template, cause):
     with pytest.raises(InputError, match=re.escape(cause)) as caught:
         read(GOOD | {"image": "a.png", "id": 1}, prompt_template=template)
     assert not isinstance(caught.value, RowError)
+
+
+@pytest.mark.parametrize(
+    "printed",
+    ["[('user', 'Q')]", '[["system", "S"], ["human", "Q"]]', "(('user', 'Q'),)", "[HumanMessage(content='Q')]"],
+)
+def test_messages_printed_as_pairs_are_refused(read, printed):
+    with pytest.raises(RowError, match="printed list"):
+        read({"prompt": printed, "answer": "1"})
+    assert read({"prompt": f"{printed} has which length?", "answer": "1"}).question.startswith(printed)
+
+
+def test_tsv_rows_joined_around_a_doubled_quote_are_warned_of(rows):
+    (row,) = rows("a.tsv", 'problem\tanswer\n"Is s\t1\nIs s == "" for 5"\t2\n')
+    assert "look like a row" in row.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("image", "warned"),
+    [
+        ({"path": "a.png", "url": "https://example.invalid/b.png"}, True),
+        ({"path": "a.png", "image": "b.png"}, True),
+        ({"path": "a.png", "url": "https://example.invalid/a.png"}, False),
+        ({"bytes": BASE64, "path": "old.png"}, False),
+    ],
+)
+def test_an_image_with_a_second_address(read, image, warned):
+    row = read(GOOD | {"image": image})
+    assert (len(row.images), any("is left out" in text for text in row.warnings)) == (1, warned)
+
+
+@pytest.mark.parametrize(
+    ("template", "warned"), [(r"Solve.\n\n{{ content | trim }}\n\nGo.", False), ("{{ content[:9] }}", True)]
+)
+def test_a_template_may_touch_the_question_but_not_cut_it(read, tmp_path, template, warned):
+    (tmp_path / "t.jinja").write_text(template)
+    row = read({"problem": "What is two and two", "answer": "4"}, prompt_template=str(tmp_path / "t.jinja"))
+    assert bool(row.warnings) == warned
+
+
+def test_csv_answers_regain_their_types(rows):
+    text = 'problem,answer\nA,15.0\nB,"[""cat"", ""kitten""]"\nC,"[1, 2]"\nD,15.50\n'
+    assert [row.answer for row in rows("a.csv", text)] == ["15", ["cat", "kitten"], "[1, 2]", "15.50"]
