@@ -178,9 +178,9 @@ def _summary(path: str, total: int, survey: "Survey", limits: "DataSettings | No
         median, high = (lengths[(len(lengths) - 1) * percent // 100] for percent in (50, 95))
         lines.append(f"tokens    least {lengths[0]:,}, median {median:,}, 95% {high:,}, most {lengths[-1]:,}")
     if limits:
-        share = survey.dropped / read
-        lines.append(f"dropped   {survey.dropped:,} ({share:.1%}) over max_prompt_length {limits.max_prompt_tokens}")
+        fraction = survey.dropped / read
+        lines.append(f"dropped   {survey.dropped:,} ({fraction:.1%}) over max_prompt_length {limits.max_prompt_tokens}")
         lines += [" " * 10 + reason for reason in survey.first_drops[:3]]
-        if share > limits.max_dropped_share:
+        if fraction > limits.max_dropped_share:
             lines.append(f"Training would stop: max_dropped_row_share is {limits.max_dropped_share:g}.")
     return lines

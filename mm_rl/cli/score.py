@@ -19,8 +19,8 @@ from mm_rl.reporting.terminal import printable
 
 if TYPE_CHECKING:
     from mm_rl.config.settings.reward import RewardSettings
-    from mm_rl.rewards.attempt_file import FileAttempt
-    from mm_rl.rewards.grade import Reward, RewardInput
+    from mm_rl.rewards.response_file import ResponseRow
+    from mm_rl.rewards.verifier import Reward, RewardInput
 
 _BATCH = 256
 _FAILURES_SHOWN = 10
@@ -35,7 +35,7 @@ def command(
     weight: Annotated[list[float] | None, typer.Option(help="One weight per verifier.")] = None,
     route: Annotated[list[str] | None, typer.Option(metavar="PATTERN=NAME", help="A route for by_data_source.")] = None,
     timeout: Annotated[float, typer.Option(help="Seconds that one verifier may take for one row.")] = 10.0,
-    processes: Annotated[int, typer.Option(min=1, max=256, help="Grading processes.")] = 1,
+    processes: Annotated[int, typer.Option(min=1, max=256, help="Reward processes.")] = 1,
     concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Rows at once for a judge or async reward.")] = 64,
     reward_kwargs: Annotated[
         list[str] | None,
@@ -47,12 +47,12 @@ def command(
         str | None, typer.Option(metavar="MODEL", help="Makes the token ids for a function that reads them.")
     ] = None,
 ) -> None:
-    """Grade a file of responses; print a JSON line of `score` and `correct` for each."""
+    """Score a file of responses; print a JSON line of `score` and `correct` for each."""
     from mm_rl.config.settings.reward import JUDGE, RewardSettings
-    from mm_rl.rewards.attempt_file import read_attempts
-    from mm_rl.rewards.pool import GradingPool
+    from mm_rl.rewards.catalog import reachable
+    from mm_rl.rewards.pool import RewardPool
     from mm_rl.rewards.registry import check_routes, check_verifiers
-    from mm_rl.rewards.routing import reachable
+    from mm_rl.rewards.response_file import read_responses
     from mm_rl.runtime.functions import split_name
 
     names = tuple(verifier or ["acc_for_dapo"])
@@ -74,26 +74,26 @@ def command(
     with _naming_options(settings):
         check_verifiers(settings)
     for_functions = any(name == JUDGE or split_name(name) for name in reachable(names, settings.routes))
-    with GradingPool(settings, _warn) as pool:
+    with RewardPool(settings, _warn) as pool:
         needs = pool.needs if for_functions else frozenset()
-        rows = list(read_attempts(file, for_functions, needs, _warn))
+        rows = list(read_responses(file, for_functions, needs, _warn))
         with _naming_options(settings):
-            check_routes(settings, {row.attempt.data_source for row in rows})
-        attempts = _with_tokens([row.attempt for row in rows], needs, tokenizer)
-        if pool.grades_groups:
+            check_routes(settings, {row.sample.data_source for row in rows})
+        samples = _with_tokens([row.sample for row in rows], needs, tokenizer)
+        if pool.scores_groups:
             batches: Sequence[Sequence[int]] = _groups(rows)
             print(f"groups: {len(batches)}, of up to {max(map(len, batches))} responses", file=sys.stderr)
         else:
             batches = [range(start, min(start + _BATCH, len(rows))) for start in range(0, len(rows), _BATCH)]
-        futures = [pool.submit([attempts[index] for index in batch]) for batch in batches]
-        grades: dict[int, Reward] = {}
+        futures = [pool.submit([samples[index] for index in batch]) for batch in batches]
+        rewards: dict[int, Reward] = {}
         printed = 0
         for batch, future in zip(batches, futures, strict=True):
-            grades.update(zip(batch, future.result(), strict=True))
-            ready = list(itertools.takewhile(grades.__contains__, itertools.count(printed)))
-            print("".join(json.dumps(_line(grades[index])) + "\n" for index in ready), end="", flush=True)
+            rewards.update(zip(batch, future.result(), strict=True))
+            ready = list(itertools.takewhile(rewards.__contains__, itertools.count(printed)))
+            print("".join(json.dumps(_line(rewards[index])) + "\n" for index in ready), end="", flush=True)
             printed += len(ready)
-    _summarize([row.origin for row in rows], [grades[index] for index in range(len(rows))])
+    _summarize([row.origin for row in rows], [rewards[index] for index in range(len(rows))])
 
 
 def _warn(text: str) -> None:
@@ -115,25 +115,25 @@ def _naming_options(settings: "RewardSettings") -> Iterator[None]:
         raise InputError(message) from None
 
 
-def _groups(rows: "Sequence[FileAttempt]") -> list[list[int]]:
+def _groups(rows: "Sequence[ResponseRow]") -> list[list[int]]:
     """The rows of each group. Rows without a prompt are a group if they are adjacent and have one answer."""
     groups = defaultdict[str | int, list[int]](list)
-    runs = itertools.groupby(enumerate(rows), lambda pair: (pair[1].attempt.answer, pair[1].attempt.data_source))
+    runs = itertools.groupby(enumerate(rows), lambda pair: (pair[1].sample.answer, pair[1].sample.data_source))
     for number, (_, run) in enumerate(runs):
         for index, row in run:
             groups[number if row.group is None else row.group].append(index)
     return list(groups.values())
 
 
-def _with_tokens(attempts: "list[RewardInput]", needs: Collection[str], model: str | None) -> "list[RewardInput]":
+def _with_tokens(samples: "list[RewardInput]", needs: Collection[str], model: str | None) -> "list[RewardInput]":
     """Fills in the token ids and lengths that a function reads and the rows lack."""
 
-    def lacks(attempt: "RewardInput") -> bool:
-        unknown = (not getattr(attempt, name) for name in ("token_ids", "response_length") if name in needs)
-        return bool(attempt.raw_response) and any(unknown)
+    def lacks(sample: "RewardInput") -> bool:
+        unknown = (not getattr(sample, name) for name in ("token_ids", "response_length") if name in needs)
+        return bool(sample.raw_response) and any(unknown)
 
-    if not any(map(lacks, attempts)):
-        return attempts
+    if not any(map(lacks, samples)):
+        return samples
     if model is None:
         _warn(
             "A function reads token ids or their number, and the rows have none, so it gets one id per byte of text. "
@@ -141,12 +141,12 @@ def _with_tokens(attempts: "list[RewardInput]", needs: Collection[str], model: s
         )
     tokenizer = _load_tokenizer(model) if model else None
 
-    def filled(attempt: "RewardInput") -> "RewardInput":
-        text = attempt.raw_response
+    def filled(sample: "RewardInput") -> "RewardInput":
+        text = sample.raw_response
         ids = tokenizer.encode(text, add_special_tokens=False) if tokenizer else list(text.encode())
-        return replace(attempt, token_ids=ids, response_length=attempt.response_length or len(ids))
+        return replace(sample, token_ids=ids, response_length=sample.response_length or len(ids))
 
-    return [filled(attempt) if lacks(attempt) else attempt for attempt in attempts]
+    return [filled(sample) if lacks(sample) else sample for sample in samples]
 
 
 def _load_tokenizer(model: str) -> Any:
@@ -190,27 +190,27 @@ def _routes(options: list[str] | None) -> dict[str, str]:
     return routes
 
 
-def _line(grade: "Reward") -> dict[str, Any]:
-    line: dict[str, Any] = {"score": grade.score, "correct": grade.correct}
-    if len(grade.scores) > 1 or not grade.is_scored:
-        line["scores"] = grade.scores
-    if grade.extras:
-        line["extras"] = grade.extras
-    if grade.failure:
-        line |= {"failure": grade.failure, "failure_detail": grade.failure_detail}
+def _line(reward: "Reward") -> dict[str, Any]:
+    line: dict[str, Any] = {"score": reward.score, "correct": reward.correct}
+    if len(reward.scores) > 1 or not reward.is_scored:
+        line["scores"] = reward.scores
+    if reward.extras:
+        line["extras"] = reward.extras
+    if reward.failure:
+        line |= {"failure": reward.failure, "failure_detail": reward.failure_detail}
     return line
 
 
-def _summarize(origins: Sequence[str], grades: "list[Reward]") -> None:
-    failed = [(origin, grade) for origin, grade in zip(origins, grades, strict=True) if grade.failure]
-    for origin, grade in failed[:_FAILURES_SHOWN]:
-        print(printable(f"{origin}: {grade.failure}: {grade.failure_detail}"), file=sys.stderr)
-    kinds = Counter(grade.failure for grade in grades)
-    correct, mean = sum(grade.correct for grade in grades), statistics.fmean(grade.score for grade in grades)
+def _summarize(origins: Sequence[str], rewards: "list[Reward]") -> None:
+    failed = [(origin, reward) for origin, reward in zip(origins, rewards, strict=True) if reward.failure]
+    for origin, reward in failed[:_FAILURES_SHOWN]:
+        print(printable(f"{origin}: {reward.failure}: {reward.failure_detail}"), file=sys.stderr)
+    kinds = Counter(reward.failure for reward in rewards)
+    correct, mean = sum(reward.correct for reward in rewards), statistics.fmean(reward.score for reward in rewards)
     print(
-        f"correct: {correct} of {len(grades)} ({correct / len(grades):.1%}); mean score: {mean:.4f}; "
+        f"correct: {correct} of {len(rewards)} ({correct / len(rewards):.1%}); mean score: {mean:.4f}; "
         f"time-outs: {kinds['timeout']}; errors: {kinds['error']}",
         file=sys.stderr,
     )
-    if kinds["error"] == len(grades):
-        raise RunError("Grading failed on every row. Fix the cause shown above.")
+    if kinds["error"] == len(rewards):
+        raise RunError("Scoring failed on every row. Fix the cause shown above.")

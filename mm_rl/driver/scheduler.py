@@ -19,9 +19,9 @@ from mm_rl.data.skips import Skip
 from mm_rl.driver.preflight import RunContext
 from mm_rl.driver.tool_calls import ToolCalls
 from mm_rl.metrics import Metrics
-from mm_rl.rewards.grade import Reward
-from mm_rl.rewards.pool import GradingPool
+from mm_rl.rewards.pool import RewardPool
 from mm_rl.rewards.shaping import overlong_penalty
+from mm_rl.rewards.verifier import Reward
 from mm_rl.rollout.messages import GroupRequest, Sampled, StepInput, StepOutput, ToolReply
 from mm_rl.tools.pool import ToolPool
 from mm_rl.workers.rollout import RolloutGroup
@@ -50,13 +50,13 @@ class ScoredGroup:
 
 
 Outcome = ScoredGroup | Skip
-Pools = tuple[GradingPool, ToolPool]
+Pools = tuple[RewardPool, ToolPool]
 
 
 @contextlib.contextmanager
 def start_pools(config: Config, warn: Callable[[str], None]) -> Iterator[Pools]:
     """The reward and tool processes beside the driver."""
-    with GradingPool(config.reward, warn) as rewards, ToolPool(config.agent) as tools:
+    with RewardPool(config.reward, warn) as rewards, ToolPool(config.agent) as tools:
         yield rewards, tools
 
 

@@ -25,7 +25,7 @@ from mm_rl.reporting.history import (
     read_rollouts,
     rollout_files,
 )
-from mm_rl.rewards.boxes import find_boxes
+from mm_rl.rewards.verifiers.grounding import find_boxes
 
 MAX_GROUPS = 4
 MAX_SAMPLES = 6

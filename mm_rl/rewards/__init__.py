@@ -1,1 +1,1 @@
-"""Verifiers, shaping and the grading pool. Internal."""
+"""Verifiers, shaping and the reward pool. Internal."""

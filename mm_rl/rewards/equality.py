@@ -12,10 +12,9 @@ from itertools import accumulate
 from typing import Any
 
 from mm_rl.rewards import groups, notations
-from mm_rl.rewards.choices import Choice, choice
 from mm_rl.rewards.cleaning import MAX_ANSWER_LENGTH, clean, without_lead_in
-from mm_rl.rewards.formulas import NAME, compact, has_variables, is_arithmetic, is_name
 from mm_rl.rewards.groups import Group, split_outside_brackets
+from mm_rl.rewards.notations import NAME, Choice, choice, compact, has_variables, is_arithmetic, is_name
 from mm_rl.rewards.numerals import Number, changes_value, parse_number
 from mm_rl.rewards.units import Quantity, split_quantity, with_unit_names
 
@@ -73,7 +72,7 @@ def _readings(given: str, reference: str) -> Iterator[str]:
 
 
 def _restates(given: str, check: Check) -> bool:
-    """Whether it gives the answer in several forms, as `1/2 or 0.5` and `1/2 (50%)` do. Every form must be right."""
+    """Whether the text gives the answer in several forms, all right, as `1/2 or 0.5` and `1/2 (50%)` do."""
     given = re.sub(r" \((?:or |i\.e\.,? )?([^()]+)\)$", r" or \1", given)
     forms = split_outside_brackets(given, r",? \b(?:or|and)\b")[0]
     return len(forms) > 1 and all(form and check(form) for form in forms)
@@ -204,7 +203,7 @@ def _same_quantity(wanted: Quantity, reference: str, lowest_terms: bool, given: 
 
 def _same_number(given: Number, reference: Number) -> bool:
     pairs = [(_as_fraction(given), _as_fraction(reference))]
-    # References often leave out the sign, but one below 1 is more likely a share: `0.25%` is not 0.25.
+    # References often leave out the sign, but one below 1 is more likely a proportion: `0.25%` is not 0.25.
     if given.percent != reference.percent and (reference.percent or abs(reference.value) >= 1):
         pairs.append((given, reference))
     return any(a.stands_for(b.value) or b.stands_for(a.value) for a, b in pairs)

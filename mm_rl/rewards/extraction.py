@@ -4,7 +4,7 @@ import re
 from collections import deque
 from typing import NamedTuple
 
-from mm_rl.rewards.grade import RewardInput
+from mm_rl.rewards.verifier import RewardInput
 
 _BOX = re.compile(r"\\boxed\s*\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
@@ -82,29 +82,29 @@ def final_answer(text: str) -> str | None:
 
 
 def after_thinking(text: str) -> str:
-    """The last stretch of text outside the reasoning, which may be cut off, or opened by the chat template."""
+    """The last text outside the reasoning, which may be cut off, or opened by the chat template."""
     if "think>" not in text:
         return text
-    pieces = ["</think>", *_THINK_TAG.split(text), "<think>"]
-    for index in range(len(pieces) - 2, 0, -2):
-        if pieces[index - 1] == "</think>" and pieces[index + 1] == "<think>" and pieces[index].strip():
-            return pieces[index]
+    segments = ["</think>", *_THINK_TAG.split(text), "<think>"]
+    for index in range(len(segments) - 2, 0, -2):
+        if segments[index - 1] == "</think>" and segments[index + 1] == "<think>" and segments[index].strip():
+            return segments[index]
     return ""
 
 
-def answer_text(attempt: RewardInput) -> str:
+def answer_text(sample: RewardInput) -> str:
     """The part of a response in which an answer counts."""
-    if attempt.cut_off_in_thinking:
+    if sample.cut_off_in_thinking:
         return ""
-    if "think>" in attempt.raw_response and "think>" not in attempt.response:  # the tags are special tokens
-        return after_thinking(_SPECIAL_TOKEN.sub("", attempt.raw_response))
-    return after_thinking(attempt.response)
+    if "think>" in sample.raw_response and "think>" not in sample.response:  # the tags are special tokens
+        return after_thinking(_SPECIAL_TOKEN.sub("", sample.raw_response))
+    return after_thinking(sample.response)
 
 
-def only_thinks(attempt: RewardInput) -> bool:
+def only_thinks(sample: RewardInput) -> bool:
     """Whether the response is all reasoning. That differs from an empty reply, which can be right."""
-    thinks = attempt.cut_off_in_thinking or "think>" in attempt.response + attempt.raw_response
-    return thinks and not answer_text(attempt)
+    thinks = sample.cut_off_in_thinking or "think>" in sample.response + sample.raw_response
+    return thinks and not answer_text(sample)
 
 
 def reply(text: str) -> str:

@@ -78,7 +78,7 @@ def matrix(text: str) -> list[list[str]] | None:
 
 
 def relation(text: str) -> tuple[list[str], list[str]]:
-    """The sides of a chain of relations and the signs between them, turned so that `>` reads `<`."""
+    """The sides of a chain of relations and the signs between them, reversed so that `>` reads `<`."""
     sides, signs = split_outside_brackets(text, "[=<>≤≥≠]")
     if signs and all(sign in _REVERSED for sign in signs):
         return sides[::-1], [_REVERSED[sign] for sign in reversed(signs)]
@@ -91,7 +91,7 @@ def intervals(text: str) -> tuple[str, list[Group]] | None:
         text = builder[1].strip()
     names, union = set(), []
     for part in split_outside_brackets(text, r"\\cup|(?<= )U(?= )|,? ?\bor\b|或")[0]:
-        name, _, part = (piece.strip() for piece in re.sub(r"\\in(?![a-z])", "∈", part).rpartition("∈"))
+        name, _, part = (side.strip() for side in re.sub(r"\\in(?![a-z])", "∈", part).rpartition("∈"))
         sides, signs = relation(part)
         if _REALS.fullmatch(part):
             union.append(Group("()", [r"-\infty", r"\infty"]))

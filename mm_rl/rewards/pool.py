@@ -1,4 +1,4 @@
-"""Grading beside generation: a group's calls go to the grading processes, and their results become grades."""
+"""The reward pool scores groups in child processes while generation goes on."""
 
 import contextlib
 import math
@@ -15,29 +15,28 @@ from typing import Self
 
 from mm_rl.config.settings.reward import JUDGE, RewardSettings
 from mm_rl.errors import RunError
-from mm_rl.rewards.grade import Reward, RewardInput
-from mm_rl.rewards.lanes import Call, ConcurrentLane, Lane, SerialLane
+from mm_rl.rewards.catalog import reachable, resolve
+from mm_rl.rewards.queues import Call, CallQueue, ConcurrentQueue, SerialQueue
 from mm_rl.rewards.registry import check_names
-from mm_rl.rewards.routing import reachable, resolve
-from mm_rl.rewards.verifier import Failure, Result, Traits, VerifierResult
+from mm_rl.rewards.verifier import Failure, Result, Reward, RewardInput, Traits, VerifierResult
 
 _Results = dict[int, Result]
-"""By the attempt's index in its batch."""
+"""Results by the sample's index in its batch."""
 
 
 @dataclass
 class _Batch:
-    attempts: Sequence[RewardInput]
+    samples: Sequence[RewardInput]
     future: Future[list[Reward]] = field(default_factory=Future)
     results: dict[str, _Results] = field(default_factory=dict)
-    """By the verifier's name in the recipe."""
+    """Results by the verifier's name in the recipe."""
 
 
 def print_warning(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr, flush=True)
 
 
-class GradingPool:
+class RewardPool:
     def __init__(self, settings: RewardSettings, warn: Callable[[str], None] = print_warning) -> None:
         check_names(settings)
         self._settings, self._warn, self._folder = settings, warn, Path.cwd()
@@ -50,9 +49,11 @@ class GradingPool:
         """Functions that take a list but score only one response."""
         self._warned: set[str] = set()
         names = reachable(settings.verifiers, settings.routes)
-        self._lanes: dict[bool, Lane] = {False: SerialLane(names, settings, self._folder, self._loaded, self._end)}
-        """By whether their verifiers are concurrent."""
-        self._lanes[False].start()
+        self._queues: dict[bool, CallQueue] = {
+            False: SerialQueue(names, settings, self._folder, self._loaded, self._end)
+        }
+        """The queue for concurrent verifiers (True), and the one for the others (False)."""
+        self._queues[False].start()
 
     def __enter__(self) -> Self:
         return self
@@ -66,15 +67,15 @@ class GradingPool:
         return frozenset(need for traits in self._traits.result().values() for need in traits.needs)
 
     @property
-    def grades_groups(self) -> bool:
+    def scores_groups(self) -> bool:
         return any(traits.grouped for traits in self._traits.result().values())
 
-    def submit(self, attempts: Sequence[RewardInput]) -> Future[list[Reward]]:
-        """The grades of one group, in the order given. Cancelling the future drops the calls that have not begun.
+    def submit(self, samples: Sequence[RewardInput]) -> Future[list[Reward]]:
+        """The rewards of one group, in the order given. Cancelling the future drops the calls that have not begun.
 
         The future fails only if the pool is closed or cannot load its verifiers.
         """
-        batch = _Batch(attempts)
+        batch = _Batch(samples)
         self._traits.exception()
         with self._lock:
             if self._ended:
@@ -85,36 +86,36 @@ class GradingPool:
         calls: list[Call] = []
         for name in self._settings.verifiers:
             routed = defaultdict[str | None, list[int]](list)
-            for index, attempt in enumerate(attempts):
-                routed[resolve(name, attempt.data_source, self._settings.routes)].append(index)
-            gather = self._gatherer(len(attempts), partial(self._record, batch, name))
+            for index, sample in enumerate(samples):
+                routed[resolve(name, sample.data_source, self._settings.routes)].append(index)
+            gather = self._gatherer(len(samples), partial(self._record, batch, name))
             for target, indices in routed.items():
                 if target is None:
-                    gather({n: Failure("error", f"no route for {attempts[n].data_source!r}") for n in indices})
+                    gather({n: Failure("error", f"no route for {samples[n].data_source!r}") for n in indices})
                 elif self._traits.result()[target].grouped and target not in self._ungrouped:
                     calls += self._calls(batch, target, [indices], partial(self._after_group, batch, target, gather))
                 else:
                     calls += self._calls(batch, target, [[index] for index in indices], gather)
-        if not attempts:
+        if not samples:
             batch.future.set_result([])
-        self._queue(calls)
+        self._enqueue(calls)
         return batch.future
 
     def close(self) -> None:
         """Ends the processes at once; futures that are still open fail with RunError."""
-        self._end(RunError("The grading pool is closed."))
-        for lane in self._lanes.values():
-            lane.join()
+        self._end(RunError("The reward pool is closed."))
+        for queue in self._queues.values():
+            queue.join()
 
     def _loaded(self, traits: dict[str, Traits]) -> None:
         with self._lock:
             if self._traits.done():
                 return
             if names := [name for name in traits if traits[name].concurrent]:
-                self._lanes[True] = ConcurrentLane(names, self._settings, self._folder, self._loaded, self._end)
-                self._lanes[True].start()
+                self._queues[True] = ConcurrentQueue(names, self._settings, self._folder, self._loaded, self._end)
+                self._queues[True].start()
             if len(names) == len(traits):
-                self._lanes[False].end()
+                self._queues[False].end()
             self._traits.set_result(traits)
 
     def _end(self, reason: Exception) -> None:
@@ -126,8 +127,8 @@ class GradingPool:
         for batch in abandoned:
             with contextlib.suppress(InvalidStateError):
                 batch.future.set_exception(reason)
-        for lane in self._lanes.values():
-            lane.end()
+        for queue in self._queues.values():
+            queue.end()
 
     def _forget(self, key: int, _: object) -> None:
         with self._lock:
@@ -145,19 +146,19 @@ class GradingPool:
 
         for part in parts:
             try:
-                pickled = pickle.dumps([batch.attempts[index].keeping(needs) for index in part])
+                pickled = pickle.dumps([batch.samples[index].keeping(needs) for index in part])
             except Exception as error:
-                done(dict.fromkeys(part, Failure("error", f"the row cannot be sent to a grading process: {error}")))
+                done(dict.fromkeys(part, Failure("error", f"the row cannot be sent to a reward process: {error}")))
             else:
                 calls.append(
                     Call(name, pickled, len(part), seconds * len(part), partial(by_index, part), batch.future.done)
                 )
         return calls
 
-    def _queue(self, calls: Sequence[Call], first: bool = False) -> None:
+    def _enqueue(self, calls: Sequence[Call], first: bool = False) -> None:
         traits = self._traits.result()
-        for concurrent, lane in self._lanes.items():
-            lane.put([call for call in calls if traits[call.name].concurrent == concurrent], first)
+        for concurrent, queue in self._queues.items():
+            queue.put([call for call in calls if traits[call.name].concurrent == concurrent], first)
 
     def _gatherer(self, count: int, done: Callable[[_Results], None]) -> Callable[[_Results], None]:
         """Collects results from several threads, and passes them on when there are `count`."""
@@ -173,7 +174,7 @@ class GradingPool:
         return gather
 
     def _after_group(self, batch: _Batch, name: str, done: Callable[[_Results], None], results: _Results) -> None:
-        """Where a call on a group failed as a whole, finds the responses at fault and grades the rest together."""
+        """Where a call on a group failed as a whole, finds the responses at fault and scores the rest together."""
         failure = next(iter(results.values()))
         if not isinstance(failure, Failure) or not failure.retry or len(results) == 1:
             return done(results)
@@ -186,7 +187,7 @@ class GradingPool:
             sound = sorted(index for index, result in singles.items() if isinstance(result, VerifierResult))
             if len(sound) < 2 or name in self._ungrouped:
                 return done(singles)
-            self._queue(self._calls(batch, name, [sound], partial(after_rest, singles)), first=True)
+            self._enqueue(self._calls(batch, name, [sound], partial(after_rest, singles)), first=True)
 
         def after_rest(singles: _Results, rest: _Results) -> None:
             if not all(isinstance(result, Failure) for result in rest.values()):
@@ -197,7 +198,7 @@ class GradingPool:
             done(singles)
 
         gather = self._gatherer(len(results), after_singles)
-        self._queue(self._calls(batch, name, [[index] for index in results], gather), first=True)
+        self._enqueue(self._calls(batch, name, [[index] for index in results], gather), first=True)
 
     def _record(self, batch: _Batch, name: str, results: _Results) -> None:
         with self._lock:
@@ -205,22 +206,22 @@ class GradingPool:
             complete = len(batch.results) == len(self._settings.verifiers)
         if complete:
             with contextlib.suppress(InvalidStateError):  # cancelled, or the pool has ended
-                batch.future.set_result([self._combine(batch, index) for index in range(len(batch.attempts))])
+                batch.future.set_result([self._combine(batch, index) for index in range(len(batch.samples))])
 
     def _combine(self, batch: _Batch, index: int) -> Reward:
-        names, verdicts, failures = self._settings.verifiers, [], []
+        names, results, failures = self._settings.verifiers, [], []
         for name in names:
             if isinstance(result := batch.results[name][index], Failure):
-                target = resolve(name, batch.attempts[index].data_source, self._settings.routes)
+                target = resolve(name, batch.samples[index].data_source, self._settings.routes)
                 failures.append(Failure(result.kind, f"{target or name}: {result.detail}"))
                 wrong = {known: traits.wrong_score for known, traits in self._traits.result().items()}
                 result = VerifierResult(wrong[target] if target else min(wrong.values()), False)
-            verdicts.append(result)
+            results.append(result)
         return Reward(
-            score=math.fsum(weight * (each.score or 0) for weight, each in zip(self._weights, verdicts, strict=True)),
-            correct=next((verdict.correct for verdict in verdicts if verdict.score is not None), False),
-            scores={name: verdict.score for name, verdict in zip(names, verdicts, strict=True)},
-            extras={key: value for verdict in reversed(verdicts) for key, value in verdict.extras.items()},
+            score=math.fsum(weight * (each.score or 0) for weight, each in zip(self._weights, results, strict=True)),
+            correct=next((each.correct for each in results if each.score is not None), False),
+            scores={name: each.score for name, each in zip(names, results, strict=True)},
+            extras={key: value for each in reversed(results) for key, value in each.extras.items()},
             failure=failures[0].kind if failures else None,
             failure_detail=failures[0].detail if failures else "",
         )

@@ -6,14 +6,13 @@ from pathlib import Path
 
 from mm_rl.config.settings.reward import JUDGE, RewardSettings
 from mm_rl.errors import InputError
-from mm_rl.rewards.catalog import BUILT_IN
-from mm_rl.rewards.process import GradingProcess
-from mm_rl.rewards.routing import ROUTER, reachable, resolve
+from mm_rl.rewards.catalog import BUILT_IN, ROUTER, reachable, resolve
+from mm_rl.rewards.queues import RewardProcess
 from mm_rl.rewards.verifiers.llm_judge import Endpoint
 from mm_rl.runtime.functions import split_name
 from mm_rl.runtime.process import trial
 
-_LEFT_OUT = {"acc": "MindSpeed's `acc` is not supported; `acc_for_dapo` and `math_17k_acc` grade the same answers"}
+_LEFT_OUT = {"acc": "MindSpeed's `acc` is not supported; `acc_for_dapo` and `math_17k_acc` score the same answers"}
 
 
 def check_verifiers(settings: RewardSettings, data_sources: Iterable[str] = ()) -> None:
@@ -23,7 +22,7 @@ def check_verifiers(settings: RewardSettings, data_sources: Iterable[str] = ()) 
     unused = set(settings.function_kwargs)
     if functions := [name for name in reachable(settings.verifiers, settings.routes) if split_name(name)]:
         # In a process of its own, so that what the user's files import or change stays out of the trainer.
-        with trial(GradingProcess(Path.cwd())) as process:
+        with trial(RewardProcess(Path.cwd())) as process:
             unused -= {key for own in process.load_verifiers(functions, settings).values() for key in own.keywords}
     if unused:
         raise InputError(
@@ -56,7 +55,7 @@ def check_names(settings: RewardSettings) -> None:
         raise InputError(f"{routes_key} is used only by the verifier {ROUTER}. Add that to {verifiers_key}.")
     for pattern, name in settings.routes.items():
         if name == ROUTER:
-            raise InputError(f"{routes_key}: {pattern!r} routes to {ROUTER} itself. Name the verifier that grades it.")
+            raise InputError(f"{routes_key}: {pattern!r} routes to {ROUTER} itself. Name the verifier that scores it.")
         _check_name(name, f"{routes_key}[{pattern!r}]")
     if JUDGE in reachable(settings.verifiers, settings.routes):
         Endpoint.of(settings)

@@ -1,4 +1,4 @@
-"""What is added to a verifier's score."""
+"""DAPO's overlong penalty, which is added to a verifier's score."""
 
 from mm_rl.config.settings.reward import RewardSettings
 

@@ -1,10 +1,76 @@
-"""What a verifier is."""
+"""What a verifier is given and what it returns, and the reward that a response gets."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Literal
+import math
+import reprlib
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from typing import Any, Literal
 
-from mm_rl.rewards.grade import RewardInput
+from mm_rl.data.row import ImageSource
+
+_ANSWER_KEYS = ("answer", "answers", "ground_truth", "target", "text", "value", "label")
+
+
+@dataclass(frozen=True)
+class RewardInput:
+    response: str
+    """The response without special tokens."""
+    answer: Any
+    raw_response: str = ""
+    """The response with its special tokens."""
+    data_source: str = ""
+    extra_info: dict[str, Any] = field(default_factory=dict)
+    image_sizes: tuple[tuple[int, int], ...] = ()
+    """(width, height) of each image in the file."""
+    resized_image_sizes: tuple[tuple[int, int], ...] = ()
+    """(width, height) of each image as the model saw it."""
+    prompt: str = ""
+    """The text of the row's last user message."""
+    num_turns: int = 1
+    response_length: int = 0
+    """The response's length in tokens."""
+    step: int = 0
+    """The iterations that the run has finished."""
+    max_steps: int = 1
+    is_chat: bool = False
+    """The row held chat messages, not a bare text."""
+    cut_off_in_thinking: bool = False
+    """The chat template opened `<think>`, and the response reached its length limit before `</think>`."""
+    # The optional fields. They can be large, so they travel only to a verifier that reads them.
+    token_ids: list[int] = field(default_factory=list)
+    images: tuple[ImageSource, ...] = ()
+    messages: list[dict[str, str]] = field(default_factory=list)
+    columns: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def chat(self) -> list[dict[str, str]]:
+        return self.messages or [{"role": "user", "content": self.prompt}]
+
+    def keeping(self, needs: Container[str]) -> "RewardInput":
+        """Without the optional fields that are not among `needs`."""
+        unread = [name for name in ("token_ids", "images", "messages", "columns") if name not in needs]
+        emptied = {name: type(value)() for name in unread if (value := getattr(self, name))}
+        return replace(self, **emptied) if emptied else self
+
+
+@dataclass(frozen=True)
+class Reward:
+    score: float
+    """The weighted sum over the verifiers, before any length penalty."""
+    correct: bool
+    """Whether the first verifier that did not abstain finds the response correct."""
+    scores: dict[str, float | None]
+    """Each verifier's raw score, by its name in the recipe; None where it abstained."""
+    extras: dict[str, float] = field(default_factory=dict)
+    """Further numbers that a user's function returned, for the metrics."""
+    failure: Literal["timeout", "error"] | None = None
+    """Set where a verifier gave no score; it then counts as that verifier's wrong answer."""
+    failure_detail: str = ""
+
+    @property
+    def is_scored(self) -> bool:
+        return any(score is not None for score in self.scores.values())
 
 
 @dataclass(frozen=True)
@@ -36,25 +102,43 @@ Result = VerifierResult | Failure
 
 @dataclass(frozen=True)
 class Traits:
-    """What the pool must know of a verifier that a grading process has loaded."""
+    """What the pool must know of a verifier that a reward process has loaded."""
 
     wrong_score: float
     concurrent: bool = False
-    """It waits rather than computes, so many calls may run at once."""
+    """The verifier waits rather than computes, so many calls may run at once."""
     grouped: bool = False
     """One call takes a whole group."""
     divisible: bool = False
-    """It takes a group, but may have been written for a list of one."""
+    """The verifier takes a group, but may have been written for a list of one."""
     needs: list[str] = field(default_factory=list)
-    """The optional fields of `RewardInput` that it reads."""
+    """The optional fields of `RewardInput` that the verifier reads."""
     keywords: list[str] = field(default_factory=list)
-    """The keys of `reward_kwargs` that it takes."""
+    """The keys of `reward_kwargs` that the verifier takes."""
 
 
 @dataclass(frozen=True)
 class Verifier:
     judge: Callable[[RewardInput], VerifierResult]
     wrong_score: float = 0.0
-    """The score after a time-out or an error, so that breaking the grader never pays."""
+    """The score after a time-out or an error, so that breaking the verifier never pays."""
     symbolic: bool = False
-    """Whether it may need sympy, which is then loaded before any deadline runs."""
+    """Whether the verifier may need sympy, which is then loaded before any deadline runs."""
+
+
+def references(answer: Any, *, allow_empty: bool = False) -> list[str]:
+    """The accepted answers: a list holds alternatives, and an object holds them under a known key."""
+    if hasattr(answer, "tolist"):
+        answer = answer.tolist()
+    if isinstance(answer, Mapping):
+        for key in _ANSWER_KEYS:
+            if answer.get(key) is not None:
+                return references(answer[key], allow_empty=allow_empty)
+        raise ValueError(f"the row's answer {reprlib.repr(answer)} needs one of the keys {', '.join(_ANSWER_KEYS)}")
+    if isinstance(answer, list | tuple) and answer:
+        return [text for item in answer for text in references(item, allow_empty=allow_empty)]
+    if isinstance(answer, float) and math.isfinite(answer):
+        return [format(Decimal(repr(answer)), "f").removesuffix(".0")]
+    if isinstance(answer, str | int | Decimal) and (allow_empty or str(answer).strip()):
+        return [str(answer)]
+    raise ValueError(f"the row's answer is {reprlib.repr(answer)}; this verifier needs text or a number")

@@ -1,4 +1,4 @@
-"""The program of a grading process. Pickles come in over a socket and JSON lines go back; see `process`."""
+"""The program of a reward process. Pickles come in over a socket and JSON lines go back; see `process`."""
 
 import asyncio
 import contextlib
@@ -15,8 +15,7 @@ from mm_rl.errors import InputError
 from mm_rl.rewards.catalog import built_in
 from mm_rl.rewards.forms.base import Form
 from mm_rl.rewards.forms.loading import load_function
-from mm_rl.rewards.grade import RewardInput
-from mm_rl.rewards.verifier import Failure, Result, Traits
+from mm_rl.rewards.verifier import Failure, Result, RewardInput, Traits
 from mm_rl.runtime.functions import describe, event_loop, split_name
 from mm_rl.runtime.process import Send, report_loaded, serving
 
@@ -37,9 +36,9 @@ class _BuiltIn:
                 raise InputError(f"{name} needs {error.name}, which is not installed. Run `mm-rl setup`.") from None
             warm_up()
 
-    async def grade(self, attempts: Sequence[RewardInput]) -> list[Result]:
-        judge, (attempt,) = self._verifier.judge, attempts
-        return [await asyncio.to_thread(judge, attempt) if self.traits.concurrent else judge(attempt)]
+    async def score(self, samples: Sequence[RewardInput]) -> list[Result]:
+        judge, (sample,) = self._verifier.judge, samples
+        return [await asyncio.to_thread(judge, sample) if self.traits.concurrent else judge(sample)]
 
 
 def main(descriptor: int, parent: int) -> None:
@@ -61,7 +60,7 @@ def _load(name: str, settings: RewardSettings) -> Form | _BuiltIn:
 
 async def _reply(verifier: Form | _BuiltIn, pickled: bytes) -> dict[str, Any]:
     try:
-        return {"results": [vars(result) for result in await verifier.grade(pickle.loads(pickled))]}
+        return {"results": [vars(result) for result in await verifier.score(pickle.loads(pickled))]}
     except BaseException as error:  # a user's function may call `sys.exit` or be cancelled
         return {"failure": vars(Failure("error", describe(error), "apart"))}
 

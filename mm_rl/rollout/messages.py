@@ -7,7 +7,7 @@ from mm_rl.config.placement import EngineLayout
 from mm_rl.data.group import GroupShape
 from mm_rl.data.row import Row
 from mm_rl.data.skips import Skip
-from mm_rl.rewards.grade import RewardInput
+from mm_rl.rewards.verifier import RewardInput
 from mm_rl.tools.calls import ToolCall
 from mm_rl.tools.result import ToolResult
 

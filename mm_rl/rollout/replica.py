@@ -18,7 +18,7 @@ from mm_rl.data.sampler import derive_seed
 from mm_rl.data.skips import Skip
 from mm_rl.errors import RowError
 from mm_rl.metrics import Metrics, timed
-from mm_rl.rewards.grade import RewardInput
+from mm_rl.rewards.verifier import RewardInput
 from mm_rl.rollout.episode import Episode
 from mm_rl.rollout.messages import GroupRequest, Sampled, StepInput, StepOutput, ToolRequest
 

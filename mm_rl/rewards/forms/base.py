@@ -1,20 +1,24 @@
-"""What all forms share: a function's signature, the values offered to it, and reading its scores."""
+"""What all forms share: what a function's signature and source ask for, and reading its scores."""
 
+import ast
+import contextlib
 import functools
 import inspect
+import itertools
 import math
 import reprlib
+import sys
+import sysconfig
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from mm_rl.errors import InputError
-from mm_rl.rewards.forms.inspection import expressions, mentions
-from mm_rl.rewards.grade import RewardInput
-from mm_rl.rewards.verifier import Failure, Result, Traits, VerifierResult
+from mm_rl.rewards.verifier import Failure, Result, RewardInput, Traits, VerifierResult
 from mm_rl.runtime.functions import event_loop, find_function, import_file
 
 # Parameters, and the field of `RewardInput` that fills each. `**kwargs` receives all of these.
@@ -28,6 +32,10 @@ ALWAYS = {
 # These are passed only to a function that asks for them.
 ON_REQUEST = {name: name for name in ("token_ids", "response_length", "images", "step", "messages", "columns")}
 TRL_ONLY = {"prompts", "completion_ids", "trainer_state", "log_metric", "log_extra"}
+
+_INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+_MOST_ITEMS = 100
+"""Of a list or dict that a function refers to. It may be a table of other functions, or a whole data set."""
 
 
 class UserFunction:
@@ -82,13 +90,13 @@ class Form(ABC):
         self.traits = Traits(wrong_score, function.is_async, grouped, divisible, wanted, list(function.kwargs))
 
     @abstractmethod
-    async def grade(self, attempts: Sequence[RewardInput]) -> list[Result]:
-        """One result for each attempt. There is one attempt unless the form is grouped."""
+    async def score(self, samples: Sequence[RewardInput]) -> list[Result]:
+        """One result for each sample. There is one sample unless the form is grouped."""
 
 
-def lists_of(attempts: Sequence[RewardInput], fields: Mapping[str, str]) -> dict[str, list[Any]]:
-    """Each parameter's value for each attempt. A group's images are decoded once."""
-    lists = {name: [value_of(attempt, field) for attempt in attempts] for name, field in fields.items()}
+def lists_of(samples: Sequence[RewardInput], fields: Mapping[str, str]) -> dict[str, list[Any]]:
+    """Each parameter's value for each sample. A group's images are decoded once."""
+    lists = {name: [value_of(sample, field) for sample in samples] for name, field in fields.items()}
     if names := [name for name, field in fields.items() if field == "images"]:
         from mm_rl.data.images import decode_image
 
@@ -99,10 +107,10 @@ def lists_of(attempts: Sequence[RewardInput], fields: Mapping[str, str]) -> dict
     return lists
 
 
-def value_of(attempt: RewardInput, field: str) -> Any:
+def value_of(sample: RewardInput, field: str) -> Any:
     if field == "raw_response":
-        return attempt.raw_response or attempt.response
-    return attempt.chat if field == "messages" else getattr(attempt, field)
+        return sample.raw_response or sample.response
+    return sample.chat if field == "messages" else getattr(sample, field)
 
 
 def as_list(returned: Any) -> list[Any]:
@@ -121,8 +129,8 @@ def read_score(returned: Any, keys: Sequence[str] = ("score", "overall"), logged
         cure = f"return a finite number, or a dict with one as `{key}`"
         return Failure("error", f"returned {reprlib.repr(returned)}; {cure}")
     score = numbers.pop(key)
-    verdict = numbers.pop("correct", next((numbers[name] for name in ("acc", "accuracy") if name in numbers), score))
-    return VerifierResult(score, verdict > 0.5, numbers_in(logged) | numbers)
+    correct = numbers.pop("correct", next((numbers[name] for name in ("acc", "accuracy") if name in numbers), score))
+    return VerifierResult(score, correct > 0.5, numbers_in(logged) | numbers)
 
 
 def numbers_in(values: Mapping[Any, Any]) -> dict[str, float]:
@@ -133,3 +141,53 @@ def _as_float(value: Any) -> float | None:
     if getattr(value, "ndim", None) == 0:  # a NumPy or torch scalar
         value = value.item()
     return float(value) if isinstance(value, Real) and math.isfinite(value) else None
+
+
+def mentions(function: Any) -> set[str]:
+    """The strings and parameter names in a function, and in whatever it refers to outside installed packages.
+
+    They show what a function takes from its `**kwargs`.
+    """
+    found, seen, pending = set[str](), dict[int, Any](), [function]
+    while pending:
+        if id(item := pending.pop()) in seen:
+            continue
+        seen[id(item)] = item
+        if isinstance(item, str):
+            found.add(item)
+        elif isinstance(item, tuple | list | frozenset | dict):
+            pending += itertools.islice(item.items() if isinstance(item, dict) else item, _MOST_ITEMS)
+        elif isinstance(item, functools.partial | MethodType):
+            pending += [item.func, item.keywords] if isinstance(item, functools.partial) else [item.__self__]
+        elif isinstance(item, FunctionType):
+            closure = []
+            for cell in item.__closure__ or ():
+                with contextlib.suppress(ValueError):  # an empty cell
+                    closure.append(cell.cell_contents)
+            pending += closure
+            if item is function or _is_users(item.__module__):
+                pending += _references(item.__code__, item.__globals__)
+        elif _is_users((kind := item if isinstance(item, type) else type(item)).__module__) or item is function:
+            pending += [member for base in kind.__mro__[:-1] for member in vars(base).values()]
+    return found
+
+
+def _references(code: CodeType, scope: Mapping[str, Any]) -> list[Any]:
+    named = [scope[name] for name in code.co_names if name in scope]
+    modules = [vars(item) for item in named if isinstance(item, ModuleType) and _is_users(item.__name__)]
+    named += [module[name] for module in modules for name in code.co_names if name in module]
+    nested = [item for inner in code.co_consts if isinstance(inner, CodeType) for item in _references(inner, scope)]
+    return [*code.co_consts, *code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *named, *nested]
+
+
+def _is_users(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return bool(file) and not str(file).startswith(_INSTALLED)
+
+
+def expressions(function: Any) -> set[str]:
+    """Each subscript and call in a function's source, in normal form."""
+    with contextlib.suppress(OSError, TypeError, SyntaxError):
+        nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function))))
+        return {ast.unparse(node) for node in nodes if isinstance(node, ast.Subscript | ast.Call)}
+    return set()

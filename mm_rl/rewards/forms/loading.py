@@ -6,8 +6,7 @@ from typing import Any
 
 from mm_rl.rewards.forms.base import ALWAYS, ON_REQUEST, Form, UserFunction, as_list, lists_of, miscount, read_score
 from mm_rl.rewards.forms.trl import TrlForm
-from mm_rl.rewards.grade import RewardInput
-from mm_rl.rewards.verifier import Result
+from mm_rl.rewards.verifier import Result, RewardInput
 
 # Parameters, and the field of `RewardInput` that fills each.
 _EARLY_EASYR1 = {"predict": "response", "predict_str": "response"}
@@ -43,13 +42,13 @@ class _ByName(Form):
         super().__init__(function, fields.values(), grouped)
         self._fields = fields
 
-    async def grade(self, attempts: Sequence[RewardInput]) -> list[Result]:
-        lists = lists_of(attempts, self._fields)
+    async def score(self, samples: Sequence[RewardInput]) -> list[Result]:
+        lists = lists_of(samples, self._fields)
         if not self._function.parameters.keys().isdisjoint({"solution_str", "solution_strs"}):
             for name in lists.keys() & {"extra_info", "extra_infos"}:
-                lists[name] = [{"num_turns": attempt.num_turns} | attempt.extra_info for attempt in attempts]
+                lists[name] = [{"num_turns": sample.num_turns} | sample.extra_info for sample in samples]
         if self.traits.grouped:
-            return [read_score(score) for score in _one_each(await self._function(**lists), len(attempts))]
+            return [read_score(score) for score in _one_each(await self._function(**lists), len(samples))]
         return [read_score(await self._function(**{name: value for name, (value,) in lists.items()}))]
 
 
@@ -72,11 +71,11 @@ class _EasyR1(Form):
         function.check(None, named=self._others)
         super().__init__(function, [*self._others, *function.mentions & {"response_length"}], grouped)
 
-    async def grade(self, attempts: Sequence[RewardInput]) -> list[Result]:
-        inputs = [{key: getattr(attempt, field) for key, field in _EASYR1_INPUT.items()} for attempt in attempts]
-        others = lists_of(attempts, self._others)
+    async def score(self, samples: Sequence[RewardInput]) -> list[Result]:
+        inputs = [{key: getattr(sample, field) for key, field in _EASYR1_INPUT.items()} for sample in samples]
+        others = lists_of(samples, self._others)
         if self.traits.grouped:
-            scores = _one_each(await self._function(inputs, **others), len(attempts))
+            scores = _one_each(await self._function(inputs, **others), len(samples))
         else:
             scores = [await self._function(inputs[0], **{name: value for name, (value,) in others.items()})]
         return [read_score(score, ("overall", "score")) for score in scores]

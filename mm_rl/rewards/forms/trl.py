@@ -24,8 +24,7 @@ from mm_rl.rewards.forms.base import (
     read_score,
     value_of,
 )
-from mm_rl.rewards.grade import RewardInput
-from mm_rl.rewards.verifier import Failure, Result, VerifierResult
+from mm_rl.rewards.verifier import Failure, Result, RewardInput, VerifierResult
 from mm_rl.runtime.functions import describe
 
 _ON_REQUEST = {"completion_ids": "token_ids", "image": "images"} | ON_REQUEST
@@ -73,15 +72,15 @@ class TrlForm(Form):
         self._may_read_messages = any(map(_READS_MESSAGE.match, function.own_code))
         self._fails_on_text = False
 
-    async def grade(self, attempts: Sequence[RewardInput]) -> list[Result]:
-        filled = {"completions", *ALWAYS, *attempts[0].extra_info}
+    async def score(self, samples: Sequence[RewardInput]) -> list[Result]:
+        filled = {"completions", *ALWAYS, *samples[0].extra_info}
         text_first = filled.issuperset(self._function.required) and not self._fails_on_text
         errors: list[Exception] = []
-        for shape in self._shapes(attempts[0], text_first):
+        for shape in self._shapes(samples[0], text_first):
             if errors and not (text_first or shape.is_trial or any(map(_is_wrong_shape, errors))):
                 continue
             try:
-                results = await self._call(attempts, shape)
+                results = await self._call(samples, shape)
             except _NotRead:
                 continue
             except Exception as error:
@@ -91,34 +90,34 @@ class TrlForm(Form):
             if self._may_read_messages and not shape.chat_completions and results.count(results[0]) == len(results):
                 # It may have caught its own error on text, and given every response the same default.
                 with contextlib.suppress(Exception):
-                    return await self._call(attempts, _Shape(True, True, shape.stored_answer, is_trial=True))
+                    return await self._call(samples, _Shape(True, True, shape.stored_answer, is_trial=True))
             return results
         cause = next((error for error in errors if not _is_wrong_shape(error)), errors[0])
-        return [Failure("error", describe(cause), "apart" if text_first else None)] * len(attempts)
+        return [Failure("error", describe(cause), "apart" if text_first else None)] * len(samples)
 
-    def _shapes(self, attempt: RewardInput, text_first: bool) -> list[_Shape]:
+    def _shapes(self, sample: RewardInput, text_first: bool) -> list[_Shape]:
         """In the order in which they are tried, until a call raises no error."""
-        text, trial = _Shape(attempt.is_chat, False), _Shape(True, True, is_trial=True)
+        text, trial = _Shape(sample.is_chat, False), _Shape(True, True, is_trial=True)
         if text_first:
-            differs = any(attempt.columns.get(name, attempt.answer) != attempt.answer for name in _ANSWERS)
+            differs = any(sample.columns.get(name, sample.answer) != sample.answer for name in _ANSWERS)
             return [text._replace(stored_answer=False), trial, *[text] * differs]
-        if attempt.is_chat or self._fails_on_text:
+        if sample.is_chat or self._fails_on_text:
             return list(dict.fromkeys([_Shape(True, True), text, _Shape(False, False)]))
         return [text, trial]
 
-    async def _call(self, attempts: Sequence[RewardInput], shape: _Shape) -> list[Result]:
-        function, messages, logged = self._function, list[_Message](), [dict[str, Any]() for _ in attempts]
+    async def _call(self, samples: Sequence[RewardInput], shape: _Shape) -> list[Result]:
+        function, messages, logged = self._function, list[_Message](), [dict[str, Any]() for _ in samples]
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
             for own, value in zip(logged, values, strict=False):
                 own[column] = value
 
         hooks = {
-            "trainer_state": SimpleNamespace(global_step=attempts[0].step, max_steps=attempts[0].max_steps),
+            "trainer_state": SimpleNamespace(global_step=samples[0].step, max_steps=samples[0].max_steps),
             "log_extra": log_extra,
             "log_metric": lambda name, value: log_extra(name, [value] * len(logged)),
         }
-        lists = self._lists(attempts, shape)
+        lists = self._lists(samples, shape)
         for name in lists.keys() & {"prompts", "completions"} if shape.is_trial else ():
             lists[name] = [list(map(_Message, chat)) for chat in lists[name]]
             messages += [message for chat in lists[name] for message in chat]
@@ -127,21 +126,21 @@ class TrlForm(Form):
             raise _NotRead
         return _results(returned, logged)
 
-    def _lists(self, attempts: Sequence[RewardInput], shape: _Shape) -> dict[str, list[Any]]:
+    def _lists(self, samples: Sequence[RewardInput], shape: _Shape) -> dict[str, list[Any]]:
         # Copied, as a call that failed may have edited its arguments.
-        function, attempts, rows = self._function, copy.deepcopy(attempts), []
-        asked = lists_of(attempts, self._asked)
-        for index, attempt in enumerate(attempts):
+        function, samples, rows = self._function, copy.deepcopy(samples), []
+        asked = lists_of(samples, self._asked)
+        for index, sample in enumerate(samples):
             offered = {name: values[index] for name, values in asked.items()}
             # A column wins over what is offered under its name, except that a row's images are given decoded.
-            decoded = {name: offered[name] for name in ("image", "images") if name in offered and attempt.images}
-            row = offered | attempt.columns | attempt.extra_info | decoded
-            row |= {name: value_of(attempt, field) for name, field in ALWAYS.items()}
+            decoded = {name: offered[name] for name in ("image", "images") if name in offered and sample.images}
+            row = offered | sample.columns | sample.extra_info | decoded
+            row |= {name: value_of(sample, field) for name, field in ALWAYS.items()}
             if shape.stored_answer:
-                row |= {name: attempt.columns[name] for name in _ANSWERS if name in attempt.columns}
-            reply = [{"role": "assistant", "content": attempt.response}]
-            row["prompts"] = attempt.chat if shape.chat_prompts else attempt.prompt
-            rows.append(row | {"completions": reply if shape.chat_completions else attempt.response})
+                row |= {name: sample.columns[name] for name in _ANSWERS if name in sample.columns}
+            reply = [{"role": "assistant", "content": sample.response}]
+            row["prompts"] = sample.chat if shape.chat_prompts else sample.prompt
+            rows.append(row | {"completions": reply if shape.chat_completions else sample.response})
         names = dict.fromkeys(name for row in rows for name in row if function.takes_any or name in function.parameters)
         return {name: [row.get(name) for row in rows] for name in names}
 

@@ -1,1 +1,1 @@
-"""The built-in verifiers, one file per kind. `rewards.catalog` gives them their names."""
+"""The built-in verifiers. `rewards.catalog` gives them their names."""

@@ -1,44 +1,50 @@
-"""Verifiers that grade a mathematical answer by its value."""
+"""Verifiers that compare an answer with the reference by value."""
 
+import re
+import reprlib
 from typing import Any
 
+from mm_rl.rewards import numerals
+from mm_rl.rewards.cleaning import MAX_ANSWER_LENGTH, clean, without_lead_in
 from mm_rl.rewards.equality import same_value
-from mm_rl.rewards.extraction import answer_text, boxed_answer, final_answer
-from mm_rl.rewards.grade import RewardInput
-from mm_rl.rewards.references import references
-from mm_rl.rewards.verifier import VerifierResult
+from mm_rl.rewards.extraction import answer_text, boxed_answer, final_answer, reply
+from mm_rl.rewards.numerals import parse_number
+from mm_rl.rewards.units import split_quantity
+from mm_rl.rewards.verifier import RewardInput, VerifierResult, references
 from mm_rl.rewards.verifiers.formats import thinks_then_answers_in_box, thinks_then_boxes
 
-
-def acc_for_dapo(attempt: RewardInput) -> VerifierResult:
-    return VerifierResult.of(_accepted(final_answer(answer_text(attempt)), attempt.answer), wrong_score=-1.0)
-
-
-def boxed_correct(attempt: RewardInput) -> VerifierResult:
-    return VerifierResult.of(_accepted(_boxed(attempt), attempt.answer, lowest_terms=True))
+_YEAR = re.compile(r"(?:19|20)\d\d")
+# A comma inside a number such as 1,234 separates nothing.
+_SEPARATOR = re.compile(r"(?<!\d),|,(?!\d{3}(?!\d))")
 
 
-def geo3k(attempt: RewardInput) -> VerifierResult:
-    correct = boxed_correct(attempt).correct
-    return VerifierResult(0.9 * correct + 0.1 * thinks_then_boxes(attempt.response), correct)
+def acc_for_dapo(sample: RewardInput) -> VerifierResult:
+    return VerifierResult.of(_accepted(final_answer(answer_text(sample)), sample.answer), wrong_score=-1.0)
 
 
-def base_acc(attempt: RewardInput) -> VerifierResult:
-    return VerifierResult.of(thinks_then_answers_in_box(attempt.response) and boxed_correct(attempt).correct)
+def boxed_correct(sample: RewardInput) -> VerifierResult:
+    return VerifierResult.of(_accepted(_boxed(sample), sample.answer, lowest_terms=True))
 
 
-def math_verify_reward(attempt: RewardInput) -> VerifierResult:
-    return VerifierResult.of(
-        thinks_then_answers_in_box(attempt.response) and _accepted(_boxed(attempt), attempt.answer)
-    )
+def geo3k(sample: RewardInput) -> VerifierResult:
+    correct = boxed_correct(sample).correct
+    return VerifierResult(0.9 * correct + 0.1 * thinks_then_boxes(sample.response), correct)
 
 
-def math_agent(attempt: RewardInput) -> VerifierResult:
-    return VerifierResult.of(_accepted(_boxed(attempt), attempt.answer))
+def base_acc(sample: RewardInput) -> VerifierResult:
+    return VerifierResult.of(thinks_then_answers_in_box(sample.response) and boxed_correct(sample).correct)
 
 
-def _boxed(attempt: RewardInput) -> str | None:
-    box = boxed_answer(answer_text(attempt))
+def math_verify_reward(sample: RewardInput) -> VerifierResult:
+    return VerifierResult.of(thinks_then_answers_in_box(sample.response) and _accepted(_boxed(sample), sample.answer))
+
+
+def math_agent(sample: RewardInput) -> VerifierResult:
+    return VerifierResult.of(_accepted(_boxed(sample), sample.answer))
+
+
+def _boxed(sample: RewardInput) -> str | None:
+    box = boxed_answer(answer_text(sample))
     return box.text if box else None
 
 
@@ -46,3 +52,43 @@ def _accepted(given: str | None, answer: Any, lowest_terms: bool = False) -> boo
     # Some data sets give a worked solution in place of the answer.
     wanted = [final_answer(text) or text.rpartition("####")[2] for text in references(answer)]
     return given is not None and any(same_value(given, text, lowest_terms=lowest_terms) for text in wanted)
+
+
+def first_number(sample: RewardInput) -> VerifierResult:
+    """For small models, which answer ` 4.` whatever format the prompt asks for."""
+    wanted = [numerals.first_number(text) for text in references(sample.answer)]
+    if None in wanted:
+        raise ValueError(f"the row's answer {reprlib.repr(sample.answer)} holds no number")
+    return VerifierResult.of(numerals.first_number(answer_text(sample)) in wanted)
+
+
+def relaxed_accuracy(sample: RewardInput) -> VerifierResult:
+    """ChartQA's rule: a number may be off by 5%."""
+    wanted = references(sample.answer)
+    text = reply(answer_text(sample))
+    given = final_answer(text) or text
+    return VerifierResult.of(
+        len(given) <= MAX_ANSWER_LENGTH and any(_matches_chart(given, answer) for answer in wanted)
+    )
+
+
+def _matches_chart(given: str, wanted: str) -> bool:
+    given, wanted = clean(given), clean(wanted)
+    if wanted.startswith("[") and wanted.endswith("]"):
+        parts, wanted_parts = (_SEPARATOR.split(text.strip("[]")) for text in (given, wanted))
+        return len(parts) == len(wanted_parts) and all(map(_close, parts, wanted_parts))
+    return _close(given, wanted)
+
+
+def _close(given: str, wanted: str) -> bool:
+    given, wanted = (text.strip(" \"'") for text in (given, wanted))
+    found, quantity = split_quantity(without_lead_in(given)), split_quantity(wanted)
+    a, b = parse_number(found.value), parse_number(quantity.value)
+    if a is None or b is None:
+        return wanted.casefold() in (given.casefold(), without_lead_in(given).casefold())
+    if not found.agrees_with(quantity):
+        return False
+    if _YEAR.fullmatch(wanted) or not quantity.optional:  # 5% of a year is a century, and `21 March` is one day
+        return a.value == b.value
+    pairs = [(a.value, b.value), (a.value / (100 if a.percent else 1), b.value / (100 if b.percent else 1))]
+    return any(20 * abs(value - target) <= abs(target) for value, target in pairs)

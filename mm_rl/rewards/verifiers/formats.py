@@ -2,8 +2,7 @@
 
 import re
 
-from mm_rl.rewards.grade import RewardInput
-from mm_rl.rewards.verifier import VerifierResult
+from mm_rl.rewards.verifier import RewardInput, VerifierResult
 
 _STRICT_PARTS = ("<think>", "</think>", "<answer>", "\\boxed{", "</answer>")
 _STEP = re.compile(r"Step \d+:|\A\d+\.|\n[-*]|First,|Second,|Next,|Finally,")
@@ -18,20 +17,20 @@ def thinks_then_answers_in_box(text: str) -> bool:
     return framed and _in_order(text, "</think>", "<answer>", "\\boxed{", "}", "</answer>")
 
 
-def tag_format(attempt: RewardInput) -> VerifierResult:
-    text = attempt.response
-    turn = re.search(r"</think>\s*<answer>", text) if text.startswith("<think>") else None
-    return VerifierResult.of(turn is not None and "</answer>\n" in text[turn.end() :] + "\n")
+def tag_format(sample: RewardInput) -> VerifierResult:
+    text = sample.response
+    boundary = re.search(r"</think>\s*<answer>", text) if text.startswith("<think>") else None
+    return VerifierResult.of(boundary is not None and "</answer>\n" in text[boundary.end() :] + "\n")
 
 
-def strict_format(attempt: RewardInput) -> VerifierResult:
-    text = attempt.response
+def strict_format(sample: RewardInput) -> VerifierResult:
+    text = sample.response
     once = all(text.count(part) == 1 for part in _STRICT_PARTS)
     return VerifierResult.of(once and thinks_then_answers_in_box(text), wrong_score=-0.5)
 
 
-def step(attempt: RewardInput) -> VerifierResult:
-    count = len(_STEP.findall(attempt.response))
+def step(sample: RewardInput) -> VerifierResult:
+    count = len(_STEP.findall(sample.response))
     return VerifierResult(min(1.0, count / 3), count >= 3)
 
 

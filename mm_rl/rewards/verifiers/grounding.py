@@ -2,52 +2,68 @@
 
 import json
 import math
+import re
 import reprlib
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from mm_rl.rewards.boxes import Box, find_boxes
 from mm_rl.rewards.extraction import after_thinking, only_thinks, reply
-from mm_rl.rewards.grade import RewardInput
-from mm_rl.rewards.verifier import VerifierResult
+from mm_rl.rewards.verifier import RewardInput, VerifierResult
+
+Box = tuple[float, float, float, float]
+
+_NUMBER = r"\s*+(-?(?:\d{1,9}(?:\.\d{0,20})?|\.\d{1,20}))\s*+"
+_POINT = rf"[\[(]{_NUMBER},{_NUMBER}[\])]"
+_FOUR = ",".join([_NUMBER] * 4)
+_NAMED = r"[\s,]*+".join(rf"""["']?{name}["']?\s*+[:=]\s*+["']?{_NUMBER}["']?""" for name in ("x1", "y1", "x2", "y2"))
+_BOX = re.compile(rf"{_POINT}\s*+,\s*+{_POINT}|[\[(]{_FOUR}[\])]|(?:<box>|<\|box_start\|>){_FOUR}<|{_NAMED}")
 
 _BOX_KEYS = ("bbox_2d", "bbox", "box", "boxes", "bboxes", "objects")
 _CORNERS = ("x1", "y1", "x2", "y2")
 _HIT = 0.5
 
 
-def box_iou(attempt: RewardInput) -> VerifierResult:
+def find_boxes(text: str) -> list[Box]:
+    """Each box as written: `[x1, y1, x2, y2]`, `(x1,y1),(x2,y2)`, or four values named `x1` to `y2`."""
+    boxes = []
+    for found in _BOX.finditer(text):
+        x1, y1, x2, y2 = (float(number) for number in found.groups() if number is not None)
+        boxes.append((x1, y1, x2, y2))
+    return boxes
+
+
+def box_iou(sample: RewardInput) -> VerifierResult:
     """For models that answer in the pixels of the resized image, as Qwen2.5-VL does."""
-    if not attempt.resized_image_sizes:
-        return _judge(attempt, 1.0, 1.0)
-    width, height = _size(attempt, attempt.image_sizes)
-    seen_width, seen_height = _size(attempt, attempt.resized_image_sizes)
-    return _judge(attempt, width / seen_width, height / seen_height)
+    if not sample.resized_image_sizes:
+        return _judge(sample, 1.0, 1.0)
+    width, height = _size(sample, sample.image_sizes)
+    seen_width, seen_height = _size(sample, sample.resized_image_sizes)
+    return _judge(sample, width / seen_width, height / seen_height)
 
 
-def box_iou_1000(attempt: RewardInput) -> VerifierResult:
+def box_iou_1000(sample: RewardInput) -> VerifierResult:
     """For models that answer in thousandths of the image's sides."""
-    width, height = _size(attempt, attempt.image_sizes)
-    return _judge(attempt, width / 1000, height / 1000)
+    width, height = _size(sample, sample.image_sizes)
+    return _judge(sample, width / 1000, height / 1000)
 
 
-def _size(attempt: RewardInput, sizes: tuple[tuple[int, int], ...]) -> tuple[int, int]:
-    index = attempt.extra_info.get("image_index") or 0
+def _size(sample: RewardInput, sizes: tuple[tuple[int, int], ...]) -> tuple[int, int]:
+    index = sample.extra_info.get("image_index") or 0
     if not 0 <= index < len(sizes):
         raise ValueError(f"the boxes are on image {index}, but the row has the sizes of {len(sizes)} images")
     return sizes[index]
 
 
-def _judge(attempt: RewardInput, x_scale: float, y_scale: float) -> VerifierResult:
-    wanted = _reference_boxes(attempt.answer)
-    text = "" if attempt.cut_off_in_thinking else attempt.raw_response or attempt.response
+def _judge(sample: RewardInput, x_scale: float, y_scale: float) -> VerifierResult:
+    wanted = _reference_boxes(sample.answer)
+    text = "" if sample.cut_off_in_thinking else sample.raw_response or sample.response
     written = find_boxes(reply(after_thinking(text)))
     given = [(x1 * x_scale, y1 * y_scale, x2 * x_scale, y2 * y_scale) for x1, y1, x2, y2 in written]
     # Dividing by the greater count makes a spare box cost as much as a missing one.
     count = max(len(given), len(wanted))
     if count == 0:
-        return VerifierResult.of(not only_thinks(attempt))
+        return VerifierResult.of(not only_thinks(sample))
     overlaps = _pair_off(given, wanted)
     return VerifierResult(sum(overlaps) / count, sum(overlap >= _HIT for overlap in overlaps) == count)
 

@@ -21,8 +21,7 @@ from urllib.request import HTTPRedirectHandler, Request, build_opener
 from mm_rl.config.addresses import address_fault
 from mm_rl.config.settings.reward import JUDGE, RewardSettings
 from mm_rl.errors import InputError
-from mm_rl.rewards.grade import RewardInput
-from mm_rl.rewards.verifier import VerifierResult
+from mm_rl.rewards.verifier import RewardInput, VerifierResult
 
 _AGREEMENT = "Score how well the response's final answer agrees with the reference: 10 if it does, 0 if it does not."
 _FORM = (
@@ -73,10 +72,10 @@ class Endpoint:
         return cls(url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions", model, key)
 
 
-def llm_judge(attempt: RewardInput, settings: RewardSettings) -> VerifierResult:
-    if not attempt.response.strip():
+def llm_judge(sample: RewardInput, settings: RewardSettings) -> VerifierResult:
+    if not sample.response.strip():
         return VerifierResult.of(False)
-    case = {"question": attempt.prompt, "reference": attempt.answer, "response": attempt.response}
+    case = {"question": sample.prompt, "reference": sample.answer, "response": sample.response}
     messages = [
         {"role": "system", "content": f"{settings.judge_instructions or _AGREEMENT}\n{_FORM}"},
         {"role": "user", "content": json.dumps(case, ensure_ascii=False, default=str)},

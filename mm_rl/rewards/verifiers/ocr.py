@@ -3,15 +3,13 @@
 import unicodedata
 
 from mm_rl.rewards.extraction import answer_text, only_thinks, reply
-from mm_rl.rewards.grade import RewardInput
-from mm_rl.rewards.references import references
-from mm_rl.rewards.verifier import VerifierResult
+from mm_rl.rewards.verifier import RewardInput, VerifierResult, references
 
 
-def edit_similarity(attempt: RewardInput) -> VerifierResult:
-    given = _normalize(reply(answer_text(attempt)))
-    wanted = [_normalize(text) for text in references(attempt.answer, allow_empty=True)]
-    if only_thinks(attempt):
+def edit_similarity(sample: RewardInput) -> VerifierResult:
+    given = _normalize(reply(answer_text(sample)))
+    wanted = [_normalize(text) for text in references(sample.answer, allow_empty=True)]
+    if only_thinks(sample):
         return VerifierResult.of(False)
     score = max(1 - edit_distance(given, text) / max(len(given), len(text), 1) for text in wanted)
     return VerifierResult(score, given in wanted)

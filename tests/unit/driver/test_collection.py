@@ -11,7 +11,7 @@ from mm_rl.data.sampler import Sampler
 from mm_rl.data.skips import SkipLedger
 from mm_rl.driver.dynamic_sampling import DynamicSampler
 from mm_rl.driver.scheduler import ScoredGroup
-from mm_rl.rewards.grade import Reward
+from mm_rl.rewards.verifier import Reward
 from mm_rl.rollout.messages import Sampled
 
 ROWS = 50

@@ -10,7 +10,7 @@ from support.material import recipe
 from mm_rl.config.settings.layout import LayoutSettings
 from mm_rl.driver.scheduler import GradeWaits, RolloutScheduler
 from mm_rl.driver.tool_calls import ToolCalls
-from mm_rl.rewards.grade import Reward, RewardInput
+from mm_rl.rewards.verifier import Reward, RewardInput
 from mm_rl.rollout.messages import GroupRequest, Sampled, StepInput, StepOutput, ToolReply
 
 

@@ -10,7 +10,7 @@ import pytest
 from support.material import REFERENCE
 
 from mm_rl.rewards.catalog import BUILT_IN
-from mm_rl.rewards.grade import RewardInput
+from mm_rl.rewards.verifier import RewardInput
 
 DATA = REFERENCE / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the GSM8K and Geometry3K files in ../shared are absent")

@@ -12,9 +12,9 @@ import pytest
 from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.errors import InputError, RunError
 from mm_rl.rewards.catalog import BUILT_IN
-from mm_rl.rewards.grade import RewardInput
-from mm_rl.rewards.pool import GradingPool
+from mm_rl.rewards.pool import RewardPool
 from mm_rl.rewards.registry import check_verifiers
+from mm_rl.rewards.verifier import RewardInput
 
 REWARDS = """
 import asyncio, os, pathlib, sys, time
@@ -56,7 +56,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def grade(attempts, *verifiers, **settings):
-    with GradingPool(RewardSettings(verifiers=verifiers, **settings)) as pool:
+    with RewardPool(RewardSettings(verifiers=verifiers, **settings)) as pool:
         return pool.submit([RewardInput(item, "3") if isinstance(item, str) else item for item in attempts]).result()
 
 
@@ -149,7 +149,7 @@ def test_routes():
 
 
 def test_many_threads_get_their_own_grades_in_order():
-    with GradingPool(RewardSettings(verifiers=("math.py:run",), cores=1.5)) as pool, ThreadPoolExecutor(4) as threads:
+    with RewardPool(RewardSettings(verifiers=("math.py:run",), cores=1.5)) as pool, ThreadPoolExecutor(4) as threads:
         batches = [range(start * 100, start * 110) for start in range(12)]
         futures = threads.map(lambda batch: pool.submit([RewardInput(str(number), "") for number in batch]), batches)
         assert [[each.score for each in future.result()] for future in futures] == [list(batch) for batch in batches]
@@ -162,7 +162,7 @@ def test_a_row_that_cannot_be_sent_spoils_only_itself():
 
 
 def test_a_process_killed_while_idle_costs_no_grade():
-    with GradingPool(RewardSettings(verifiers=(RUN,))) as pool:
+    with RewardPool(RewardSettings(verifiers=(RUN,))) as pool:
         pid = int(pool.submit([RewardInput("os.getpid()", "")]).result()[0].score)
         os.kill(pid, signal.SIGKILL)
         wait_for(lambda: gone(pid))
@@ -170,7 +170,7 @@ def test_a_process_killed_while_idle_costs_no_grade():
 
 
 def test_closing_ends_stuck_work_and_fails_its_future():
-    with GradingPool(RewardSettings(verifiers=(RUN,), timeout=3600)) as pool:
+    with RewardPool(RewardSettings(verifiers=(RUN,), timeout=3600)) as pool:
         future = pool.submit([RewardInput("stick('pid')", "")])
         pid = stuck_pid()
     assert gone(pid)
@@ -184,10 +184,10 @@ def test_an_unguarded_script_that_is_signalled_and_then_killed(folder):
     (folder / "script" / "train.py").write_text("""
 import os, signal
 from mm_rl.config.settings.reward import RewardSettings
-from mm_rl.rewards.grade import Attempt
-from mm_rl.rewards.pool import GradingPool
+from mm_rl.rewards.verifier import Attempt
+from mm_rl.rewards.pool import RewardPool
 print("started", file=open("starts", "a"), flush=True)
-pool = GradingPool(RewardSettings(verifiers=("math.py:run",), timeout=3600))
+pool = RewardPool(RewardSettings(verifiers=("math.py:run",), timeout=3600))
 score = lambda text: int(pool.submit([Attempt(text, "")]).result()[0].score)
 before = score("os.getpid()")
 for number in (signal.SIGINT, signal.SIGTERM):

@@ -8,9 +8,9 @@ import pytest
 
 from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.errors import InputError
-from mm_rl.rewards.grade import RewardInput
-from mm_rl.rewards.pool import GradingPool
+from mm_rl.rewards.pool import RewardPool
 from mm_rl.rewards.registry import check_verifiers
+from mm_rl.rewards.verifier import RewardInput
 from mm_rl.rewards.verifiers.llm_judge import JudgeError, llm_judge
 
 KEY = "k3y-of-the-judge"
@@ -65,7 +65,7 @@ def test_the_pool_asks_with_the_key_and_weighs_the_verdict(endpoint):
     more = {"verifiers": ("step_penalty", "length_penalty", "llm_judge"), "weights": (1, 10, 100)}
     more |= {"step_coefficient": 0.25, "length_coefficient": 0.5, "judge_instructions": "Be strict."}
     attempt = RewardInput("#### 4\n".ljust(1536), "4", prompt="2 + 2?")
-    with GradingPool(settings(endpoint, 503, "Fine.\nScore: 7", **more)) as pool:
+    with RewardPool(settings(endpoint, 503, "Fine.\nScore: 7", **more)) as pool:
         [grade] = pool.submit([attempt]).result()
     assert grade.score == pytest.approx(0.75 + 10 * 0.75 + 100 * 0.7)
     [first, (path, authorization, body)] = endpoint.requests
@@ -164,7 +164,7 @@ def test_one_process_asks_for_as_many_verdicts_at_once_as_allowed(endpoint):
         together.wait(30)
         return "Score: 10"
 
-    with GradingPool(settings(endpoint, *[reply] * 16, concurrency=8)) as pool:
+    with RewardPool(settings(endpoint, *[reply] * 16, concurrency=8)) as pool:
         assert [grade.score for grade in pool.submit([ATTEMPT] * 16).result()] == [1] * 16
     assert asked == [8] * 8 + [16] * 8
 

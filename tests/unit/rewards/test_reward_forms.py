@@ -11,10 +11,9 @@ from mm_rl.config.loading import build_config
 from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.errors import InputError
 from mm_rl.rewards.forms.loading import load_function
-from mm_rl.rewards.grade import RewardInput
-from mm_rl.rewards.pool import GradingPool
+from mm_rl.rewards.pool import RewardPool
 from mm_rl.rewards.registry import check_verifiers
-from mm_rl.rewards.verifier import Failure
+from mm_rl.rewards.verifier import Failure, RewardInput
 
 
 def png(width):
@@ -47,7 +46,7 @@ def call(tmp_path):
         run.needs = set(form.traits.needs)
         sent = [replace(attempt, is_chat=is_chat).keeping(run.needs) for attempt in group]
         parts = [sent] if form.traits.grouped else [[attempt] for attempt in sent]
-        run.results = [result for part in parts for result in asyncio.run(form.grade(part))]
+        run.results = [result for part in parts for result in asyncio.run(form.score(part))]
         return [result.detail if isinstance(result, Failure) else result.score for result in run.results]
 
     return run
@@ -205,7 +204,7 @@ def grade(tmp_path, monkeypatch):
     def run(responses, *names, **settings):
         run.warnings = []
         verifiers = [f"mine.py:{name}" for name in names]
-        with GradingPool(RewardSettings(verifiers=verifiers, **settings), run.warnings.append) as pool:
+        with RewardPool(RewardSettings(verifiers=verifiers, **settings), run.warnings.append) as pool:
             return pool.submit([RewardInput(text, "") for text in responses]).result(60)
 
     return run

@@ -3,9 +3,9 @@ from functools import cache
 
 import pytest
 
-from mm_rl.rewards.boxes import find_boxes
 from mm_rl.rewards.catalog import BUILT_IN
-from mm_rl.rewards.grade import RewardInput
+from mm_rl.rewards.verifier import RewardInput
+from mm_rl.rewards.verifiers.grounding import find_boxes
 
 
 def judge(name, response, answer="42", **more):

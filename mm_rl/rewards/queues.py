@@ -11,11 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from mm_rl.config.settings.reward import RewardSettings
-from mm_rl.rewards.process import GradingProcess
 from mm_rl.rewards.verifier import Failure, Result, Traits, VerifierResult
+from mm_rl.runtime.process import ChildProcess
 
 _CHUNK = 32
 """Calls sent at once: each exchange waits for the GIL, which a busy trainer gives up only every 5 ms."""
+
+
+class RewardProcess(ChildProcess):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, "mm_rl.rewards.worker")
+
+    def load_verifiers(self, names: Sequence[str], settings: RewardSettings, width: int = 0) -> dict[str, Traits]:
+        """Waits until the process has these verifiers ready. With a `width`, it runs that many calls at once."""
+        loaded = self.load((list(names), settings, width), ", ".join(names))
+        return {name: Traits(**traits) for name, traits in loaded.items()}
 
 
 @dataclass(slots=True)
@@ -23,7 +33,7 @@ class Call:
     """One verifier, on one response or one group."""
 
     name: str
-    attempts: bytes
+    samples: bytes
     """Pickled per call, so that a verifier that edits its arguments cannot affect the next."""
     size: int
     seconds: float
@@ -34,7 +44,7 @@ class Call:
 
     @property
     def request(self) -> tuple[int, str, bytes, float]:
-        return id(self), self.name, self.attempts, self.seconds
+        return id(self), self.name, self.samples, self.seconds
 
     def answer(self, message: dict[str, Any]) -> None:
         if "failure" in message:
@@ -42,16 +52,16 @@ class Call:
         else:
             self.done([Failure(**each) if "kind" in each else VerifierResult(**each) for each in message["results"]])
 
-    def lose(self, error: OSError, process: GradingProcess) -> None:
+    def lose(self, error: OSError, process: RewardProcess) -> None:
         if isinstance(error, TimeoutError):
             failure = Failure.late(self.seconds)
         else:
-            failure = Failure("error", f"the grading process {process.stop()}", "apart")
+            failure = Failure("error", f"the reward process {process.stop()}", "apart")
         self.done([failure] * self.size)
 
 
-class Lane(ABC):
-    """One thread per process feeds it, keeps its deadlines and replaces it."""
+class CallQueue(ABC):
+    """Each process has one thread, which sends it calls, enforces their deadlines and replaces it."""
 
     def __init__(
         self,
@@ -64,10 +74,10 @@ class Lane(ABC):
         self._names, self._settings, self._folder, self._loaded, self._failed = names, settings, folder, loaded, failed
         self._changed = threading.Condition()
         self._queue: deque[Call] = deque()
-        self._processes: set[GradingProcess] = set()
+        self._processes: set[RewardProcess] = set()
         self._ended = False
         count = math.ceil(settings.cores)
-        self._threads = [threading.Thread(target=self._serve, name="grading", daemon=True) for _ in range(count)]
+        self._threads = [threading.Thread(target=self._serve, name="scoring", daemon=True) for _ in range(count)]
 
     def start(self) -> None:
         for thread in self._threads:
@@ -95,22 +105,22 @@ class Lane(ABC):
 
     @property
     def _width(self) -> int:
-        """The responses that one process grades concurrently; 0 if it runs one call after another."""
+        """The responses that one process scores concurrently; 0 if it runs one call after another."""
         return 0
 
     @abstractmethod
-    def _feed(self, process: GradingProcess) -> None:
-        """Returns when the process has failed or the lane has ended."""
+    def _feed(self, process: RewardProcess) -> None:
+        """Returns when the process has failed or the queue has ended."""
 
     def _serve(self) -> None:
         try:
             while not self._ended:
-                self._use(GradingProcess(self._folder))
-        except Exception as error:  # whoever waits for a grade must hear of it
+                self._use(RewardProcess(self._folder))
+        except Exception as error:  # whoever waits for a reward must hear of it
             if not self._ended:
                 self._failed(error)
 
-    def _use(self, process: GradingProcess) -> None:
+    def _use(self, process: RewardProcess) -> None:
         try:
             with self._changed:
                 if self._ended:
@@ -124,12 +134,12 @@ class Lane(ABC):
             process.stop()
 
     def _take(self, room: int, idle: bool = True) -> list[Call]:
-        """This thread's share of the queue, up to about `room` responses. An idle thread waits for a call."""
+        """This thread's part of the queue, up to about `room` responses. An idle thread waits for a call."""
         calls: list[Call] = []
         with self._changed:
             while not self._ended:
-                share = math.ceil(len(self._queue) / len(self._threads))
-                while self._queue and room > 0 and len(calls) < share:
+                most = math.ceil(len(self._queue) / len(self._threads))
+                while self._queue and room > 0 and len(calls) < most:
                     if self._queue[0].alone and (calls or not idle):
                         break
                     if not (call := self._queue.popleft()).is_cancelled():
@@ -141,10 +151,10 @@ class Lane(ABC):
         return calls
 
 
-class SerialLane(Lane):
-    """For verifiers that compute. A call's time runs from the end of the call before it."""
+class SerialQueue(CallQueue):
+    """The queue for verifiers that compute. A call's time runs from the end of the call before it."""
 
-    def _feed(self, process: GradingProcess) -> None:
+    def _feed(self, process: RewardProcess) -> None:
         while calls := self._take(_CHUNK):
             try:
                 process.send([call.request for call in calls])
@@ -159,14 +169,14 @@ class SerialLane(Lane):
                 call.answer(message)
 
 
-class ConcurrentLane(Lane):
-    """For verifiers that wait. The process keeps the deadlines, and sends empty messages to show that it runs."""
+class ConcurrentQueue(CallQueue):
+    """The queue for verifiers that wait. The process enforces deadlines, and sends empty heartbeat messages."""
 
     @property
     def _width(self) -> int:
         return math.ceil(self._settings.concurrency / len(self._threads))
 
-    def _feed(self, process: GradingProcess) -> None:
+    def _feed(self, process: RewardProcess) -> None:
         running: dict[int, Call] = {}
         while not self._ended:
             room = self._width - sum(self._width if call.alone else call.size for call in running.values())

@@ -15,7 +15,7 @@ from mm_rl.data.row import IMAGE_MARKER
 from mm_rl.data.schemas import RECOGNISED, Schema
 from mm_rl.data.text_cells import answer_cell
 from mm_rl.errors import InputError
-from mm_rl.rewards.grade import RewardInput
+from mm_rl.rewards.verifier import RewardInput
 
 _ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model.ground_truth", "solution")
 _PROMPT_COLUMNS = tuple(name for names in RECOGNISED["prompt"] for name in names)
@@ -23,17 +23,17 @@ _RESPONSE_COLUMNS = ("response", "raw_response", "image_sizes", "resized_image_s
 _OWN_COLUMNS = (*_RESPONSE_COLUMNS, "data_source", "extra_info")
 
 
-class FileAttempt(NamedTuple):
+class ResponseRow(NamedTuple):
     origin: str
     """File and row, for messages."""
-    attempt: RewardInput
+    sample: RewardInput
     group: str | None
     """Equal for the responses to one prompt. None where the row names neither a prompt nor a group."""
 
 
-def read_attempts(
+def read_responses(
     path: Path, for_functions: bool, needs: Collection[str], warn: Callable[[str], None]
-) -> Iterator[FileAttempt]:
+) -> Iterator[ResponseRow]:
     """`for_functions` reads each row as training does, which built-in rules need only for a worked answer."""
     records, warned = _open(path), set[str]()
     if not len(records):
@@ -52,18 +52,18 @@ def read_attempts(
             record = Record(cells)
             if record.warning:
                 warn_once(origin, record.warning)
-            attempt, column = _attempt(record)
-            if for_functions or column == "solution" or "####" in str(attempt.answer):
+            sample, column = _sample(record)
+            if for_functions or column == "solution" or "####" in str(sample.answer):
                 try:
-                    attempt = _as_in_training(attempt, record, column, path.parent)
+                    sample = _as_in_training(sample, record, column, path.parent)
                 except CellError as error:
                     if "images" in needs:
                         raise
                     warn_once(origin, f"training would refuse such a row, so its cells are passed unread: {error}")
-            if "images" in needs and not attempt.images and IMAGE_MARKER in attempt.prompt:
+            if "images" in needs and not sample.images and IMAGE_MARKER in sample.prompt:
                 warn_once(origin, "a function reads the prompt's images, but the row has none. Add a column `images`.")
-            group = _group(record, attempt) if for_functions else None
-            yield FileAttempt(origin, _with_request(attempt, record, needs), group)
+            group = _group(record, sample) if for_functions else None
+            yield ResponseRow(origin, _with_request(sample, record, needs), group)
         except CellError as error:
             raise InputError(f"{origin}: {error}") from None
 
@@ -79,8 +79,8 @@ def _open(path: Path) -> Records:
         raise InputError(f"{path} cannot be read ({error.strerror}). Check its permissions.") from None
 
 
-def _attempt(record: Record) -> tuple[RewardInput, str]:
-    """The attempt from the cells as they are, and the answer's column."""
+def _sample(record: Record) -> tuple[RewardInput, str]:
+    """The sample from the cells as they are, and the answer's column."""
     response, answer_column = record.get("response"), record.first_present(_ANSWER_COLUMNS)
     if response is ABSENT or answer_column is None:
         missing = "response" if response is ABSENT else "answer"
@@ -97,7 +97,7 @@ def _attempt(record: Record) -> tuple[RewardInput, str]:
     sizes, resized = _sizes(record, "image_sizes"), _sizes(record, "resized_image_sizes")
     if resized and len(resized) != len(sizes):
         raise CellError("resized_image_sizes needs image_sizes, with one size for each image in both.")
-    attempt = RewardInput(
+    sample = RewardInput(
         response=as_text(response),
         answer=answer,
         raw_response=as_text(_optional(record, "raw_response", response)),
@@ -108,7 +108,7 @@ def _attempt(record: Record) -> tuple[RewardInput, str]:
         prompt=as_text(_optional(record, "prompt", _optional(record, "question", ""))),
         columns=dict(record.cells),
     )
-    return attempt, answer_column
+    return sample, answer_column
 
 
 @functools.cache
@@ -116,29 +116,29 @@ def _schema(answer_column: str, folder: Path) -> Schema:
     return Schema(DataSettings.model_validate({"columns": {"answer": answer_column}}), folder, "")
 
 
-def _as_in_training(attempt: RewardInput, record: Record, answer_column: str, folder: Path) -> RewardInput:
-    """A file of responses may lack the prompt, the images or the answer's text, so placeholders fill those gaps."""
+def _as_in_training(sample: RewardInput, record: Record, answer_column: str, folder: Path) -> RewardInput:
+    """A file of responses may lack the prompt, the images or the answer's text, so placeholders fill those missing."""
     left_out = set(map(plain_name, _RESPONSE_COLUMNS))
     own = {name: cell for name, cell in record.cells.items() if plain_name(name) not in left_out}
-    own |= {name: attempt.answer for name in own if plain_name(name) == plain_name(answer_column)}
+    own |= {name: sample.answer for name in own if plain_name(name) == plain_name(answer_column)}
     prompt_column = record.first_present(_PROMPT_COLUMNS) or "prompt"
-    prompt, gaps = record.get(prompt_column), dict[str, Any]()
+    prompt, missing = record.get(prompt_column), dict[str, Any]()
     if is_empty(prompt):
-        gaps["prompt"] = "?"
+        missing["prompt"] = "?"
     elif (markers := as_text(prompt).count(IMAGE_MARKER)) and not _has_images(record, folder):
-        gaps["images"] = [b"?"] * markers
-    if is_empty(attempt.answer):
-        gaps[answer_column] = "?"
-    row = _schema(answer_column, folder).row(Record(own | gaps), "")
+        missing["images"] = [b"?"] * markers
+    if is_empty(sample.answer):
+        missing[answer_column] = "?"
+    row = _schema(answer_column, folder).row(Record(own | missing), "")
     return replace(
-        attempt,
-        answer=attempt.answer if answer_column in gaps else row.answer,
-        prompt="" if "prompt" in gaps else row.question,
-        messages=[] if "prompt" in gaps else row.messages,
+        sample,
+        answer=sample.answer if answer_column in missing else row.answer,
+        prompt="" if "prompt" in missing else row.question,
+        messages=[] if "prompt" in missing else row.messages,
         is_chat=row.is_chat,
-        images=() if "images" in gaps else row.images,
+        images=() if "images" in missing else row.images,
         extra_info=row.extra_info,
-        columns={name: own[name] if name in gaps else cell for name, cell in row.columns.items() if name in own},
+        columns={name: own[name] if name in missing else cell for name, cell in row.columns.items() if name in own},
     )
 
 
@@ -146,17 +146,17 @@ def _has_images(record: Record, folder: Path) -> bool:
     return any(image_sources(record.get(name), folder) for name in RECOGNISED["images"][0])
 
 
-def _group(record: Record, attempt: RewardInput) -> str | None:
+def _group(record: Record, sample: RewardInput) -> str | None:
     if name := next((name for name in ("group", "uid") if not is_empty(record.get(name))), None):
         return as_text(record.get(name))
-    shared = (attempt.messages or attempt.prompt, attempt.answer, attempt.data_source, hash(attempt.images))
-    return repr((*shared, _optional(record, "step", 0))) if attempt.prompt else None
+    shared = (sample.messages or sample.prompt, sample.answer, sample.data_source, hash(sample.images))
+    return repr((*shared, _optional(record, "step", 0))) if sample.prompt else None
 
 
-def _with_request(attempt: RewardInput, record: Record, needs: Collection[str]) -> RewardInput:
+def _with_request(sample: RewardInput, record: Record, needs: Collection[str]) -> RewardInput:
     """What training knows of a response beyond its text, from the row's own columns."""
     if not needs:
-        return attempt.keeping(needs)
+        return sample.keeping(needs)
     ids = structured(_optional(record, "token_ids", _optional(record, "completion_ids", [])))
     numbers = {}
     for name in {"step", "response_length"}.intersection(needs):
@@ -168,7 +168,7 @@ def _with_request(attempt: RewardInput, record: Record, needs: Collection[str]) 
     if not isinstance(ids, list) or any(type(token) is not int for token in ids):
         raise CellError(f"the token ids are {reprlib.repr(ids)}. Give a list of whole numbers.")
     length = numbers.get("response_length") or len(ids)
-    return replace(attempt.keeping(needs), token_ids=ids, response_length=length, step=numbers.get("step", 0))
+    return replace(sample.keeping(needs), token_ids=ids, response_length=length, step=numbers.get("step", 0))
 
 
 def _optional(record: Record, name: str, default: Any) -> Any:
