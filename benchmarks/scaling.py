@@ -15,7 +15,7 @@ from speed import ours
 from speed.record import warm
 from speed.workloads import PROMPTS, WORKLOADS, write_model, write_rows
 
-from mm_rl.driver.logger import RunLogger
+from mm_rl.driver.run import RunLogger
 from mm_rl.platform.cpu import CpuPlatform
 from mm_rl.training.logprobs import Distribution, token_logprobs
 

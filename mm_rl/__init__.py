@@ -10,12 +10,12 @@ from mm_rl.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from mm_rl.config.loading import load_config
-    from mm_rl.driver.stages import train
+    from mm_rl.driver.job import train
 
 __all__ = ["InputError", "RunError", "load_config", "train"]
 
 # Imported on first use, so that the command line starts without torch.
-_HOMES = {"load_config": "mm_rl.config.loading", "train": "mm_rl.driver.stages"}
+_HOMES = {"load_config": "mm_rl.config.loading", "train": "mm_rl.driver.job"}
 
 
 def __getattr__(name: str) -> Any:

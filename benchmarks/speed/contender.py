@@ -20,7 +20,7 @@ OURS, TRL_VLLM, TRL_PLAIN, BARE_VLLM = "mm_rl", "trl_with_vllm", "trl_without_vl
 def _as_for_our_workers() -> dict[str, str]:
     """Whatever mm_rl gains from its environment variables, TRL gains too."""
     from mm_rl.config.loading import build_config
-    from mm_rl.driver.environment import worker_environment
+    from mm_rl.driver.preflight import worker_environment
     from mm_rl.platform.cpu import CpuPlatform
 
     variables = worker_environment(build_config({"actor_config": {"load": "any"}}), CpuPlatform(), print)

@@ -15,8 +15,7 @@ import torch
 import mm_rl
 from mm_rl.config.loading import build_config
 from mm_rl.config.schema import Config
-from mm_rl.driver.logger import RunLogger
-from mm_rl.driver.run import Run
+from mm_rl.driver.run import Run, RunLogger
 from mm_rl.reporting.history import read_metrics
 from mm_rl.workers.actor import ActorGroup
 from speed.record import Record, describe_work

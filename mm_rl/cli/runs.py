@@ -36,7 +36,7 @@ def run_on_this_node(config: "Config", prepare: Callable[[], None] = lambda: Non
         print(f"Node {launch.node_rank} is joining {launch.host}:{launch.port}. Node 0 shows the run.", flush=True)
         join_cluster(launch)
         return
-    from mm_rl.driver.stages import train
+    from mm_rl.driver.job import train
 
     if train(config).ending == "interrupted":
         # Not 0, so that a script does not go on as if the run were complete.
@@ -94,8 +94,7 @@ def eval_command(
     from mm_rl.checkpoint.run_folder import weights_in
     from mm_rl.config.evaluating import evaluation_config
     from mm_rl.config.files import read_mapping
-    from mm_rl.driver.evaluation import evaluate
-    from mm_rl.driver.inherited_recipe import inherited_recipe
+    from mm_rl.driver.evaluation import evaluate, inherited_recipe
     from mm_rl.models.assets import find_folder
 
     weights = weights_in(find_folder(model, "MODEL", weights=True))

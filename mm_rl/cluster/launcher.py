@@ -103,4 +103,4 @@ def new_processes(
 
 Launcher = Callable[[ProcessSpec], contextlib.AbstractContextManager[WorkerGroup[WorkerProcess]]]
 LAUNCHER: ContextVar[Launcher] = ContextVar("launcher", default=new_processes)
-"""Where the driver gets its processes. Tests set one that lends processes which are already running."""
+"""Where the driver gets its processes. Tests set one that reuses processes which are already running."""

@@ -50,7 +50,7 @@ class Disks:
             self._sees = workers.call(_sees, token).result()
         finally:
             token.unlink()
-        # One rank speaks for each node.
+        # One rank reads and writes for each node.
         self._apart = sorted(
             {node: rank for rank, node in enumerate(workers.processes.node_of) if not self._sees[rank]}.values()
         )
@@ -76,7 +76,7 @@ class Disks:
     @contextlib.contextmanager
     def distribute(self, checkpoint: Path) -> Iterator[list[Path]]:
         """Yields the folder in which each rank finds the checkpoint."""
-        copy = checkpoint.with_name(f"iter_lent{UNFINISHED}")
+        copy = checkpoint.with_name(f"iter_copy{UNFINISHED}")
         self.discard(copy)
         for path in checkpoint.iterdir() if self._apart else ():
             for offset in range(0, path.stat().st_size, _CHUNK_BYTES):

@@ -87,7 +87,7 @@ class Cycle:
         with generating(self._actor, self._rollout, self._sync, {}):
             outputs = self._rollout.step(StepInput(requests), 10_000).result()
         finished = (sampled for output in outputs for _, sampled in output.finished if isinstance(sampled, Sampled))
-        return sorted(finished, key=lambda one: one.draw.number)
+        return sorted(finished, key=lambda one: one.request.number)
 
     def _update(self, samples: list[Sampled]) -> float:
         advantages = [np.linspace(-1, 1, self._config.batch.samples_per_prompt)] * len(samples)

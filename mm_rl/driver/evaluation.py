@@ -1,33 +1,51 @@
-"""Scoring any weights on held-out data, with the engine alone."""
+"""The engines without an actor: scoring any weights on validation data, and answering the service's requests."""
 
 import contextlib
+import itertools
+import json
 import shutil
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from mm_rl.algorithms.intervals import estimate
 from mm_rl.checkpoint.formats import open_weights
+from mm_rl.checkpoint.run_folder import recipe_of
 from mm_rl.cluster.ray_cluster import ray_cluster
-from mm_rl.config.schema import Config
-from mm_rl.data.skips import SkipLedger
+from mm_rl.config.files import user_path
+from mm_rl.config.schema import SETTING_KEYS, Config
+from mm_rl.config.settings.agent import AgentSettings
+from mm_rl.config.settings.model import ModelSettings
+from mm_rl.config.settings.reward import RewardSettings
+from mm_rl.config.settings.run import RunSettings
+from mm_rl.data.messages import place_markers
+from mm_rl.data.record import CellError
+from mm_rl.data.row import Row
+from mm_rl.data.skips import Skip, SkipLedger
 from mm_rl.driver.preflight import RunContext, check_inputs
 from mm_rl.driver.rollout_manager import score_validation_rows
 from mm_rl.driver.scheduler import RolloutScheduler, start_pools
 from mm_rl.driver.startup import build_rollout, launch, with_fallbacks
-from mm_rl.driver.statistics import check_grading
+from mm_rl.driver.statistics import check_rewards
 from mm_rl.errors import InputError, RunError
 from mm_rl.files import write_json
 from mm_rl.models.assets import initial_weights_folder
 from mm_rl.models.families import read_json
 from mm_rl.reporting.terminal import printable, progress_bar
+from mm_rl.rollout.messages import GroupRequest
 from mm_rl.workers.rollout import RolloutGroup
 from mm_rl.workers.weight_sync import load_initial_weights
 
 SCORES = "scores.json"
+_NEED_TRUST = (
+    ModelSettings.key_of("trust_remote_code"),
+    AgentSettings.key_of("python_unisolated"),
+    RewardSettings.key_of("judge_url"),
+    RunSettings.key_of("environment_file"),
+)
 
 
 def check_validation_rows(config: Config, warn: Callable[[str], None]) -> RunContext:
@@ -41,7 +59,7 @@ def check_validation_rows(config: Config, warn: Callable[[str], None]) -> RunCon
 
 @contextlib.contextmanager
 def engine_alone(context: RunContext, warn: Callable[[str], None]) -> Iterator[RolloutScheduler]:
-    """With the recipe's weights. There is no actor, so the engines never sleep."""
+    """Starts the engines with the recipe's weights. There is no actor, so the engines never sleep."""
     open_weights(initial_weights_folder(context.config.model), context.assets.architecture)
     # Kept after a failure, whose message names it.
     logs = Path(tempfile.mkdtemp(prefix="mm_rl_eval_"))
@@ -69,7 +87,7 @@ def evaluate_as_stage(config: Config) -> Path:
             folder.mkdir(parents=True, exist_ok=True)
             write_json(folder / SCORES, record)
         except OSError as error:
-            raise RunError(f"Cannot write to {folder}: {error}. Mend that and run the same command.") from None
+            raise RunError(f"Cannot write to {folder}: {error}. Fix that and run the same command.") from None
     scores = record["scores"]
     print(f"Accuracy {scores['accuracy']['value']:.1%} on {scores['questions']} questions. See {folder / SCORES}.")
     return folder
@@ -88,12 +106,12 @@ def evaluate(config: Config, samples: int | None, warn: Callable[[str], None]) -
             for group in score_validation_rows(scheduler, len(rows), config, skips, mode):
                 groups.append(group)
                 advance(1)
-            check_grading(groups, config, warn)
+            check_rewards(groups, config, warn)
             for group in groups:
-                failures.update(grade.failure for grade in group.grades)
-                share = sum(grade.correct for grade in group.grades) / len(group.grades)
-                found = {f"avg@{mode}": share, f"pass@{mode}": float(share > 0)} if mode else {"accuracy": share}
-                for part in ("all", f"set/{rows.set_name(group.sampled.draw.row)}", f"source/{group.data_source}"):
+                failures.update(result.failure for result in group.results)
+                mean = sum(result.correct for result in group.results) / len(group.results)
+                found = {f"avg@{mode}": mean, f"pass@{mode}": float(mean > 0)} if mode else {"accuracy": mean}
+                for part in ("all", f"set/{rows.set_name(group.sampled.request.row)}", f"source/{group.data_source}"):
                     for name, value in found.items():
                         scores[part][name].append(value)
 
@@ -109,3 +127,63 @@ def evaluate(config: Config, samples: int | None, warn: Callable[[str], None]) -
         "timeouts": failures["timeout"],
         "errors": failures["error"],
     }
+
+
+class Agent:
+    """Runs single episodes on given messages, one call at a time. `config` is one for scoring."""
+
+    def __init__(self, config: Config, warn: Callable[[str], None]) -> None:
+        # It reads no data and computes no rewards.
+        config = config.changed({("data", "files"): (), ("data", "validation_sets"): {}})
+        self._context = check_inputs(config.model_copy(update={"reward": RewardSettings()}), warn, trains=False)
+        self._stack, self._numbers, self._warn = contextlib.ExitStack(), itertools.count(), warn
+
+    def __enter__(self) -> Self:
+        self._scheduler = self._stack.enter_context(engine_alone(self._context, self._warn))
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)
+
+    def invoke(
+        self, messages: list[dict[str, str]], images: Sequence[bytes] = (), seed: int | None = None
+    ) -> dict[str, Any]:
+        """Greedy without a seed. Raises `InputError` where the model cannot take the messages."""
+        turns, system = [dict(message) for message in messages], self._context.config.data.system_prompt
+        if not any(turn["role"] == "user" for turn in turns):
+            raise InputError("The request has no user message. Add one.")
+        if system and all(turn["role"] != "system" for turn in turns):
+            turns.insert(0, {"role": "system", "content": system})
+        try:
+            place_markers(turns, len(images))
+        except CellError as error:
+            raise InputError(f"The request: {error}") from None
+        row = Row("The request", turns, answer="0", images=tuple(images))
+        outcomes = self._scheduler.advance(
+            [GroupRequest(next(self._numbers), 0, 1, seed, validation=True, given_row=row)]
+        )
+        while not outcomes:
+            outcomes = self._scheduler.advance()
+        ((_, outcome),) = outcomes
+        if isinstance(outcome, Skip):
+            raise InputError(outcome.message)
+        sampled = outcome.sampled
+        (answer,), (tokens,) = sampled.reward_inputs, sampled.shape.response_lengths
+        if sampled.transcripts:
+            ending = sampled.transcripts[0].outcome
+        else:
+            ending = "context_limit" if sampled.truncated[0] else "answered"
+        return {"response": answer.response, "turns": answer.num_turns, "outcome": ending, "tokens": tokens}
+
+
+def inherited_recipe(model: str, weights: Path) -> dict[str, Any]:
+    """The recipe that came with these weights. A downloaded one may run no code and name no address."""
+    recipe = recipe_of(weights)
+    if not user_path(model).is_dir():
+        for key, value in recipe.items():
+            # A key that is no setting's could be a section with any of these in it.
+            if key not in SETTING_KEYS or (key in _NEED_TRUST and value) or ".py:" in json.dumps(value):
+                raise InputError(
+                    f"The recipe that came with {model} sets {key}, which needs your trust. Give your own."
+                )
+    return recipe

@@ -1,11 +1,14 @@
-"""A whole run: checks, workers, restarts after faults, and the export."""
+"""A whole recipe: its stages, their checks, restarts after faults, and the export."""
 
 import functools
+import signal
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
-from mm_rl.checkpoint.run_folder import ASSETS, RunFolder, claim_run_folder
+from mm_rl.checkpoint.run_folder import ASSETS, RunFolder, checkpoints_in, claim_run_folder
 from mm_rl.checkpoint.run_format import read_manifest
 from mm_rl.cluster.ray_cluster import ray_cluster, wait_for_nodes
 from mm_rl.cluster.worker_group import WorkerLost
@@ -15,20 +18,44 @@ from mm_rl.config.schema import Config
 from mm_rl.driver.asynchronous import train_async
 from mm_rl.driver.colocated import train_colocated
 from mm_rl.driver.evaluation import check_validation_rows, evaluate_as_stage
-from mm_rl.driver.logger import open_logger
 from mm_rl.driver.preflight import RunContext, check_inputs
 from mm_rl.driver.rollout_manager import RolloutManager
-from mm_rl.driver.run import Ending, Run
+from mm_rl.driver.run import Ending, Run, open_logger
 from mm_rl.driver.scheduler import Pools, RolloutScheduler, start_pools
 from mm_rl.driver.sft import train_sft
 from mm_rl.driver.starting_point import StartingPoint, find_starting_point, with_kept_assets
 from mm_rl.driver.startup import build_workers, launch, with_fallbacks
-from mm_rl.driver.stop_signals import StopSignals
 from mm_rl.errors import InputError, RunError
 from mm_rl.files import write_text
 from mm_rl.planning.defaults import repeat_choice
+from mm_rl.platform.stack import check_installed
 from mm_rl.reporting.console import RunDisplay
 from mm_rl.reporting.trackers import check_trackers
+
+
+class StopSignals:
+    """SIGTERM and Ctrl-C ask the loop to save and stop. A second Ctrl-C does not wait."""
+
+    def __init__(self) -> None:
+        self.received: signal.Signals | None = None
+        self._previous: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def __call__(self) -> bool:
+        return self.received is not None
+
+    def _note(self, number: int, _: object) -> None:
+        if self.received == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.received = signal.Signals(number)
 
 
 @dataclass(frozen=True)
@@ -75,7 +102,7 @@ def run_stage(config: Config, signals: StopSignals) -> RunResult:
                     display.status("exporting")
                     display.note(f"Done at iteration {iteration}. The model is in {folder.export(iteration)}.")
             except OSError as error:
-                raise RunError(f"Cannot write to {folder.path}: {error}. Mend that and run the same command.") from None
+                raise RunError(f"Cannot write to {folder.path}: {error}. Fix that and run the same command.") from None
             return RunResult(folder.path, iteration, ending)
 
 
@@ -145,3 +172,34 @@ def _train_once(
                 else:
                     train_sft(run, workers.actor)
             return run.progress.iteration, run.ending
+
+
+def train(config: Config) -> RunResult:
+    """Train, or resume the run found in the recipe's `save` folder. Raises `InputError` or `RunError`."""
+    check_installed()
+    return _train_chain(config) if config.stages else run_stage(config, StopSignals())
+
+
+def _train_chain(config: Config) -> RunResult:
+    """The result is the last training stage's, unless one is cut short."""
+    for name, stage in config.stages.items():
+        try:
+            check_stage(stage, lambda _: None)
+        except InputError as error:
+            raise InputError(f"In the stage {name}: {error}") from None
+    result, trained = None, [stage for stage in config.stages.values() if stage.run.stage != "eval"]
+    begun = [number for number, stage in enumerate(trained) if checkpoints_in(Path(stage.run.folder).expanduser())]
+    signals = StopSignals()
+    with ray_cluster():
+        for number, (name, stage) in enumerate(config.stages.items(), start=1):
+            print(f"Stage {number} of {len(config.stages)}: {name}", flush=True)
+            if stage in trained[: max(begun, default=0)] and Path(stage.run.folder, "hf").expanduser().is_dir():
+                print("It is left as it is, since a later stage has begun from its weights.")
+                continue
+            own = run_stage(stage, signals)
+            # A signal in a stage's last iteration lets that stage finish.
+            if own.ending == "interrupted" or (signals() and number < len(config.stages)):
+                return replace(own, ending="interrupted")
+            result = result if result and stage.run.stage == "eval" else own
+    assert result is not None
+    return result

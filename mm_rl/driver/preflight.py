@@ -1,20 +1,23 @@
 """Everything that can be checked before a worker starts."""
 
 import math
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 from mm_rl.cluster.ray_cluster import Launch
+from mm_rl.config.files import read_mapping
 from mm_rl.config.roles import RolloutConfig
 from mm_rl.config.schema import Config
 from mm_rl.data.dataset import Dataset, open_dataset
 from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.prompts import PromptEncoder
 from mm_rl.data.skips import SkipLedger
-from mm_rl.driver.environment import worker_environment
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import Assets, find_assets, load_prompt_encoder
@@ -26,8 +29,12 @@ from mm_rl.planning.search import device_warnings, settle_layout
 from mm_rl.platform.base import Platform
 from mm_rl.platform.detect import current_platform
 from mm_rl.platform.memory import reported_memory
+from mm_rl.platform.variables import REQUIRED, harm, without_expandable_segments
 from mm_rl.rewards.registry import check_verifiers
-from mm_rl.tools.catalog import check_tools, tool_schemas
+from mm_rl.tools.pool import check_tools
+
+# Fine in the launching shell, but not as one value for all workers.
+_PER_WORKER = re.compile(r"(LOCAL_)?RANK|WORLD_SIZE|MASTER_.*|RAY_EXPERIMENTAL_NOSET_.*|.*_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)
@@ -58,8 +65,7 @@ def check_inputs(config: Config, warn: Callable[[str], None], trains: bool = Tru
                 f"vLLM on {platform.name} cannot run in {config.engine_dtype}. Remove {config.engine.key_of('dtype')}."
             )
     check_verifiers(config.reward)
-    if config.agent.tools:
-        check_tools(config.agent)
+    schemas = check_tools(config.agent)
     if config.placement.rollout and (config.servers.addresses or config.servers.controlled):
         from mm_rl.rollout.served.checks import check_servers
 
@@ -67,7 +73,7 @@ def check_inputs(config: Config, warn: Callable[[str], None], trains: bool = Tru
     for warning in memory_warnings(config, model, platform) if trains else ():
         warn(warning)
     environment = worker_environment(config, platform, warn)
-    tools = tool_schemas(config.agent) if config.agent.describe_tools else []
+    tools = schemas if config.agent.describe_tools else []
     encoder = load_prompt_encoder(config.model, config.data, assets, tools)
     dataset = open_dataset(config.data, encoder.tokenizer)
     warnings = RowWarnings(warn)
@@ -88,7 +94,7 @@ def _with_length(config: Config, rows: int) -> Config:
 
 
 def memory_warnings(config: Config, model: Architecture, platform: Platform) -> list[str]:
-    """This node stands for all. Its share of the ranks is even, or as many as it has devices."""
+    """This node stands for all. It has an even part of the ranks, or one for each of its devices."""
     devices = reported_memory(platform.name)
     ranks = math.ceil(config.layout.ranks / Launch.from_environment().nodes)
     host, on_cpu = psutil.virtual_memory().total, platform.ray_resource is None
@@ -96,3 +102,30 @@ def memory_warnings(config: Config, model: Architecture, platform: Platform) -> 
         *device_warnings(config, model, devices),
         *host_warnings(config, model, min(ranks, len(devices) or ranks), host, on_cpu),
     ]
+
+
+def worker_environment(config: Config, platform: Platform, warn: Callable[[str], None]) -> dict[str, str]:
+    """In rising priority: the platform's defaults, this shell, the recipe's file, and what the libraries require."""
+    required = REQUIRED | platform.environment(eager=config.engine_eager, deterministic=config.run.deterministic)
+    variables = {name: os.environ.get(name, value) for name, value in platform.default_environment.items()}
+    variables |= {name: os.environ[name] for name in ("VLLM_API_KEY",) if name in os.environ}
+    variables |= without_expandable_segments(os.environ)
+    for name, value in _listed(config, warn).items():
+        per_worker = _PER_WORKER.fullmatch(name) and "each worker is given its own rank and device"
+        if reason := per_worker or harm(name, value, required):
+            warn(f"Dropping {name} of {config.run.environment_file}: {reason}.")
+        else:
+            variables[name] = value
+    return variables | required
+
+
+def _listed(config: Config, warn: Callable[[str], None]) -> dict[str, str]:
+    if not (path := config.run.environment_file):
+        return {}
+    if not Path(path).is_file():
+        warn(f"{config.run.key_of('environment_file')}: {path} does not exist, so no variables are taken from it.")
+        return {}
+    listed = read_mapping(path, "environment file").get("env_vars") or {}
+    if not isinstance(listed, dict):
+        raise InputError(f"env_vars in {path} must hold `NAME: value` lines.")
+    return {str(name): str(value) for name, value in listed.items()}

@@ -10,7 +10,7 @@ from mm_rl.data.skips import Skip, SkipLedger
 from mm_rl.driver.dynamic_sampling import Batch, DynamicSampler
 from mm_rl.driver.run import Run
 from mm_rl.driver.scheduler import RolloutScheduler, ScoredGroup
-from mm_rl.driver.statistics import check_grading
+from mm_rl.driver.statistics import check_rewards
 from mm_rl.errors import InputError
 from mm_rl.metrics import Metrics, mean_of, timed
 from mm_rl.rollout.messages import GroupRequest
@@ -56,12 +56,16 @@ class RolloutManager:
     def validate(self) -> Metrics:
         run, rows = self._run, self._run.context.dataset.validation
         groups = list(score_validation_rows(self._scheduler, len(rows), run.config, run.validation_skips))
-        check_grading(groups, run.config, run.display.warn)
+        check_rewards(groups, run.config, run.display.warn)
         values: dict[str, list[float]] = defaultdict(list)
-        for group in sorted(groups, key=lambda group: group.sampled.draw.number):
-            (reward,) = group.grades
+        for group in sorted(groups, key=lambda group: group.sampled.request.number):
+            (reward,) = group.results
             values["val/reward"].append(reward.score)
-            for name in ("val", f"val/set/{rows.set_name(group.sampled.draw.row)}", f"val/source/{group.data_source}"):
+            for name in (
+                "val",
+                f"val/set/{rows.set_name(group.sampled.request.row)}",
+                f"val/source/{group.data_source}",
+            ):
                 values[f"{name}/accuracy"].append(reward.correct)
         return {name: mean for name, listed in values.items() for mean in mean_of(name, listed).values()}
 

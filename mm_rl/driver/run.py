@@ -1,6 +1,7 @@
 """A run's state, and what every loop does around its iterations: validation, logging and checkpoints."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
@@ -11,23 +12,69 @@ from mm_rl.checkpoint.convert import copy_companions, record_training_settings
 from mm_rl.checkpoint.run_folder import ASSETS, RunFolder
 from mm_rl.checkpoint.run_format import ADAPTERS_VERSION, FORMAT_VERSION, MANIFEST, Manifest
 from mm_rl.cluster.process import WorkerProcess
+from mm_rl.config.loading import resolved_recipe
+from mm_rl.config.schema import Config
 from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.sampler import Sampler
 from mm_rl.data.skips import SkipLedger, TooManySkips
 from mm_rl.driver.dynamic_sampling import Batch
-from mm_rl.driver.logger import RunLogger
 from mm_rl.driver.preflight import RunContext
 from mm_rl.driver.starting_point import StartingPoint
 from mm_rl.driver.startup import Workers
-from mm_rl.driver.statistics import GradingFailed, batch_metrics, check_grading, logged_groups, speed_metrics
-from mm_rl.errors import RunError
+from mm_rl.driver.statistics import RewardsFailed, batch_metrics, check_rewards, logged_groups, speed_metrics
+from mm_rl.errors import InputError, RunError
 from mm_rl.files import new_folder, write_json
 from mm_rl.metrics import Metrics, timed
 from mm_rl.models.assets import Assets
 from mm_rl.planning.flops import Flops
-from mm_rl.reporting.history import LoggedGroup
+from mm_rl.reporting.console import RunDisplay
+from mm_rl.reporting.history import LoggedGroup, RunHistory, read_metrics
+from mm_rl.reporting.report import write_report
+from mm_rl.reporting.trackers import Trackers
 
+_REPORT_SECONDS = 30
 Ending = Literal["finished", "interrupted", "starved"]
+
+
+class RunLogger:
+    """Writes to the terminal, the metrics file, the trackers and the report. None of them may end the run."""
+
+    def __init__(self, folder: RunFolder, display: RunDisplay, history: RunHistory, trackers: Trackers) -> None:
+        self.display, self._folder, self._history, self._trackers = display, folder, history, trackers
+        self._next_report = 0.0
+
+    def record(self, metrics: Metrics, groups: Sequence[LoggedGroup] = ()) -> None:
+        self.display.iteration(metrics)
+        self._trackers.log(metrics)
+        try:
+            self._history.append(metrics, groups)
+        except OSError as error:
+            self.display.warn(f"Could not write the metrics ({error}); trying again after the next iteration.")
+        if time.monotonic() >= self._next_report:
+            self.refresh_report()
+
+    def flush(self) -> None:
+        """Raises `OSError`. A checkpoint must not get ahead of the metrics."""
+        self._history.flush()
+
+    def refresh_report(self) -> None:
+        self._next_report = time.monotonic() + _REPORT_SECONDS
+        try:
+            write_report(self._folder.path)
+        except (OSError, InputError) as error:
+            self.display.warn(f"Could not write the report: {error}")
+
+
+@contextlib.contextmanager
+def open_logger(
+    config: Config, folder: RunFolder, display: RunDisplay, resume_after: int | None
+) -> Iterator[RunLogger]:
+    history = RunHistory(folder.path, resume_after)
+    display.resume(read_metrics(folder.path))
+    with Trackers(config.run, folder.run_id, resolved_recipe(config), resume_after, display.warn) as trackers:
+        logger = RunLogger(folder, display, history, trackers)
+        yield logger
+        logger.refresh_report()
 
 
 class Run:
@@ -62,7 +109,7 @@ class Run:
         """Also where bad data or a failing verifier ends the loop."""
         try:
             yield
-        except (TooManySkips, GradingFailed):
+        except (TooManySkips, RewardsFailed):
             self._save()
             raise
         if not (self._save() or self._save()):
@@ -80,9 +127,9 @@ class Run:
             yield {"iteration": self.progress.iteration + 1}
 
     def accepts(self, batch: Batch) -> bool:
-        """Whether the run goes on with this batch. Warns of failed gradings and of too few groups."""
+        """Whether the run goes on with this batch. Warns of failed rewards and of too few groups."""
         config, counts, self._starved = self.config, batch.unkept_streak, batch.starved
-        check_grading((group for group, _ in batch.judged), config, self.display.warn)
+        check_rewards((group for group, _ in batch.scored), config, self.display.warn)
         if batch.starved:
             self.display.warn(
                 f"Stopping: a whole pass over the data kept no group ({counts['all_right']} all right, "

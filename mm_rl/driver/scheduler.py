@@ -1,4 +1,4 @@
-"""Draws go in, graded groups come out. The replicas work in ticks of a few engine steps."""
+"""Takes requests for groups and returns scored groups. Each call to the replicas runs a few engine steps."""
 
 import contextlib
 import itertools
@@ -15,53 +15,60 @@ import numpy as np
 from mm_rl.algorithms.advantages import group_advantages
 from mm_rl.cluster.worker_group import Pending
 from mm_rl.config.schema import Config
+from mm_rl.data.row import Row
 from mm_rl.data.skips import Skip
 from mm_rl.driver.preflight import RunContext
-from mm_rl.driver.tool_calls import ToolCalls
+from mm_rl.envs.environment import EnvironmentRunner
+from mm_rl.envs.tool_calling import ToolEnvironment
 from mm_rl.metrics import Metrics
 from mm_rl.rewards.pool import RewardPool
 from mm_rl.rewards.shaping import overlong_penalty
 from mm_rl.rewards.verifier import Reward
-from mm_rl.rollout.messages import GroupRequest, Sampled, StepInput, StepOutput, ToolReply
+from mm_rl.rollout.messages import Action, GroupRequest, Sampled, StepInput, StepOutput
 from mm_rl.tools.pool import ToolPool
 from mm_rl.workers.rollout import RolloutGroup
 
-_STEPS_PER_TICK = 8
-_LONG_WAIT_SECONDS, _LONG_WAIT_SHARE = 5.0, 0.25
+_STEPS_PER_CALL = 8
+_LONG_WAIT_SECONDS, _LONG_WAIT_FRACTION = 5.0, 0.25
 
 
 @dataclass(frozen=True)
 class ScoredGroup:
     sampled: Sampled
-    grades: list[Reward]
+    results: list[Reward]
+    """What the verifiers gave for each response."""
     rewards: list[float]
-    """The scores with the length penalty. A response on which every verifier abstained has the others' mean."""
+    """With the length penalty and the environment's reward. A response without any score has the others' mean."""
 
     @property
     def data_source(self) -> str:
-        return self.sampled.attempts[0].data_source
+        return self.sampled.reward_inputs[0].data_source
 
     def advantages(self, divide_by_std: bool) -> np.ndarray:
         """As in TRL, a response without a score has no advantage, and no part in the others'."""
-        scored, advantages = np.array([grade.is_scored for grade in self.grades]), np.zeros(len(self.grades))
+        scored, advantages = np.array([result.is_scored for result in self.results]), np.zeros(len(self.results))
         if scored.any():
             advantages[scored] = group_advantages(np.array(self.rewards)[scored].tolist(), divide_by_std)
         return advantages
 
 
 Outcome = ScoredGroup | Skip
-Pools = tuple[RewardPool, ToolPool]
+Pools = tuple[RewardPool, EnvironmentRunner[GroupRequest]]
 
 
 @contextlib.contextmanager
 def start_pools(config: Config, warn: Callable[[str], None]) -> Iterator[Pools]:
-    """The reward and tool processes beside the driver."""
-    with RewardPool(config.reward, warn) as rewards, ToolPool(config.agent) as tools:
-        yield rewards, tools
+    """The reward processes, the tools and the environments, all beside the driver."""
+    with (
+        RewardPool(config.reward, warn) as rewards,
+        ToolPool(config.agent) as tools,
+        contextlib.closing(EnvironmentRunner[GroupRequest](lambda: ToolEnvironment(tools))) as environments,
+    ):
+        yield rewards, environments
 
 
-class GradeWaits:
-    """Times the driver's waits for grades, and warns once if they take much of a rollout."""
+class RewardWaits:
+    """Times the driver's waits for rewards, and warns once if they take much of a rollout."""
 
     def __init__(
         self, config: Config, warn: Callable[[str], None], clock: Callable[[], float] = time.monotonic
@@ -72,17 +79,17 @@ class GradeWaits:
     def restart(self) -> None:
         self.seconds, self._begun = 0.0, self._clock()
 
-    def wait_for_any(self, grades: Sequence[Future[list[Reward]]]) -> None:
+    def wait_for_any(self, results: Sequence[Future[list[Reward]]]) -> None:
         # In short steps, so that the warning comes during a long wait and not after it.
-        while not any(future.done() for future in grades):
+        while not any(future.done() for future in results):
             before = self._clock()
-            futures.wait(grades, 1.0, futures.FIRST_COMPLETED)
+            futures.wait(results, 1.0, futures.FIRST_COMPLETED)
             self.seconds += self._clock() - before
             elapsed = self._clock() - self._begun
-            if not self._warned and self.seconds > max(_LONG_WAIT_SECONDS, _LONG_WAIT_SHARE * elapsed):
+            if not self._warned and self.seconds > max(_LONG_WAIT_SECONDS, _LONG_WAIT_FRACTION * elapsed):
                 self._warned = True
                 self._warn(
-                    f"The engines have waited for grades for {self.seconds:.0f} of this rollout's {elapsed:.0f} s "
+                    f"The engines have waited for rewards for {self.seconds:.0f} of this rollout's {elapsed:.0f} s "
                     f"(timing/grading_wait). {self._cure()}"
                 )
 
@@ -94,7 +101,7 @@ class GradeWaits:
 
 
 class RolloutScheduler:
-    """Steps the engines, runs their tool calls and has their groups scored. `step` gives the finished iterations."""
+    """Steps the engines and the environments, and has the groups scored. `step` gives the finished iterations."""
 
     def __init__(
         self,
@@ -104,92 +111,103 @@ class RolloutScheduler:
         warn: Callable[[str], None],
         step: Callable[[], int] = lambda: 0,
     ) -> None:
-        config, (self._grader, tools) = context.config, pools
-        self.rollout, self._tools, self._config = rollout, ToolCalls(tools, context.dataset, config.agent), config
-        self.waits, self._step, self._needs = GradeWaits(config, warn), step, self._grader.needs
+        config, (self._rewards, self._environments) = context.config, pools
+        self.rollout, self._context, self._config = rollout, context, config
+        self.waits, self._step, self._needs = RewardWaits(config, warn), step, self._rewards.needs
         self.upcoming: Sequence[GroupRequest] = ()
         """Whose rows the workers start to load when a batch ends."""
-        self._ticks: deque[Pending[StepOutput]] = deque()
-        self._tick, self._idle, self._gave_work = 0, False, False
-        self._lag = -(-config.run.grading_lag // _STEPS_PER_TICK)
+        self._pending: deque[Pending[StepOutput]] = deque()
+        self._calls, self._idle, self._gave_work = 0, False, False
+        self._lag = -(-config.run.grading_lag // _STEPS_PER_CALL)
         self._generating: set[GroupRequest] = set()
-        self._grading: list[tuple[int, Sampled, Future[list[Reward]]]] = []
+        self._scoring: list[tuple[int, Sampled, Future[list[Reward]]]] = []
 
     def advance(
         self, submit: Sequence[GroupRequest] = (), abort: Sequence[GroupRequest] = ()
     ) -> list[tuple[GroupRequest, Outcome]]:
-        if abort := [draw for draw in abort if draw in self._generating]:
-            self._generating.difference_update(abort)
-            self._tools.keep_only(self._generating)
+        """Runs one call of engine steps, and returns the groups that are scored or skipped by then."""
+        abort = [request for request in abort if request in self._generating]
+        self._generating.difference_update(abort)
+        self._environments.keep_only(self._generating)
         self._generating.update(submit)
-        self._send(StepInput(list(submit), list(abort), self._tool_replies(self._idle and not submit)))
-        # A second tick is queued behind the running one, so that the workers never wait for the driver.
-        if len(self._ticks) == 1 and self._generating:
+        idle = self._idle and not submit
+        if self._config.run.reproducible:
+            replies = self._environments.started_until(self._calls - (0 if idle else self._lag))
+        else:
+            replies = self._environments.finished(wait=idle)
+        self._send(StepInput(list(submit), abort, replies))
+        # A second call is queued behind the running one, so that the workers never wait for the driver.
+        if len(self._pending) == 1 and self._generating:
             self._send(StepInput())
 
-        ticks = self._ticks.popleft().result()
-        self._tick += 1
-        self._idle = all(tick.idle for tick in ticks) and not self._gave_work
-        for request in (request for tick in ticks for request in tick.requests):
-            if request.draw in self._generating:
-                self._tools.start(request, self._tick)
+        outputs = self._pending.popleft().result()
+        self._calls += 1
+        self._idle = all(output.idle for output in outputs) and not self._gave_work
+        for action in (action for output in outputs for action in output.actions):
+            if action.request in self._generating:
+                self._start_step(action)
         outcomes: list[tuple[GroupRequest, Outcome]] = []
-        for draw, finished in (pair for tick in ticks for pair in tick.finished):
-            if draw in self._generating:
-                self._generating.remove(draw)
+        for request, finished in (pair for output in outputs for pair in output.finished):
+            if request in self._generating:
+                self._generating.remove(request)
                 if isinstance(finished, Sampled):
-                    self._grade(finished)
+                    self._score(finished)
                 else:
-                    outcomes.append((draw, finished))
-        return outcomes + [(graded.sampled.draw, graded) for graded in self._due_grades()]
+                    outcomes.append((request, finished))
+        return outcomes + [(group.sampled.request, group) for group in self._due_groups()]
 
     def end_batch(self, abort: bool = True) -> Metrics:
         """Without `abort`, unfinished groups go on at the next `advance`."""
         if abort:
-            self._tools.keep_only(())
-            for _, _, future in self._grading:
+            self._environments.keep_only(())
+            for _, _, future in self._scoring:
                 future.cancel()
-            while self._ticks:
-                self._ticks.popleft().result()
-            self._generating, self._grading, self._idle, self._gave_work = set(), [], False, False
+            while self._pending:
+                self._pending.popleft().result()
+            self._generating, self._scoring, self._idle, self._gave_work = set(), [], False, False
         return self.rollout.end_batch(self.upcoming, abort)
 
     def _send(self, work: StepInput) -> None:
         self._gave_work = bool(work.submit or work.replies)
-        self._ticks.append(self.rollout.step(replace(work, needs=self._needs), _STEPS_PER_TICK))
+        self._pending.append(self.rollout.step(replace(work, needs=self._needs), _STEPS_PER_CALL))
 
-    def _tool_replies(self, idle: bool) -> list[ToolReply]:
-        if self._config.run.reproducible:
-            return self._tools.made_until(self._tick - (0 if idle else self._lag))
-        return self._tools.arrived(idle)
+    def _start_step(self, action: Action) -> None:
+        request, seconds = action.request, self._config.agent.episode_timeout - action.age
 
-    def _grade(self, sampled: Sampled) -> None:
+        def row() -> Row:
+            return request.given_row or self._context.dataset.rows(request.validation)[request.row]
+
+        self._environments.start((request, action.sample), row, action.text, seconds, self._calls)
+
+    def _score(self, sampled: Sampled) -> None:
         step, steps = self._step(), self._config.run.iterations
-        future = self._grader.submit([replace(attempt, step=step, max_steps=steps) for attempt in sampled.attempts])
+        future = self._rewards.submit([replace(one, step=step, max_steps=steps) for one in sampled.reward_inputs])
         # The driver keeps a group until its iteration ends, and has no use for its images or token ids.
-        kept = replace(sampled, attempts=[attempt.keeping(()) for attempt in sampled.attempts])
-        self._grading.append((self._tick, kept, future))
+        kept = replace(sampled, reward_inputs=[one.keeping(()) for one in sampled.reward_inputs])
+        self._scoring.append((self._calls, kept, future))
 
-    def _due_grades(self) -> list[ScoredGroup]:
-        """With `guarantee_order`, those of groups that finished enough ticks ago; without, those that have arrived."""
+    def _due_groups(self) -> list[ScoredGroup]:
+        """With `guarantee_order`, the groups that finished enough calls ago; without, those whose rewards are in."""
         if self._config.run.reproducible:
-            due = [self._tick - tick >= self._lag or not self._generating for tick, _, _ in self._grading]
+            due = [self._calls - call >= self._lag or not self._generating for call, _, _ in self._scoring]
         else:
-            if self._grading and not self._generating:
-                self.waits.wait_for_any([future for _, _, future in self._grading])
-            due = [future.done() for _, _, future in self._grading]
-        graded = []
-        for _, sampled, future in itertools.compress(self._grading, due):
+            if self._scoring and not self._generating:
+                self.waits.wait_for_any([future for _, _, future in self._scoring])
+            due = [future.done() for _, _, future in self._scoring]
+        groups = []
+        for _, sampled, future in itertools.compress(self._scoring, due):
             self.waits.wait_for_any([future])
-            graded.append(self._with_penalty(sampled, future.result()))
-        self._grading = [entry for entry, taken in zip(self._grading, due, strict=True) if not taken]
-        return graded
+            groups.append(self._with_rewards(sampled, future.result()))
+        self._scoring = [entry for entry, taken in zip(self._scoring, due, strict=True) if not taken]
+        return groups
 
-    def _with_penalty(self, sampled: Sampled, grades: list[Reward]) -> ScoredGroup:
+    def _with_rewards(self, sampled: Sampled, results: list[Reward]) -> ScoredGroup:
         limit, settings = self._config.sampling.max_tokens, self._config.reward
         lengths = sampled.shape.response_lengths
-        rewards = [grade.score + overlong_penalty(n, limit, settings) for grade, n in zip(grades, lengths, strict=True)]
-        scored = [reward for reward, grade in zip(rewards, grades, strict=True) if grade.is_scored] or [0.0]
+        rewards = [one.score + overlong_penalty(n, limit, settings) for one, n in zip(results, lengths, strict=True)]
+        for sample, transcript in enumerate(sampled.transcripts):
+            rewards[sample] += transcript.reward
+        scored = [reward for reward, result in zip(rewards, results, strict=True) if result.is_scored] or [0.0]
         mean = scored[0] if len(set(scored)) == 1 else fmean(scored)
-        rewards = [reward if grade.is_scored else mean for reward, grade in zip(rewards, grades, strict=True)]
-        return ScoredGroup(sampled, grades, rewards)
+        rewards = [reward if result.is_scored else mean for reward, result in zip(rewards, results, strict=True)]
+        return ScoredGroup(sampled, results, rewards)

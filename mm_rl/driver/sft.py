@@ -15,18 +15,18 @@ def train_sft(run: Run, actor: ActorGroup) -> None:
     progress, size, warned_of_cuts = run.progress, run.config.groups_per_iteration, False
     for metrics in run.iterations(lambda: _validation_loss(run, actor)):
         examples: list[Sampled] = []
-        drawn = 0
+        used = 0
         run.display.status("training")
         with timed(metrics, "all"):
             # A skipped row is replaced by the next.
-            while numbers := range(drawn, drawn + size - len(examples)):
+            while numbers := range(used, used + size - len(examples)):
                 requests = [GroupRequest(n, run.rows.row_at(progress.data_position + n), 1, None) for n in numbers]
                 examples += _load(actor, requests, run.skips)
-                drawn = numbers.stop
+                used = numbers.stop
             metrics |= actor.update(examples, [np.ones(1)] * size)
         progress.iteration += 1
-        progress.draws += drawn
-        progress.data_position += drawn
+        progress.draws += used
+        progress.data_position += used
         prompts, answers = [one.shape.prompt_length for one in examples], [one.shape.loss_tokens[0] for one in examples]
         metrics |= spread_of("prompt_length", prompts) | spread_of("response_length", answers)
         metrics["response_length/clip_ratio"] = cut = sum(one.truncated[0] for one in examples) / size

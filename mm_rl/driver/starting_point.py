@@ -72,8 +72,8 @@ def find_starting_point(context: RunContext, own_checkpoint: Path | None) -> Sta
                 "Restore that, or save to a new folder."
             )
         progress, load_optimizer = manifest.progress, True
-        held_out_keys = [config.data.key_of(field) for field in ("validation_sets", "split")]
-        if any(manifest.recipe[name] != config.by_key()[name] for name in held_out_keys):
+        validation_keys = [config.data.key_of(field) for field in ("validation_sets", "split")]
+        if any(manifest.recipe[name] != config.by_key()[name] for name in validation_keys):
             progress.best_accuracy = None
     elif (
         config.lora.rank and (initial_weights_folder(settings).parent / RUN_RECORD).exists() and _is_checkpoint(initial)

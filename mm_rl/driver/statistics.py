@@ -21,35 +21,35 @@ from mm_rl.reporting.history import LoggedGroup, LoggedSample, LoggedTurn
 from mm_rl.rollout.messages import EpisodeOutcome, Transcript
 
 
-class GradingFailed(RunError):
+class RewardsFailed(RunError):
     pass
 
 
-def check_grading(groups: Iterable[ScoredGroup], config: Config, warn: Callable[[str], None]) -> None:
-    grades = [grade for group in groups for grade in group.grades]
-    if failed := [grade for grade in grades if grade.failure]:
+def check_rewards(groups: Iterable[ScoredGroup], config: Config, warn: Callable[[str], None]) -> None:
+    rewards = [reward for group in groups for reward in group.results]
+    if failed := [reward for reward in rewards if reward.failure]:
         message = (
-            f"{len(failed)} of {len(grades)} gradings failed and count as wrong. The first: {failed[0].failure_detail}"
+            f"{len(failed)} of {len(rewards)} rewards failed and count as wrong. The first: {failed[0].failure_detail}"
         )
-        if len(failed) > config.reward.max_failure_share * len(grades):
-            raise GradingFailed(f"{message}\nMend the verifier, or raise {config.reward.key_of('max_failure_share')}.")
+        if len(failed) > config.reward.max_failure_share * len(rewards):
+            raise RewardsFailed(f"{message}\nFix the verifier, or raise {config.reward.key_of('max_failure_share')}.")
         warn(message)
-    if unscored := sum(not grade.is_scored for grade in grades):
-        warn(f"Every verifier returned None on {unscored} of {len(grades)} responses, which are not learned from.")
+    if unscored := sum(not reward.is_scored for reward in rewards):
+        warn(f"Every verifier returned None on {unscored} of {len(rewards)} responses, which are not learned from.")
 
 
-def batch_metrics(collection: Batch, config: Config) -> Metrics:
+def batch_metrics(batch: Batch, config: Config) -> Metrics:
     values: dict[str, list[float]] = defaultdict(list)
-    for group, verdict in collection.judged:
+    for group, decision in batch.scored:
         values["reward/mean"] += group.rewards
         values["response_length/clip_ratio"] += group.sampled.truncated
         for name in ("filter/keep_rate", f"source/{group.data_source}/keep_rate"):
-            values[name].append(verdict == "kept")
-        for grade in group.grades:
-            named = {"train/accuracy": grade.correct, f"source/{group.data_source}/accuracy": grade.correct}
-            scores = {f"{name}_rewards/mean": score for name, score in grade.scores.items() if score is not None}
+            values[name].append(decision == "kept")
+        for reward in group.results:
+            named = {"train/accuracy": reward.correct, f"source/{group.data_source}/accuracy": reward.correct}
+            scores = {f"{name}_rewards/mean": score for name, score in reward.scores.items() if score is not None}
             for name, value in (
-                named | scores | {f"reward/extra/{name}": v for name, v in grade.extras.items()}
+                named | scores | {f"reward/extra/{name}": v for name, v in reward.extras.items()}
             ).items():
                 values[name].append(value)
         for transcript in group.sampled.transcripts:
@@ -60,23 +60,23 @@ def batch_metrics(collection: Batch, config: Config) -> Metrics:
             values["timing/tool_call"] += [result.seconds for result in results]
             for outcome in get_args(EpisodeOutcome):
                 values[f"episode/outcome/{outcome}"].append(transcript.outcome == outcome)
-    verdicts = Counter(verdict for _, verdict in collection.judged)
-    failures = Counter(grade.failure for group, _ in collection.judged for grade in group.grades)
-    shapes = [group.sampled.shape for group, _ in collection.judged]
+    filtered = Counter(decision for _, decision in batch.scored)
+    failures = Counter(reward.failure for group, _ in batch.scored for reward in group.results)
+    shapes = [group.sampled.shape for group, _ in batch.scored]
     return {
         **{name: mean for name, listed in values.items() for mean in mean_of(name, listed).values()},
-        **spread_of("dapo/score", (reward for group in collection.kept for reward in group.rewards)),
+        **spread_of("dapo/score", (reward for group in batch.kept for reward in group.rewards)),
         **spread_of("response_length", (length for shape in shapes for length in shape.response_lengths)),
         **spread_of("prompt_length", (shape.prompt_length for shape in shapes)),
-        **{f"filter/{verdict}": verdicts[verdict] for verdict in ("kept", "all_right", "all_wrong", "all_equal")},
-        "filter/surplus": collection.surplus,
+        **{f"filter/{decision}": filtered[decision] for decision in ("kept", "all_right", "all_wrong", "all_equal")},
+        "filter/surplus": batch.surplus,
         "reward/timeouts": failures["timeout"],
         "reward/errors": failures["error"],
-        "train/num_gen_batches": math.ceil(collection.drawn / config.batch.prompts_per_round),
+        "train/num_gen_batches": math.ceil(batch.prompts_used / config.batch.prompts_per_round),
     }
 
 
-def speed_metrics(collection: Batch, timings: Metrics, config: Config, flops: Flops, peak: float) -> Metrics:
+def speed_metrics(batch: Batch, timings: Metrics, config: Config, flops: Flops, peak: float) -> Metrics:
     """Tokens per second and device. As in MindSpeed, each sample counts its prompt. `peak` is all devices' FLOP/s."""
 
     # The devices of external servers are not known, so their work is left out.
@@ -84,19 +84,19 @@ def speed_metrics(collection: Batch, timings: Metrics, config: Config, flops: Fl
     devices = config.layout.ranks + config.placement.rollout_only_ranks
 
     def total(count: Callable[[GroupShape, Sequence[Size]], int], groups: Iterable[ScoredGroup]) -> int:
-        return sum(count(group.sampled.shape, group.sampled.attempts[0].resized_image_sizes) for group in groups)
+        return sum(count(group.sampled.shape, group.sampled.reward_inputs[0].resized_image_sizes) for group in groups)
 
     def tokens(groups: Iterable[ScoredGroup]) -> float:
         shapes = (group.sampled.shape for group in groups)
         return sum(shape.prompt_length + n for shape in shapes for n in shape.response_lengths) / devices
 
-    generated = tokens(group for group, _ in collection.judged)
+    generated = tokens(group for group, _ in batch.scored)
     speeds = {"e2e_tps": generated / timings["timing/all"], "vllm_tps": generated / timings["timing/rollout"]}
-    trained = [group for group in collection.kept if config.loss.needs_every_sample or len(set(group.rewards)) > 1]
-    needed = 0 if served else total(flops.forward, (group for group, _ in collection.judged))
+    trained = [group for group in batch.kept if config.loss.needs_every_sample or len(set(group.rewards)) > 1]
+    needed = 0 if served else total(flops.forward, (group for group, _ in batch.scored))
     needed += total(flops.update, trained) * config.batch.epochs
     speeds |= {"perf/flops": needed, "perf/mfu": needed / timings["timing/all"] / peak}
-    return speeds | ({"update_tps": tokens(collection.kept) / timings["timing/update"]} if collection.kept else {})
+    return speeds | ({"update_tps": tokens(batch.kept) / timings["timing/update"]} if batch.kept else {})
 
 
 def _as_episode(sample: LoggedSample, transcript: Transcript) -> LoggedSample:
@@ -109,31 +109,31 @@ def _as_episode(sample: LoggedSample, transcript: Transcript) -> LoggedSample:
     return replace(sample, outcome=transcript.outcome, turns=turns)
 
 
-def logged_groups(collection: Batch, rows: Rows, count: int) -> list[LoggedGroup]:
-    """The first groups drawn, kept ones before others."""
+def logged_groups(batch: Batch, rows: Rows, count: int) -> list[LoggedGroup]:
+    """The first groups of a batch, kept ones before others."""
     logged = []
-    for group, verdict in sorted(collection.judged, key=lambda pair: pair[1] != "kept")[:count]:
+    for group, decision in sorted(batch.scored, key=lambda pair: pair[1] != "kept")[:count]:
         sampled = group.sampled
         samples = [
-            LoggedSample(attempt.raw_response, length, grade.score, reward, grade.correct, grade.failure)
-            for attempt, length, grade, reward in zip(
-                sampled.attempts, sampled.shape.response_lengths, group.grades, group.rewards, strict=True
+            LoggedSample(given.raw_response, length, reward.score, shaped, reward.correct, reward.failure)
+            for given, length, reward, shaped in zip(
+                sampled.reward_inputs, sampled.shape.response_lengths, group.results, group.rewards, strict=True
             )
         ]
         if sampled.transcripts:
             samples = [_as_episode(*pair) for pair in zip(samples, sampled.transcripts, strict=True)]
         # This node's copy of a row may be damaged although the worker's was not.
         with contextlib.suppress(RowError):
-            row = rows[sampled.draw.row]
+            row = rows[sampled.request.row]
             logged.append(
                 LoggedGroup(
                     origin=row.origin,
                     data_source=row.data_source,
                     prompt="\n".join(f"{message['role']}: {message['content']}" for message in row.messages),
                     answer=row.answer,
-                    kept=verdict == "kept",
+                    kept=decision == "kept",
                     images=[decode_image(source, row.origin) for source in row.images],
-                    resized_sizes=list(sampled.attempts[0].resized_image_sizes),
+                    resized_sizes=list(sampled.reward_inputs[0].resized_image_sizes),
                     samples=samples,
                     weight_version=sampled.weight_version,
                 )

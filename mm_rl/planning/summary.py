@@ -18,7 +18,7 @@ from mm_rl.planning.memory import cache_per_sample, device_phases, device_size, 
 from mm_rl.planning.search import least_devices, nearest_fit, settle_layout
 from mm_rl.planning.state import trained_parameters
 from mm_rl.rewards.registry import check_verifiers
-from mm_rl.tools.names import tool_names
+from mm_rl.tools.calls import tool_names
 
 
 def summarize(config: Config, device_gib: float | None = None) -> dict[str, Any]:

@@ -1,9 +1,11 @@
-"""vLLM in this process, driven by submit, abort and step."""
+"""vLLM in this process, driven by submit, abort and step, and its checks at start-up."""
 
 import contextlib
 import hashlib
 import itertools
-from collections.abc import Iterable
+import math
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,19 +18,24 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from mm_rl.config.roles import RolloutConfig
+from mm_rl.config.settings.rollout import EngineSettings
 from mm_rl.data.group import Prompt, Response
 from mm_rl.data.prompts import PromptEncoder
-from mm_rl.errors import SelfCheckError
+from mm_rl.errors import DefaultFailed, InputError, SelfCheckError
 from mm_rl.metrics import note_progress
+from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import Assets
 from mm_rl.platform.base import Platform
 from mm_rl.platform.patches.vllm_images import KeptFeatures
 from mm_rl.platform.patches.vllm_sampler import RecordingSampler
 from mm_rl.rollout.engine_arguments import engine_arguments
-from mm_rl.rollout.engine_checks import check_engine, falling_back
+from mm_rl.rollout.replica import sampling_arguments
 from mm_rl.sync.verified_load import load_and_verify
 
 _SAMPLING_ON_HOST = "The sampler failed its check on this device, so tokens are chosen on the host, which is slow."
+_PROMPTS, _TOKENS = 8, 4
+_check_requests = itertools.count(-1, -1)
+"""Negative, so that none is a replica's."""
 
 
 class Engine:
@@ -45,10 +52,10 @@ class Engine:
         """What sleep gave back to the device, which torch goes on counting."""
         self.sleep_level = (config.engine.sleep_level or platform.sleep_level) if platform.engine_sleeps else None
         self._response_ids: dict[int, list[str]] = {}
-        self._spare_numbers = itertools.count(-1, -1)
+        self._hashes: dict[int, str] = {}
         arguments = engine_arguments(config, assets, self._images, platform, ranks_on_node)
         # vLLM captures its graphs while it is built.
-        capturing = falling_back(config.engine, "eager", True, "Building the engine with graphs")
+        capturing = _falling_back(config.engine, "eager", True, "Building the engine with graphs")
         with contextlib.nullcontext() if config.eager else capturing:
             self._vllm = LLMEngine.from_engine_args(arguments)
         self._runner = self._vllm.model_executor.driver_worker.worker.model_runner
@@ -59,30 +66,14 @@ class Engine:
         cache_bytes = config.engine.feature_cache_mib * 2**20
         keeps = self._model.tower and config.model.freezes_image_encoder and cache_bytes
         self._features = KeptFeatures(self._runner, cache_bytes) if keeps else None
-        check_engine(self, config, self._model, platform.device)
-
-    def spare_request_number(self) -> int:
-        """Negative, so that it is none of a replica's."""
-        return next(self._spare_numbers)
+        _check_engine(self, config, self._model, platform.device)
 
     def submit(
         self, request: int, prompt: Prompt, samples: int, seed: int | None, max_tokens: int | None = None
     ) -> None:
         """Without a seed the response is greedy."""
-        sampling, greedy = self._config.sampling, seed is None
-        parameters = SamplingParams(
-            n=samples,
-            seed=seed,
-            temperature=0.0 if greedy else sampling.temperature,
-            top_p=sampling.top_p,
-            top_k=max(sampling.top_k, 0),
-            min_p=sampling.min_p,
-            max_tokens=max_tokens or sampling.max_tokens,
-            ignore_eos=sampling.ignore_eos,
-            stop_token_ids=[] if sampling.ignore_eos else self._stop_ids,
-            detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
-        )
+        arguments = sampling_arguments(self._config.sampling, samples, seed, max_tokens, self._stop_ids)
+        parameters = SamplingParams(**arguments, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
         self._vllm.add_request(str(request), self._engine_input(prompt), parameters)
         # vLLM's names for the responses of a request.
         self._response_ids[request] = (
@@ -105,7 +96,7 @@ class Engine:
         """Of a prompt that has run, if they are kept and in the trainer's precision."""
         if self._features is None or not prompt.images or (self._dtype == torch.bfloat16) != self._config.model.bf16:
             return None
-        kept = [features for image in prompt.images if (features := self._features.get(_hash(image))) is not None]
+        kept = [one for image in prompt.images if (one := self._features.get(self._hash(image))) is not None]
         return torch.cat(kept) if len(kept) == len(prompt.images) else None
 
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]], version: int) -> None:
@@ -173,14 +164,17 @@ class Engine:
             inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
             fields = self._vllm.renderer.get_mm_processor()._get_mm_fields_config(inputs, {})
             items += MultiModalKwargsItems.from_hf_inputs(inputs, fields)["image"]
-            hashes.append(_hash(image))
+            hashes.append(self._hash(image))
             is_feature = torch.from_numpy(prompt.token_ids[start : start + length] == self._model.image_token_id)
             places.append(PlaceholderRange(start, length, None if is_feature.all() else is_feature))
         return mm_input(token_ids, MultiModalKwargsItems({"image": items}), {"image": hashes}, {"image": places})
 
-
-def _hash(image: np.ndarray) -> str:
-    return f"{image.shape}{hashlib.sha256(image.data).hexdigest()}"
+    def _hash(self, image: np.ndarray) -> str:
+        """Computed once for each array, which an episode submits in every turn and `image_features` looks up."""
+        if id(image) not in self._hashes:
+            self._hashes[id(image)] = f"{image.shape}{hashlib.sha256(image.data).hexdigest()}"
+            weakref.finalize(image, self._hashes.pop, id(image))
+        return self._hashes[id(image)]
 
 
 def _check_routes(output: Any) -> None:
@@ -191,3 +185,76 @@ def _check_routes(output: Any) -> None:
             raise SelfCheckError(
                 "The engine did not return the experts of every token. Set actor_config.routing_replay to trainer."
             )
+
+
+@contextlib.contextmanager
+def _falling_back(settings: EngineSettings, field: str, safe_value: object, feature: str) -> Iterator[None]:
+    """A failure in here asks the driver for new workers with the safe value, unless the recipe chose the feature."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = f"{feature} failed on this device: {str(error).strip().rstrip('.') or repr(error)}."
+        if getattr(settings, field) is None:
+            raise DefaultFailed(cause, settings.key_of(field), safe_value) from error
+        raise SelfCheckError(f"{cause} Set {settings.key_of(field)} to {str(safe_value).lower()}.") from error
+
+
+def _check_engine(engine: Engine, config: RolloutConfig, model: Architecture, device: torch.device) -> None:
+    """Checks decoding graphs and sleep at level 2 on random weights. Leaves the engine awake, and without weights."""
+    discards_weights = engine.sleep_level == 2 and config.colocated
+    if config.eager and not discards_weights:
+        return
+    limit = config.mismatch_limit
+    length = min(16, max(config.longest_sample - _TOKENS, 1))
+    tokens = min(_TOKENS, config.longest_sample - length)
+    allowed = np.setdiff1d(np.arange(model.vocabulary), model.banned_ids)
+    prompts = list(np.random.default_rng(0).choice(allowed, (_PROMPTS, length)).astype(np.int32))
+
+    def require_close(found: Sequence[float], wanted: Sequence[float], what: str) -> None:
+        if not (mismatch := float(np.abs(np.subtract(found, wanted)).mean())) <= limit:
+            raise SelfCheckError(f"log-probs differ by {mismatch:.3g} {what}")
+
+    engine.load_weights(_random_weights(model, device), version=0)
+    if config.eager:
+        decoded = _greedy(engine, prompts, tokens)
+    else:
+        with _falling_back(config.engine, "eager", True, "Decoding with graphs"):
+            decoded = _greedy(engine, prompts, tokens)
+            # Without the cache, the last token comes from a prefill, which replays no decoding graph.
+            engine.reset_caches()
+            contexts = [np.r_[prompt, one.token_ids[:-1]] for prompt, one in zip(prompts, decoded, strict=True)]
+            prefilled = [one.logprobs[0] for one in _greedy(engine, contexts, 1)]
+            require_close([one.logprobs[-1] for one in decoded], prefilled, "from those of a prefill")
+    if discards_weights:
+        with _falling_back(config.engine, "sleep_level", 1, "Sleep at level 2"):
+            engine.sleep()
+            engine.wake("weights")
+            engine.load_weights(_random_weights(model, device), version=0)
+            engine.wake("kv_cache")
+            woken = _greedy(engine, prompts, tokens)
+            require_close([one.logprobs[-1] for one in woken], [one.logprobs[-1] for one in decoded], "after waking")
+    engine.weight_version = None
+
+
+def _random_weights(model: Architecture, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    """The same on every rank, and scaled so that the logits depend on the context."""
+    generator = torch.Generator(device).manual_seed(0)
+    for weight in model.weights:
+        for name, shape in weight.hf.items():
+            if len(shape) == 1:
+                yield name, torch.full(shape, float(not name.endswith("bias")), device=device)
+            else:
+                matrix = torch.empty(shape, dtype=torch.bfloat16, device=device)
+                yield name, matrix.normal_(std=math.prod(shape[1:]) ** -0.5, generator=generator)
+
+
+def _greedy(engine: Engine, prompts: Sequence[np.ndarray], tokens: int) -> list[Response]:
+    numbers = [next(_check_requests) for _ in prompts]
+    for number, prompt in zip(numbers, prompts, strict=True):
+        engine.submit(number, Prompt(prompt), 1, None, tokens)
+    finished: dict[int, tuple[Response, ...]] = {}
+    while len(finished) < len(prompts):
+        finished.update(engine.step())
+    return [finished[number][0] for number in numbers]

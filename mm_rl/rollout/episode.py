@@ -1,4 +1,4 @@
-"""One sample's turns. Sampled ids are kept as they are, and what tools say is added outside the loss."""
+"""One sample's turns. Sampled ids are kept as they are, and observations are added outside the loss."""
 
 import time
 from dataclasses import replace
@@ -8,13 +8,14 @@ import numpy as np
 from mm_rl.config.roles import RolloutConfig
 from mm_rl.data.group import Prompt, Response
 from mm_rl.data.prompts import PromptEncoder
+from mm_rl.envs.environment import Environment, Step
 from mm_rl.rollout.messages import EpisodeOutcome, Transcript
-from mm_rl.tools.calls import ToolCall, find_calls
-from mm_rl.tools.result import ToolResult
+from mm_rl.tools.calls import ToolResult
 
 
 class Episode:
-    def __init__(self, prompt: Prompt, encoder: PromptEncoder, config: RolloutConfig) -> None:
+    def __init__(self, prompt: Prompt, encoder: PromptEncoder, config: RolloutConfig, kind: type[Environment]) -> None:
+        self._is_final, self._reward = kind.is_final, 0.0
         self._prompt, self._encoder, self._settings = prompt, encoder, config.agent
         self._limit, self._began = config.sampling.max_tokens, time.monotonic()
         self._turns: list[str | ToolResult] = []
@@ -39,30 +40,33 @@ class Episode:
     @property
     def transcript(self) -> Transcript:
         assert self.outcome is not None
-        return Transcript(self.outcome, self._turns)
+        return Transcript(self.outcome, self._turns, self._reward)
 
-    def take_turn(self, turn: Response) -> list[ToolCall]:
-        """The calls to run. Without any, the episode is over."""
+    def take_turn(self, turn: Response) -> str | None:
+        """The action for the environment, or None if the episode is over."""
         self._append(turn)
         self.last_turn, self.turn_count = turn.token_ids, self.turn_count + 1
         # With special tokens, since some tokenizers count the tags of a call among them.
         self._turns.append(text := self._encoder.decode(turn.token_ids, special_tokens=True))
-        # A call that the model only thought about is none.
-        calls = find_calls(text.rpartition("</think>")[2])
         if turn.truncated:
             self._end("turn_too_long" if self._room else "context_limit")
-        elif not calls:
+        elif self._is_final(text):
             self._end("answered")
         elif self.turn_count == self._settings.max_turns:
             self._end("turn_limit")
-        return [] if self.outcome else calls
+        return None if self.outcome else text
 
-    def take_results(self, results: list[ToolResult] | None) -> None:
-        self._turns += results or []
-        if results is None or any(result.failure == "timeout" for result in results):
-            self._end("tool_timeout" if results else "episode_timeout")
+    def take_step(self, step: Step | None) -> None:
+        """`step` is None where the episode's time ran out."""
+        if step is None:
+            self._end("episode_timeout")
             return
-        contents, last = [(result.text, result.images) for result in results], int(self.last_turn[-1])
+        self._turns += step.observation
+        self._reward += step.reward
+        if step.done:
+            self._end("tool_timeout" if any(part.failure == "timeout" for part in step.observation) else "answered")
+            return
+        contents, last = [(part.text, part.images) for part in step.observation], int(self.last_turn[-1])
         # One token stays free for the model.
         said = self._encoder.encode_results(contents, last, self._settings.result_tokens, self._room - 1)
         if said is None:

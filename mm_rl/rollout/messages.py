@@ -7,15 +7,17 @@ from mm_rl.config.placement import EngineLayout
 from mm_rl.data.group import GroupShape
 from mm_rl.data.row import Row
 from mm_rl.data.skips import Skip
+from mm_rl.envs.environment import Step
 from mm_rl.rewards.verifier import RewardInput
-from mm_rl.tools.calls import ToolCall
-from mm_rl.tools.result import ToolResult
+from mm_rl.tools.calls import ToolResult
 
 EpisodeOutcome = Literal["answered", "turn_limit", "turn_too_long", "context_limit", "tool_timeout", "episode_timeout"]
 
 
 @dataclass(frozen=True)
 class GroupRequest:
+    """Asks for a group of responses to one row. `number` counts the run's prompts."""
+
     number: int
     row: int
     samples: int
@@ -37,14 +39,18 @@ class Transcript:
 
     outcome: EpisodeOutcome
     turns: list[str | ToolResult]
-    """The model's texts, and between them the tools' results."""
+    """The model's texts, and between them the environment's observations."""
+    reward: float = 0.0
+    """The sum over the environment's steps."""
 
 
 @dataclass(frozen=True)
 class Sampled:
-    draw: GroupRequest
+    """A finished group, as the driver sees it."""
+
+    request: GroupRequest
     shape: GroupShape
-    attempts: list[RewardInput]
+    reward_inputs: list[RewardInput]
     truncated: list[bool]
     group: Any
     """A reference to the `Group`, which stays with the workers."""
@@ -54,20 +60,14 @@ class Sampled:
 
 
 @dataclass(frozen=True)
-class ToolRequest:
-    draw: GroupRequest
+class Action:
+    """A turn for which an episode awaits its environment's step."""
+
+    request: GroupRequest
     sample: int
-    calls: list[ToolCall]
+    text: str
     age: float
     """Seconds since the episode began."""
-
-
-@dataclass(frozen=True)
-class ToolReply:
-    draw: GroupRequest
-    sample: int
-    results: list[ToolResult] | None
-    """None where the episode's time ran out."""
 
 
 @dataclass(frozen=True)
@@ -76,20 +76,21 @@ class StepInput:
 
     submit: list[GroupRequest] = field(default_factory=list)
     abort: list[GroupRequest] = field(default_factory=list)
-    replies: list[ToolReply] = field(default_factory=list)
+    replies: dict[tuple[GroupRequest, int], Step | None] = field(default_factory=dict)
+    """The environments' steps by group and sample; None where the episode's time ran out."""
     needs: frozenset[str] = frozenset()
     """The optional fields of `RewardInput` that the verifiers read."""
 
     def by_rank(self, layout: EngineLayout) -> list["StepInput"]:
-        """Each engine rank's share. The ranks of one replica get the same."""
-        shares = [StepInput(needs=self.needs) for _ in range(layout.replicas)]
-        for draw in self.submit:
-            shares[draw.replica(layout)].submit.append(draw)
-        for draw in self.abort:
-            shares[draw.replica(layout)].abort.append(draw)
-        for reply in self.replies:
-            shares[reply.draw.replica(layout)].replies.append(reply)
-        return [share for share in shares for _ in range(layout.ranks_per_replica)]
+        """Each engine rank's part. The ranks of one replica get the same."""
+        parts = [StepInput(needs=self.needs) for _ in range(layout.replicas)]
+        for request in self.submit:
+            parts[request.replica(layout)].submit.append(request)
+        for request in self.abort:
+            parts[request.replica(layout)].abort.append(request)
+        for (request, sample), step in self.replies.items():
+            parts[request.replica(layout)].replies[request, sample] = step
+        return [part for part in parts for _ in range(layout.ranks_per_replica)]
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,6 @@ class StepOutput:
     """What came of a few engine steps."""
 
     finished: list[tuple[GroupRequest, Sampled | Skip]] = field(default_factory=list)
-    requests: list[ToolRequest] = field(default_factory=list)
+    actions: list[Action] = field(default_factory=list)
     idle: bool = True
     """The engine has nothing left to do."""

@@ -1,4 +1,4 @@
-"""Feeds drawn rows to the engine and turns its output into groups."""
+"""Feeds the requested rows to the engine and turns its output into groups."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -10,17 +10,19 @@ import numpy as np
 from torch import Tensor
 
 from mm_rl.config.roles import RolloutConfig
+from mm_rl.config.settings.rollout import SamplingSettings
 from mm_rl.data.dataset import Dataset
 from mm_rl.data.group import Group, GroupShape, Prompt, Response
 from mm_rl.data.prompts import PromptEncoder
 from mm_rl.data.row import Row
 from mm_rl.data.sampler import derive_seed
 from mm_rl.data.skips import Skip
+from mm_rl.envs.environment import Environment
 from mm_rl.errors import RowError
 from mm_rl.metrics import Metrics, timed
 from mm_rl.rewards.verifier import RewardInput
 from mm_rl.rollout.episode import Episode
-from mm_rl.rollout.messages import GroupRequest, Sampled, StepInput, StepOutput, ToolRequest
+from mm_rl.rollout.messages import Action, GroupRequest, Sampled, StepInput, StepOutput
 
 _Loaded = tuple[Row, Prompt] | Skip
 
@@ -39,6 +41,23 @@ class Generator(Protocol):
     def step(self) -> list[tuple[int, tuple[Response, ...]]]: ...
 
     def image_features(self, prompt: Prompt) -> Tensor | None: ...
+
+
+def sampling_arguments(
+    settings: SamplingSettings, samples: int, seed: int | None, max_tokens: int | None, stop_ids: Sequence[int]
+) -> dict[str, Any]:
+    """The arguments of vLLM's `SamplingParams` that every `Generator` passes. Without a seed they are greedy."""
+    return {
+        "n": samples,
+        "seed": seed,
+        "temperature": 0.0 if seed is None else settings.temperature,
+        "top_p": settings.top_p,
+        "top_k": max(settings.top_k, 0),
+        "min_p": settings.min_p,
+        "max_tokens": max_tokens or settings.max_tokens,
+        "ignore_eos": settings.ignore_eos,
+        "stop_token_ids": [] if settings.ignore_eos else stop_ids,
+    }
 
 
 @dataclass
@@ -62,9 +81,11 @@ class Replica:
         encoder: PromptEncoder,
         config: RolloutConfig,
         publish: Callable[[Group], Any],
+        environment: type[Environment] | None = None,
     ) -> None:
+        """`publish` stores a group and returns a reference to it. Without an environment, a sample is one turn."""
         self._engine, self._dataset, self._encoder, self._publish = engine, dataset, encoder, publish
-        self._config = config
+        self._config, self._environment = config, environment
         # Enough to keep the engine full. Later rows are decoded while it works.
         self._max_submitted = 2 * config.engine.max_sequences * max(len(config.servers.addresses), 1)
         self._loader = ThreadPoolExecutor(max(config.data.loader_threads, 1), "loader")
@@ -73,89 +94,92 @@ class Replica:
         self._waiting: dict[GroupRequest, Future[_Loaded]] = {}
         self._running: dict[GroupRequest, _Running] = {}
         self._requests: dict[int, tuple[GroupRequest, int | None]] = {}
-        """Each request's draw, and in an episode its sample."""
+        """Each request's request, and in an episode its sample."""
         self._request_numbers = itertools.count()
         self._needs = frozenset[str]()
 
     def load_ahead(self, rows: Iterable[int]) -> None:
-        """Start on training rows that are about to be drawn."""
+        """Start on training rows that are about to be requested."""
         self._ahead = {
             row: self._ahead.get(row) or self._loader.submit(self._load, GroupRequest(0, row, 0, None)) for row in rows
         }
 
-    def advance(self, orders: StepInput, steps: int) -> StepOutput:
-        tick, self._needs = StepOutput(), orders.needs
-        self._abort(orders.abort)
-        for draw in orders.submit:
-            ready = None if draw.validation else self._ahead.pop(draw.row, None)
-            self._waiting[draw] = ready or self._loader.submit(self._load, draw)
-        for reply in orders.replies:
-            if reply.draw in self._running:
-                self._running[reply.draw].episodes[reply.sample].take_results(reply.results)
-                self._go_on(reply.draw, reply.sample, tick)
+    def advance(self, work: StepInput, steps: int) -> StepOutput:
+        output, self._needs = StepOutput(), work.needs
+        self._abort(work.abort)
+        for request in work.submit:
+            ready = None if request.validation else self._ahead.pop(request.row, None)
+            self._waiting[request] = ready or self._loader.submit(self._load, request)
+        for (request, sample), step in work.replies.items():
+            if request in self._running:
+                self._running[request].episodes[sample].take_step(step)
+                self._continue_episode(request, sample, output)
         for _ in range(steps):
-            self._submit_waiting(tick)
+            self._submit_waiting(output)
             if not self._requests:
                 break
             with timed(self.timings, "generate"):
                 done = self._engine.step()
-            for request, responses in done:
-                self._take(*self._requests.pop(request), responses, tick)
-        return replace(tick, idle=not (self._requests or self._waiting))
+            for number, responses in done:
+                self._take(*self._requests.pop(number), responses, output)
+        return replace(output, idle=not (self._requests or self._waiting))
 
     def abort_all(self) -> None:
         self._abort([*self._waiting, *self._running])
 
-    def _abort(self, draws: Sequence[GroupRequest]) -> None:
-        for draw in draws:
-            if loading := self._waiting.pop(draw, None):
+    def _abort(self, requests: Sequence[GroupRequest]) -> None:
+        for request in requests:
+            if loading := self._waiting.pop(request, None):
                 loading.cancel()
-            self._running.pop(draw, None)
-        if draws and (aborted := [n for n, (draw, _) in self._requests.items() if draw not in self._running]):
+            self._running.pop(request, None)
+        if requests and (aborted := [n for n, (owner, _) in self._requests.items() if owner not in self._running]):
             self._engine.abort(aborted)
             self._requests = {n: owner for n, owner in self._requests.items() if owner[0] in self._running}
 
-    def _submit_waiting(self, tick: StepOutput) -> None:
-        # Episodes that wait for a tool do not count, so others take their place.
-        submitted = sum(draw.samples if sample is None else 1 for draw, sample in self._requests.values())
+    def _submit_waiting(self, output: StepOutput) -> None:
+        # Episodes that wait for their environment do not count, so others take their place.
+        submitted = sum(request.samples if sample is None else 1 for request, sample in self._requests.values())
         while self._waiting and submitted < self._max_submitted:
-            draw = next(iter(self._waiting))
-            if isinstance(loaded := self._waiting.pop(draw).result(), Skip):
-                tick.finished.append((draw, loaded))
+            request = next(iter(self._waiting))
+            if isinstance(loaded := self._waiting.pop(request).result(), Skip):
+                output.finished.append((request, loaded))
                 continue
             assert self._engine.weight_version is not None, "the engine ran before it had weights"
-            running = self._running[draw] = _Running(*loaded, self._engine.weight_version)
-            submitted += draw.samples
-            if self._config.agent.tools:
-                running.episodes = [Episode(running.prompt, self._encoder, self._config) for _ in range(draw.samples)]
-                for sample in range(draw.samples):
-                    self._go_on(draw, sample, tick)
+            running = self._running[request] = _Running(*loaded, self._engine.weight_version)
+            submitted += request.samples
+            if kind := self._environment:
+                prompt = running.prompt
+                running.episodes = [Episode(prompt, self._encoder, self._config, kind) for _ in range(request.samples)]
+                for sample in range(request.samples):
+                    self._continue_episode(request, sample, output)
             else:
-                self._engine.submit(self._new_request(draw, None), running.prompt, draw.samples, draw.seed)
+                self._engine.submit(self._new_request(request, None), running.prompt, request.samples, request.seed)
 
-    def _new_request(self, draw: GroupRequest, sample: int | None) -> int:
-        self._requests[request := next(self._request_numbers)] = draw, sample
-        return request
+    def _new_request(self, request: GroupRequest, sample: int | None) -> int:
+        self._requests[number := next(self._request_numbers)] = request, sample
+        return number
 
-    def _take(self, draw: GroupRequest, sample: int | None, responses: tuple[Response, ...], tick: StepOutput) -> None:
+    def _take(
+        self, request: GroupRequest, sample: int | None, responses: tuple[Response, ...], output: StepOutput
+    ) -> None:
         if sample is None:
-            tick.finished.append((draw, self._finish(draw, responses)))
-        elif calls := (episode := self._running[draw].episodes[sample]).take_turn(responses[0]):
-            tick.requests.append(ToolRequest(draw, sample, calls, episode.age))
+            output.finished.append((request, self._finish(request, responses)))
+        elif (text := (episode := self._running[request].episodes[sample]).take_turn(responses[0])) is not None:
+            output.actions.append(Action(request, sample, text, episode.age))
         else:
-            self._go_on(draw, sample, tick)
+            self._continue_episode(request, sample, output)
 
-    def _go_on(self, draw: GroupRequest, sample: int, tick: StepOutput) -> None:
-        episodes = self._running[draw].episodes
+    def _continue_episode(self, request: GroupRequest, sample: int, output: StepOutput) -> None:
+        episodes = self._running[request].episodes
         if (episode := episodes[sample]).outcome is None:
-            seed = None if draw.seed is None else derive_seed(draw.seed, sample, episode.turn_count)
-            self._engine.submit(self._new_request(draw, sample), episode.context, 1, seed, episode.turn_tokens)
+            seed = None if request.seed is None else derive_seed(request.seed, sample, episode.turn_count)
+            self._engine.submit(self._new_request(request, sample), episode.context, 1, seed, episode.turn_tokens)
         elif all(episode.outcome for episode in episodes):
-            tick.finished.append((draw, self._finish(draw, tuple(episode.response for episode in episodes))))
+            output.finished.append((request, self._finish(request, tuple(episode.response for episode in episodes))))
 
-    def _load(self, draw: GroupRequest) -> _Loaded:
+    def _load(self, request: GroupRequest) -> _Loaded:
         try:
-            row = draw.given_row or self._dataset.rows(draw.validation)[draw.row]
+            row = request.given_row or self._dataset.rows(request.validation)[request.row]
             return row, self._encoder.encode(row)
         except RowError as error:
             return Skip.of(error)
@@ -166,13 +190,13 @@ class Replica:
         opened = self._encoder.decode(before[-16:], special_tokens=True).rstrip().endswith("<think>")
         return opened and "</think>" not in self._encoder.decode(turn, special_tokens=True)
 
-    def _finish(self, draw: GroupRequest, responses: tuple[Response, ...]) -> Sampled:
-        running = self._running.pop(draw)
+    def _finish(self, request: GroupRequest, responses: tuple[Response, ...]) -> Sampled:
+        running = self._running.pop(request)
         row, prompt, episodes = running.row, running.prompt, running.episodes
-        group = Group(draw.number, prompt, responses, running.weight_version, self._engine.image_features(prompt))
-        # Only an episode's last turn is graded: a tool's words are not the model's answer.
-        graded = [(e.last_turn, e.turn_count) for e in episodes] or [(r.token_ids, 1) for r in responses]
-        attempts = [
+        group = Group(request.number, prompt, responses, running.weight_version, self._engine.image_features(prompt))
+        # Only an episode's last turn is scored: a tool's text is not the model's answer.
+        scored = [(e.last_turn, e.turn_count) for e in episodes] or [(r.token_ids, 1) for r in responses]
+        reward_inputs = [
             RewardInput(
                 response=self._encoder.decode(token_ids, special_tokens=False),
                 raw_response=self._encoder.decode(token_ids, special_tokens=True),
@@ -191,14 +215,14 @@ class Replica:
                 messages=row.messages,
                 columns=row.columns,
             ).keeping(self._needs)
-            for (token_ids, turns), response in zip(graded, responses, strict=True)
+            for (token_ids, turns), response in zip(scored, responses, strict=True)
         ]
         return Sampled(
-            draw=draw,
+            request=request,
             shape=GroupShape.of(group),
-            attempts=attempts,
+            reward_inputs=reward_inputs,
             truncated=[response.truncated for response in responses],
-            group=None if draw.validation else self._publish(group),
+            group=None if request.validation else self._publish(group),
             weight_version=running.weight_version,
             transcripts=[episode.transcript for episode in episodes],
         )

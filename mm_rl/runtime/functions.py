@@ -7,17 +7,20 @@ import functools
 import importlib.util
 import inspect
 import sys
+import threading
 import traceback
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from mm_rl.errors import InputError
 
 _DEFAULT_FUNCTION = "compute_score"
 _user_files: set[str] = set()
+_Result = TypeVar("_Result")
 
 
 def split_name(name: str) -> tuple[Path, str] | None:
@@ -75,3 +78,26 @@ def event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     return loop
+
+
+class BackgroundLoop:
+    """An event loop in a thread of its own, for a caller that is not async."""
+
+    def __init__(self, name: str) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name=name, daemon=True)
+        self._thread.start()
+
+    def start(self, work: Coroutine[Any, Any, _Result]) -> Future[_Result]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def close(self) -> None:
+        """Waits for the tasks that are still running."""
+
+        async def finish() -> None:
+            await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+        self.start(finish()).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()

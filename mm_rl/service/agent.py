@@ -113,7 +113,7 @@ def _config(question: dict[str, Any]) -> "Config":
     from mm_rl.checkpoint.run_folder import weights_in
     from mm_rl.config.evaluating import evaluation_config
     from mm_rl.config.files import read_mapping
-    from mm_rl.driver.inherited_recipe import inherited_recipe
+    from mm_rl.driver.evaluation import inherited_recipe
     from mm_rl.models.assets import find_folder
 
     weights, recipe = weights_in(find_folder(question["model"], "model", weights=True)), question["recipe"]
@@ -123,6 +123,6 @@ def _config(question: dict[str, Any]) -> "Config":
 
 
 def _agent(config: "Config") -> Any:
-    from mm_rl.driver.agent import Agent
+    from mm_rl.driver.evaluation import Agent
 
     return Agent(config, lambda text: print(f"warning: {printable(text)}", file=sys.stderr))

@@ -15,8 +15,8 @@ from mm_rl.platform.base import Platform
 
 
 def _checksum(flat: Tensor) -> int:
-    # In pieces, since the sum widens its input.
-    return int(torch.stack([piece.sum() for piece in flat.view(torch.int16).split(2**24)]).sum())
+    # In chunks, since the sum widens its input.
+    return int(torch.stack([chunk.sum() for chunk in flat.view(torch.int16).split(2**24)]).sum())
 
 
 class WeightLink:

@@ -1,19 +1,35 @@
-"""Running tool calls beside generation."""
+"""A recipe's tools: their check before a run, and running their calls beside generation."""
 
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 from mm_rl.config.settings.agent import AgentSettings
 from mm_rl.data.row import Row
 from mm_rl.runtime.functions import describe
-from mm_rl.tools.calls import ToolCall
-from mm_rl.tools.names import PYTHON, tool_names
-from mm_rl.tools.processes import ToolProcesses
-from mm_rl.tools.python.tool import PythonTool
-from mm_rl.tools.result import ToolResult, failed
+from mm_rl.runtime.process import trial
+from mm_rl.tools.calls import PYTHON, ToolCall, ToolResult, failed, tool_names
+from mm_rl.tools.processes import ToolProcess, ToolProcesses
+from mm_rl.tools.python.tool import PythonTool, python_signature
+
+
+def check_tools(settings: AgentSettings) -> list[dict[str, Any]]:
+    """The tools' OpenAI function schemas, in the recipe's order.
+
+    Raises InputError unless every tool loads, and the Python tool runs as contained as the recipe demands.
+    """
+    names = tool_names(settings)
+    schemas = {PYTHON: python_signature().schema}
+    if any(entry != PYTHON for entry in settings.tools):
+        # In a process of its own, so that what the user's files import or change stays out of the caller.
+        with trial(ToolProcess(settings, Path.cwd())) as process:
+            schemas |= process.load_tools()
+    if PYTHON in settings.tools:
+        PythonTool(settings).check()
+    return [schemas[name] for name in names]
 
 
 @dataclass

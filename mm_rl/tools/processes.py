@@ -12,11 +12,9 @@ from typing import Any
 from mm_rl.config.settings.agent import AgentSettings
 from mm_rl.data.row import Row
 from mm_rl.runtime.process import ChildProcess
-from mm_rl.tools.calls import ToolCall
-from mm_rl.tools.names import PYTHON
-from mm_rl.tools.result import ToolResult, failed, timed_out
+from mm_rl.tools.calls import PYTHON, ToolCall, ToolResult, failed, timed_out
 
-_PATIENCE_SECONDS = 0.25
+_GROW_AFTER_SECONDS = 0.25
 """How long a call waits for a free process before another is started. Quick tools thus share one."""
 _CHARACTERS_PER_TOKEN = 64
 """More than any text has: the cut by characters only spares the tokenizer, and the cut by tokens follows."""
@@ -34,7 +32,7 @@ class ToolProcess(ChildProcess):
 
 
 class ToolProcesses:
-    """Lends a process to each calling thread. A process dies with the thread that started it."""
+    """Gives each calling thread a process for the time of its call. A process dies with the thread that started it."""
 
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
@@ -50,7 +48,7 @@ class ToolProcesses:
     def call(self, call: ToolCall, row: Row) -> ToolResult:
         request = call.name, pickle.dumps((call.arguments, row))
         while True:
-            process, fresh = self._borrow()
+            process, fresh = self._acquire()
             started = time.monotonic()
             try:
                 process.send(request)
@@ -88,7 +86,7 @@ class ToolProcesses:
         for process in list(self._all):
             self._discard(process)
 
-    def _borrow(self) -> tuple[ToolProcess, bool]:
+    def _acquire(self) -> tuple[ToolProcess, bool]:
         """A process, and whether it is new. First come, first served, or a starved call would start one in vain."""
         arrived = time.monotonic()
         with self._changed:
@@ -102,7 +100,7 @@ class ToolProcesses:
                             return self._idle.pop(), False
                         if self._should_grow(arrived):
                             break
-                    self._changed.wait(_PATIENCE_SECONDS / 2)
+                    self._changed.wait(_GROW_AFTER_SECONDS / 2)
             finally:
                 self._waiting.remove(ticket)
                 self._changed.notify_all()
@@ -123,7 +121,7 @@ class ToolProcesses:
     def _should_grow(self, arrived: float) -> bool:
         # The count at most doubles at a time, so that one slow call does not start a process for each that waits.
         waited = time.monotonic() - max(arrived, self._last_loaded)
-        return not self._all or (waited >= _PATIENCE_SECONDS and 2 * self._loading < len(self._all))
+        return not self._all or (waited >= _GROW_AFTER_SECONDS and 2 * self._loading < len(self._all))
 
     def _discard(self, process: ToolProcess) -> str:
         with self._changed:

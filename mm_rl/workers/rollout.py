@@ -10,6 +10,7 @@ from mm_rl.cluster.process import WorkerProcess
 from mm_rl.cluster.worker_group import Pending, WorkerGroup
 from mm_rl.config.roles import RolloutConfig
 from mm_rl.data.dataset import open_dataset
+from mm_rl.envs.tool_calling import ToolEnvironment
 from mm_rl.metrics import Metrics
 from mm_rl.models.assets import find_assets, load_prompt_encoder
 from mm_rl.rollout.messages import GroupRequest, StepInput, StepOutput
@@ -50,7 +51,9 @@ class RolloutWorker:
                 generator = self.engine = Engine(config, assets, encoder, self._platform, process.info.ranks_on_node)
         # All ranks of a replica have the same results, so its first alone reports them.
         self._reports = process.info.rank % config.layout.ranks_per_replica == 0
-        self.replica = Replica(generator, self._dataset, encoder, config, ray.put if self._reports else lambda _: None)
+        publish = ray.put if self._reports else lambda _: None
+        environment = ToolEnvironment if config.agent.tools else None
+        self.replica = Replica(generator, self._dataset, encoder, config, publish, environment)
 
     def data_sizes(self) -> tuple[list[int], list[int]]:
         """Of the data files as this node sees them."""
@@ -104,12 +107,12 @@ class RolloutGroup:
         return max(self.workers.call(RolloutWorker.sleep).result())
 
     def step(self, work: StepInput, steps: int) -> Pending[StepOutput]:
-        """Each replica takes its share of the work, and then runs so many engine steps."""
+        """Each replica takes its part of the work, and then runs so many engine steps."""
         return self.workers.call_each(RolloutWorker.step, [(own, steps) for own in work.by_rank(self.config.layout)])
 
     def end_batch(self, upcoming: Sequence[GroupRequest] = (), abort: bool = True) -> Metrics:
         """Aborts what is unfinished, unless it is to carry over, and starts loading the upcoming rows."""
-        shares = StepInput(list(upcoming)).by_rank(self.config.layout)
-        arguments = [([request.row for request in own.submit], abort) for own in shares]
+        parts = StepInput(list(upcoming)).by_rank(self.config.layout)
+        arguments = [([request.row for request in own.submit], abort) for own in parts]
         ranks = self.workers.call_each(RolloutWorker.end_batch, arguments).result()
         return {name: max(own[name] for own in ranks) for name in ranks[0]}

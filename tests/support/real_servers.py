@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mm_rl.models.assets import find_assets, load_prompt_encoder
 from mm_rl.platform.detect import platform_name
-from mm_rl.rollout.served.requirements import serve_command
+from mm_rl.rollout.served.checks import serve_command
 from support.commands import Command
 
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}

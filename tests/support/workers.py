@@ -13,7 +13,7 @@ from mm_rl.cluster.launcher import LAUNCHER, new_processes
 from mm_rl.cluster.ray_cluster import ray_cluster
 from mm_rl.cluster.worker_group import WorkerGroup
 from mm_rl.config.roles import ActorConfig, RolloutConfig
-from mm_rl.driver.environment import worker_environment
+from mm_rl.driver.preflight import worker_environment
 from mm_rl.driver.startup import process_specs
 from mm_rl.models.assets import find_assets
 from mm_rl.platform.detect import current_platform

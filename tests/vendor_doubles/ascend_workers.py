@@ -9,7 +9,7 @@ import torch
 from support.material import recipe
 from support.workers import SharedWorkers
 
-from mm_rl.driver.environment import worker_environment
+from mm_rl.driver.preflight import worker_environment
 from mm_rl.platform import ascend, detect
 from vendor_doubles.ascend_engine import build_like_vllm_ascend
 

@@ -1,18 +1,25 @@
-"""HTTP to the given addresses and nowhere else: no proxy from the environment, and no redirect."""
+"""The servers' addresses, and HTTP to them alone: no proxy from the environment, and no redirect."""
 
 import contextlib
+import ipaddress
 import json
 import os
+import re
+import socket
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 
+from mm_rl.config.addresses import address_fault
+from mm_rl.config.settings.rollout import ServerSettings
 from mm_rl.errors import InputError
-from mm_rl.rollout.served.addresses import KEY_VARIABLE
 
+_HOST = re.compile(r"([\w:-]{1,63}\.)*[\w:-]{1,63}\.?")
 _CONNECT_SECONDS = 10.0
 # Below the five after which vLLM closes an idle connection.
 _IDLE_SECONDS = 2.0
+KEY_VARIABLE = "VLLM_API_KEY"
 
 
 class Failure(Exception):
@@ -75,7 +82,7 @@ class Client:
                 return results
         raise BadStatus(f"{address} gave no result for {method}", 200)
 
-    async def knock(self, address: str, seconds: float) -> None:
+    async def ping(self, address: str, seconds: float) -> None:
         """Proxies differ in their routes, so any answer shows that one is there."""
         with contextlib.suppress(BadStatus):
             await self.call(address, "/health", seconds)
@@ -85,3 +92,42 @@ class Client:
 
     def _quote(self, text: str) -> str:
         return " ".join((text.replace(self._key, "***") if self._key else text).split())[:300]
+
+
+def read_addresses(settings: ServerSettings) -> tuple[list[str], list[str]]:
+    """The base URLs that take requests, and those of the servers behind them if they are proxies."""
+    return _read(settings, "addresses"), _read(settings, "controlled")
+
+
+def _read(settings: ServerSettings, field: str) -> list[str]:
+    key = settings.key_of(field)
+    urls = [_base_url(text, f"Entry {number} of {key}") for number, text in enumerate(getattr(settings, field), 1)]
+    if twice := [url for url in urls if urls.count(url) > 1]:
+        raise InputError(f"{key} lists {twice[0]} twice. Remove one.")
+    return urls
+
+
+def _base_url(text: str, entry: str) -> str:
+    """Messages name the entry and not its text, which may hold a password."""
+    if re.search("[@?#]", text):
+        raise InputError(f"{entry} holds a user name or a query. Give the bare address, and a key in {KEY_VARIABLE}.")
+    url = text if "://" in text else f"http://{text}"
+    if address_fault(url) or not re.fullmatch("[!-~]+", url) or not _HOST.fullmatch(urlsplit(url).hostname or ""):
+        raise InputError(f"{entry} is not an address. Write it like http://10.0.0.5:8000.")
+    parts = urlsplit(url)
+    host = str(parts.hostname)
+    if _is_wildcard(host):
+        raise InputError(
+            f"{entry} has the host {host}, on which a server can listen but not be reached. "
+            "Give its node's address, or 127.0.0.1 for this one."
+        )
+    return f"{parts.scheme}://{parts.netloc.lower()}{parts.path.rstrip('/').removesuffix('/v1')}"
+
+
+def _is_wildcard(host: str) -> bool:
+    with contextlib.suppress(OSError):
+        return socket.inet_aton(host.rstrip(".")) == bytes(4)
+    with contextlib.suppress(ValueError):
+        address = ipaddress.IPv6Address(host)
+        return (address.ipv4_mapped or address).is_unspecified
+    return False

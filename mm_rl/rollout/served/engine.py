@@ -2,10 +2,10 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import torch
 
@@ -13,13 +13,14 @@ from mm_rl.config.roles import RolloutConfig
 from mm_rl.data.group import Prompt, Response
 from mm_rl.data.prompts import PromptEncoder
 from mm_rl.models.assets import Assets
+from mm_rl.rollout.replica import sampling_arguments
 from mm_rl.rollout.served import wire
-from mm_rl.rollout.served.fleet import Fleet
-from mm_rl.rollout.served.requirements import context_length
+from mm_rl.rollout.served.checks import context_length
+from mm_rl.rollout.served.router import Router
+from mm_rl.runtime.functions import BackgroundLoop
 from mm_rl.sync.folder import hold
 
 _STEP_SECONDS = 0.01
-_Result = TypeVar("_Result")
 
 
 class ServedEngine:
@@ -32,14 +33,12 @@ class ServedEngine:
         self._running: dict[int, Future[tuple[Response, ...]]] = {}
         self._some_finished = threading.Event()
         self._held: IO[bytes] | None = None
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="servers", daemon=True)
-        self._thread.start()
+        self._loop, self._closed = BackgroundLoop("servers"), False
 
-        async def connect() -> Fleet:
-            return Fleet(config, assets)
+        async def connect() -> Router:
+            return Router(config, assets)
 
-        self._fleet = self._start(connect()).result()
+        self._router = self._loop.start(connect()).result()
 
     def submit(
         self, request: int, prompt: Prompt, samples: int, seed: int | None, max_tokens: int | None = None
@@ -48,7 +47,7 @@ class ServedEngine:
         assert self.weight_version is not None, "the servers have no weights yet"
         room = context_length(self._config) - len(prompt.token_ids)
         limit = min(max_tokens or self._config.sampling.max_tokens, room)
-        self._running[request] = future = self._start(self._generate(prompt, samples, seed, limit))
+        self._running[request] = future = self._loop.start(self._generate(prompt, samples, seed, limit))
         future.add_done_callback(lambda _: self._some_finished.set())
 
     def abort(self, requests: Iterable[int]) -> None:
@@ -70,44 +69,40 @@ class ServedEngine:
         """From `write_version`. Running requests go on under the new weights."""
         previous, self._held, self.weight_version = self._held, hold(folder), None
         try:
-            self._start(self._fleet.load(folder.absolute())).result()
+            self._loop.start(self._router.load(folder.absolute())).result()
         finally:
             if previous:
                 previous.close()
         self.weight_version = version
 
     def close(self) -> None:
-        if self._loop.is_closed():
+        if self._closed:
             return
+        self._closed = True
         self._running.clear()
-        self._start(self._fleet.close()).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
+        self._loop.start(self._router.close()).result()
         self._loop.close()
         if self._held:
             self._held.close()
 
-    def _start(self, work: Coroutine[Any, Any, _Result]) -> Future[_Result]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
-
     async def _generate(self, prompt: Prompt, samples: int, seed: int | None, max_tokens: int) -> tuple[Response, ...]:
-        fleet, dtype, features = self._fleet, getattr(torch, self._config.dtype), None
-        salt = fleet.weights.stamp
+        router, dtype, features = self._router, getattr(torch, self._config.dtype), None
+        salt = router.weights.stamp
         if prompt.images:
-            fields = fleet.facts.image_fields
+            fields = router.facts.image_fields
             features = await asyncio.to_thread(wire.pack_images, prompt, self._images, fields, dtype, salt)
 
         async def ask(count: int, seed: int | None) -> tuple[Response, ...]:
-            return await fleet.ask(
+            return await router.ask(
                 wire.route_of(prompt),
                 wire.request_body(prompt, self._sampling(count, seed, max_tokens), features, salt),
                 count,
                 lambda answer: wire.read_responses(answer, count, max_tokens, self._model.vocabulary),
             )
 
-        if not fleet.proxied:
+        if not router.proxied:
             return await ask(samples, seed)
-        # A prefill server hands over the cache of one response. vLLM too gives sample i the seed + i.
+        # A prefill server transfers the cache of one response. vLLM too gives sample i the seed + i.
         parts = [asyncio.create_task(ask(1, None if seed is None else seed + index)) for index in range(samples)]
         try:
             return tuple(response for (response,) in await asyncio.gather(*parts))
@@ -116,19 +111,9 @@ class ServedEngine:
                 part.cancel()
 
     def _sampling(self, samples: int, seed: int | None, max_tokens: int) -> dict[str, Any]:
-        """In full, because a server fills gaps from its model's generation_config.json."""
-        sampling = self._config.sampling
-        return {
-            "n": samples,
-            "seed": seed,
-            "temperature": 0.0 if seed is None else sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": max(sampling.top_k, 0),
-            "min_p": sampling.min_p,
+        """In full, because a server takes missing values from its model's generation_config.json."""
+        return sampling_arguments(self._config.sampling, samples, seed, max_tokens, self._stop_ids) | {
             "repetition_penalty": 1.0,
-            "max_tokens": max_tokens,
-            "ignore_eos": sampling.ignore_eos,
-            "stop_token_ids": [] if sampling.ignore_eos else self._stop_ids,
             # /v1/completions raises this to -100, which leaves such a token less than fp32 can tell from nothing.
             "logit_bias": dict.fromkeys(self._model.banned_ids, -1e30),
             "logprobs": 0,

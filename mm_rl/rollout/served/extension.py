@@ -18,7 +18,7 @@ from mm_rl.models.families import read_architecture
 from mm_rl.platform.detect import current_platform, platform_name
 from mm_rl.platform.patches.vllm_images import sparse_placeholders
 from mm_rl.platform.patches.vllm_sampler import BatchedSampler
-from mm_rl.rollout.served.requirements import Facts
+from mm_rl.rollout.served.checks import Facts
 from mm_rl.sync.verified_load import load_and_verify
 
 # For its patches, which must precede the model. This import is all that vLLM runs of an extension by then.

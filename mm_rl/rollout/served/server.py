@@ -1,7 +1,7 @@
 """One server, kept on the current weights.
 
 Each load leaves a stamp in the server's memory, which a restart wipes. If the stamp is ever missing or
-unreadable, the server lapses: all that was under way there is void, and it is loaded again.
+unreadable, its running requests are invalid, and it is loaded again.
 """
 
 import asyncio
@@ -14,8 +14,8 @@ from typing import Any
 
 from mm_rl.config.roles import RolloutConfig
 from mm_rl.models.assets import Assets
+from mm_rl.rollout.served.checks import Facts, UnsuitableServer, examine
 from mm_rl.rollout.served.client import Client, Failure
-from mm_rl.rollout.served.requirements import Facts, Unfit, examine
 
 _WATCH_SECONDS = 1.0
 _CONTROL_SECONDS = 120.0
@@ -51,9 +51,9 @@ class Server:
         self._config, self._assets = config, assets
         self.problem: str | None = None
         self.refusals = 0
-        """Tries in a row at which it was unfit for the wanted weights."""
-        self.lapsed: asyncio.Future[str] = asyncio.Future()
-        """Gets the reason when its weights come into doubt, and is then replaced."""
+        """Tries in a row at which it was unsuitable for the wanted weights."""
+        self.invalidated: asyncio.Future[str] = asyncio.Future()
+        """Gets the reason when the server may have lost its weights, and is then replaced by a new future."""
         self._holds: Weights | None = None
         self._wants_others: asyncio.Future[None] = asyncio.Future()
         self._lock, self._readings = asyncio.Lock(), 0
@@ -72,7 +72,7 @@ class Server:
             wants_others = self._wants_others
             await (self.confirm() if self.is_current else self._try_load())
             pause = _WATCH_SECONDS if self.is_current else pause_after(self.refusals)
-            news: list[asyncio.Future[Any]] = [wants_others, self.lapsed]
+            news: list[asyncio.Future[Any]] = [wants_others, self.invalidated]
             await asyncio.wait(news, timeout=pause, return_when=asyncio.FIRST_COMPLETED)
 
     async def confirm(self) -> None:
@@ -84,9 +84,9 @@ class Server:
                 try:
                     ranks = await self._client.rpc(self.address, "mm_rl_stamp", control_seconds(self._config))
                     if loss := self._loss_of_stamp(ranks):
-                        self._lapse(loss)
+                        self._exclude(loss)
                 except Failure as failure:
-                    self._lapse(str(failure))
+                    self._exclude(str(failure))
 
     async def _try_load(self) -> None:
         async with self._lock:
@@ -94,8 +94,9 @@ class Server:
             try:
                 await self._load(weights)
             except Failure as failure:
-                self.refusals = self.refusals + 1 if isinstance(failure, Unfit) and weights is self._wanted else 0
-                self._lapse(str(failure))
+                refused = isinstance(failure, UnsuitableServer) and weights is self._wanted
+                self.refusals = self.refusals + 1 if refused else 0
+                self._exclude(str(failure))
                 return
             if self.problem:
                 _log.warning("%s holds the current weights, and is in use again.", self.address)
@@ -117,10 +118,10 @@ class Server:
         arguments = {"folder": str(weights.folder), "stamp": weights.stamp, "truncates": str(config.sampling.truncates)}
         ranks = await self._client.rpc(self.address, "mm_rl_load", config.servers.timeout, **arguments)
         if errors := [rank["error"] for rank in ranks if rank.get("error")]:
-            raise Unfit(f"{self.address} could not load {weights.folder} ({errors[0]})")
+            raise UnsuitableServer(f"{self.address} could not load {weights.folder} ({errors[0]})")
         if loss := self._loss_of_stamp(ranks):
-            # A restart that no reading saw. The load has mended it, but what ran meanwhile is void.
-            self._void(loss)
+            # A restart that no reading saw. The load has fixed it, but what ran meanwhile is invalid.
+            self._invalidate(loss)
         await post(f"/reset_prefix_cache?reset_external=true&reset_running_requests={interrupts}")
         await post("/reset_mm_cache")
         await post("/reset_encoder_cache")
@@ -131,13 +132,13 @@ class Server:
             return f"{self.address} lost this run's weights, by a restart or to another run"
         return None
 
-    def _lapse(self, reason: str) -> None:
+    def _exclude(self, reason: str) -> None:
         if not self.problem:
             _log.warning("A server is left out until it holds the current weights: %s.", reason)
         self._holds, self.problem = None, reason
-        self._void(reason)
+        self._invalidate(reason)
         self._on_change()
 
-    def _void(self, reason: str) -> None:
-        self.lapsed.set_result(reason)
-        self.lapsed = asyncio.Future()
+    def _invalidate(self, reason: str) -> None:
+        self.invalidated.set_result(reason)
+        self.invalidated = asyncio.Future()

@@ -11,10 +11,9 @@ from pydantic import PositiveFloat
 
 from mm_rl.config.settings.agent import AgentSettings
 from mm_rl.errors import InputError
-from mm_rl.tools.names import PYTHON
+from mm_rl.tools.calls import PYTHON, ToolResult, failed, timed_out
 from mm_rl.tools.python.execution import Execution, execute
 from mm_rl.tools.python.sandbox import NoIsolation, Sandbox
-from mm_rl.tools.result import ToolResult, failed, timed_out
 from mm_rl.tools.signature import BadArguments, ToolSignature
 
 _TRIAL_SECONDS = 30

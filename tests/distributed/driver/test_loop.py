@@ -90,7 +90,7 @@ def test_a_pass_without_a_kept_group_ends_with_a_checkpoint(train, capfd):
 
 
 def test_a_broken_verifier_is_no_quiet_zero(train):
-    with pytest.raises(RunError, match=r"(?s)gradings failed.*no such column"):
+    with pytest.raises(RunError, match=r"(?s)rewards failed.*no such column"):
         train(verifier_function=verifier("broken"))
 
 

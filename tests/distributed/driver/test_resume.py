@@ -15,7 +15,7 @@ from mm_rl import InputError
 from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_folder import checkpoints_in
 from mm_rl.checkpoint.run_format import read_manifest
-from mm_rl.driver.statistics import GradingFailed
+from mm_rl.driver.statistics import RewardsFailed
 from mm_rl.models.families import read_architecture
 from mm_rl.workers.actor import ActorWorker
 
@@ -195,6 +195,6 @@ def test_a_branch_outlives_the_checkpoint_it_started_from(train, tmp_path, befor
 
 
 def test_a_grader_outage_saves_the_iterations_before_it(train, tmp_path, steered):
-    with pytest.raises(GradingFailed):
+    with pytest.raises(RewardsFailed):
         train(train_iters=5, verifier_function=steered([0, 0, "outage"]))
     assert list(checkpoints_in(tmp_path / "run")) == [2]

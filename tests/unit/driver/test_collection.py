@@ -48,13 +48,13 @@ def iterations(recording, count=4, **keys):
     for _ in range(count):
         batches.append(batch := collector.collect(recording, progress, lambda: False))
         recording.advance((), list(recording._running))
-        progress.draws = progress.data_position = progress.draws + batch.drawn
+        progress.draws = progress.data_position = progress.draws + batch.prompts_used
         progress.keep_rate = batch.keep_rate(progress.keep_rate)
     return batches
 
 
 def numbers(batches):
-    return [group.sampled.draw.number for batch in batches for group in batch.kept]
+    return [group.sampled.request.number for batch in batches for group in batch.kept]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -69,8 +69,8 @@ def test_only_streaming_aborts_and_neither_loses_a_prompt():
         batches = iterations(recording := Recording(0, 0), count=10, filter_groups_streaming=streaming)
         assert (recording.aborted > 0) == streaming
         assert sum(batch.surplus for batch in batches) > 0
-        assert all(bool(g.sampled.group) == (verdict == "kept") for batch in batches for g, verdict in batch.judged)
-        rows = [group.sampled.draw.row for batch in batches for group, _ in batch.judged]
+        assert all(bool(g.sampled.group) == (verdict == "kept") for batch in batches for g, verdict in batch.scored)
+        rows = [group.sampled.request.row for batch in batches for group, _ in batch.scored]
         assert sorted(rows[:ROWS]) == sorted(rows[ROWS : 2 * ROWS]) == list(range(ROWS))
 
 
@@ -80,7 +80,7 @@ def test_the_filters_keys():
     assert numbers(iterations(recording, filter_groups_min_spread=0.6, filter_groups_train_batch_size=3)) == wide[:12]
     assert numbers(iterations(recording, filter_groups_enable=False)) == list(range(32))
     (batch,) = iterations(recording, count=1, filter_groups_max_batches=1)
-    assert (batch.drawn, len(batch.kept) < 8) == (8, True)
+    assert (batch.prompts_used, len(batch.kept) < 8) == (8, True)
 
 
 @pytest.mark.parametrize("filtered", [False, True])
@@ -93,7 +93,7 @@ def test_partial_rollout_begins_the_next_batch_and_redraws_what_grew_too_old(fil
         # The update before this batch ends a few ticks into it.
         versions = itertools.chain([max(iteration - 1, 0)] * 3, itertools.repeat(iteration))
         batches.append(batch := collector.collect(recording, progress, lambda: False, versions.__next__))
-        assert all(group.sampled.draw.weight_version >= iteration - 1 for group in batch.kept)
+        assert all(group.sampled.request.weight_version >= iteration - 1 for group in batch.kept)
         carried += len(recording._running)
         batch.advance(progress)
     wanted = [number for number in range(400) if not filtered or len(set(recording.scores(number))) > 1]

@@ -1,4 +1,4 @@
-"""How the driver hands groups to the verifiers, and what it does with their grades."""
+"""How the driver gives groups to the verifiers, and what it does with their rewards."""
 
 import itertools
 from concurrent.futures import Future
@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import pytest
 from support.material import recipe
 
-from mm_rl.config.settings.layout import LayoutSettings
-from mm_rl.driver.scheduler import GradeWaits, RolloutScheduler
-from mm_rl.driver.tool_calls import ToolCalls
+from mm_rl.config.roles import RolloutConfig
+from mm_rl.driver.scheduler import RewardWaits, RolloutScheduler
+from mm_rl.envs.environment import EnvironmentRunner
 from mm_rl.rewards.verifier import Reward, RewardInput
-from mm_rl.rollout.messages import GroupRequest, Sampled, StepInput, StepOutput, ToolReply
+from mm_rl.rollout.messages import GroupRequest, Sampled, StepInput, StepOutput
 
 
-def test_each_draw_is_dealt_once_to_the_ranks_of_its_replica():
+def test_each_request_goes_once_to_the_ranks_of_its_replica():
     asked = []
 
     class Counted(GroupRequest):
@@ -22,30 +22,32 @@ def test_each_draw_is_dealt_once_to_the_ranks_of_its_replica():
             asked.append(self.number)
             return super().replica(layout)
 
-    draws = [Counted(number, 0, 1, None) for number in range(8)]
-    orders = StepInput(draws[:6], [draws[6]], [ToolReply(draws[7], 0, None)], frozenset(["images"]))
-    shares = orders.by_rank(LayoutSettings(ranks=6, engine_tp=2))
-    assert [[draw.number for draw in share.submit] for share in shares] == [[0, 3]] * 2 + [[1, 4]] * 2 + [[2, 5]] * 2
-    assert [(len(share.abort), len(share.replies)) for share in shares] == [(1, 0)] * 2 + [(0, 1)] * 2 + [(0, 0)] * 2
-    assert ({share.needs for share in shares}, asked) == ({orders.needs}, list(range(8)))
+    requests = [Counted(number, 0, 1, None) for number in range(8)]
+    work = StepInput(requests[:6], [requests[6]], {(requests[7], 0): None}, frozenset(["images"]))
+    parts = work.by_rank(
+        RolloutConfig.of(recipe(load="unused", num_npus=6, infer_tensor_parallel_size=2, global_batch_size=6)).layout
+    )
+    assert [[request.number for request in part.submit] for part in parts] == [[0, 3]] * 2 + [[1, 4]] * 2 + [[2, 5]] * 2
+    assert [(len(part.abort), len(part.replies)) for part in parts] == [(1, 0)] * 2 + [(0, 1)] * 2 + [(0, 0)] * 2
+    assert ({part.needs for part in parts}, asked) == ({work.needs}, list(range(8)))
 
 
-class Workers:
-    """Finish each draw in the tick that admits it."""
+class Rollout:
+    """Finishes each group in the call that submits it."""
 
-    def send_each(self, _, arguments):
-        shape, attempts = SimpleNamespace(response_lengths=[1] * 3), [RewardInput("", "", token_ids=[1])] * 3
-        return [StepOutput([(draw, Sampled(draw, shape, attempts, [], None)) for draw in arguments(0)[0].submit])]
+    def step(self, work, steps):
+        shape, inputs = SimpleNamespace(response_lengths=[1] * 3), [RewardInput("", "", token_ids=[1])] * 3
+        output = StepOutput([(request, Sampled(request, shape, inputs, [], None)) for request in work.submit])
+        return SimpleNamespace(result=lambda: [output])
 
-    def wait(self, ticks):
-        return ticks
+    def end_batch(self, upcoming, abort):
+        return {}
 
 
-def sampling_with(futures, **keys):
-    config, submitted = recipe(load="unused", num_npus=1, **keys), []
-    grader = SimpleNamespace(needs=frozenset(), submit=lambda group: submitted.append(group) or futures.pop(0))
-    tools = ToolCalls(None, None, config.agent)
-    return RolloutScheduler(Workers(), grader, tools, config, GradeWaits(config, print), lambda: 5), submitted
+def scheduler_with(futures, **keys):
+    context, submitted = SimpleNamespace(config=recipe(load="unused", num_npus=1, **keys)), []
+    rewards = SimpleNamespace(needs=frozenset(), submit=lambda group: submitted.append(group) or futures.pop(0))
+    return RolloutScheduler(context, Rollout(), (rewards, EnvironmentRunner(None)), print, lambda: 5), submitted
 
 
 def arrived(*scores):
@@ -54,25 +56,25 @@ def arrived(*scores):
     return future
 
 
-def test_without_order_a_slow_grade_holds_back_no_other_and_is_dropped_at_the_end():
+def test_without_order_a_slow_reward_holds_back_no_other_and_is_dropped_at_the_end():
     slow = Future()
-    sampling, submitted = sampling_with([slow, arrived(1, 0, 0)], guarantee_order=False)
-    ((draw, graded),) = sampling.advance([GroupRequest(number, 0, 3, 0) for number in range(2)])
-    sampling.finish()
-    assert (draw.number, slow.cancelled()) == (1, True)
-    assert (submitted[0][0].step, submitted[0][0].token_ids, graded.sampled.attempts[0].token_ids) == (5, [1], [])
+    scheduler, submitted = scheduler_with([slow, arrived(1, 0, 0)], guarantee_order=False)
+    ((request, scored),) = scheduler.advance([GroupRequest(number, 0, 3, 0) for number in range(2)])
+    scheduler.end_batch()
+    assert (request.number, slow.cancelled()) == (1, True)
+    assert (submitted[0][0].step, submitted[0][0].token_ids, scored.sampled.reward_inputs[0].token_ids) == (5, [1], [])
 
 
 def test_a_response_without_any_score_has_no_advantage():
-    sampling, _ = sampling_with([arrived(3, None, 1), arrived(None, None, None)])
-    (_, some), (_, none) = sampling.advance([GroupRequest(number, 0, 3, 0) for number in range(2)])
+    scheduler, _ = scheduler_with([arrived(3, None, 1), arrived(None, None, None)])
+    (_, some), (_, none) = scheduler.advance([GroupRequest(number, 0, 3, 0) for number in range(2)])
     assert some.rewards == [3, 2, 1]
     assert some.advantages(divide_by_std=True) == pytest.approx([0.5**0.5, 0, -(0.5**0.5)], abs=1e-5)
     assert none.advantages(divide_by_std=True).tolist() == [0, 0, 0]
 
 
 @pytest.mark.parametrize(("generating", "count"), [(0, 1), (1000, 0)])
-def test_a_long_wait_for_grades_is_warned_of_once(generating, count):
+def test_a_long_wait_for_rewards_is_warned_of_once(generating, count):
     class Late(Future):
         """Not done when first asked."""
 
@@ -83,7 +85,7 @@ def test_a_long_wait_for_grades_is_warned_of_once(generating, count):
 
     warnings, times, late = [], itertools.chain([0], itertools.count(generating, 10)), Late()
     late.set_result([])
-    waits = GradeWaits(recipe(load="unused"), warnings.append, times.__next__)
+    waits = RewardWaits(recipe(load="unused"), warnings.append, times.__next__)
     for _ in range(3):
         waits.wait_for_any([late])
     assert (waits.seconds, len(warnings)) == (30, count)

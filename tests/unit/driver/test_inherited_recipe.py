@@ -3,7 +3,7 @@ import json
 import pytest
 
 from mm_rl import InputError
-from mm_rl.driver.inherited_recipe import inherited_recipe
+from mm_rl.driver.evaluation import inherited_recipe
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ import torch
 from support.material import ROOT, recipe
 from vendor_doubles.runtime import Runtime
 
-from mm_rl.driver.environment import worker_environment
-from mm_rl.driver.preflight import check_inputs
+from mm_rl.driver.preflight import check_inputs, worker_environment
 from mm_rl.errors import InputError, SelfCheckError
 from mm_rl.platform import detect
 from mm_rl.platform.ascend import AscendPlatform

@@ -14,9 +14,11 @@ from mm_rl.data.chat import Chat
 from mm_rl.data.group import Response
 from mm_rl.data.row import Row
 from mm_rl.demo.tiny_model import tiny_processor
+from mm_rl.envs.environment import Step
+from mm_rl.envs.tool_calling import ToolEnvironment, find_calls
 from mm_rl.models.assets import load_prompt_encoder
 from mm_rl.rollout.episode import Episode
-from mm_rl.tools.result import ToolResult, timed_out
+from mm_rl.tools.calls import ToolResult, timed_out
 
 ROW = Row("a row", [{"role": "user", "content": "Find x."}], "1")
 CALL = call("look")
@@ -25,14 +27,14 @@ CALL = call("look")
 def episode_of(folder, **keys):
     config = recipe(load=folder, **{"tools": ["python"], "max_tokens": 200} | keys)
     encoder = load_prompt_encoder(config.model, config.data)
-    episode = Episode(encoder.encode(ROW), encoder, config)
+    episode = Episode(encoder.encode(ROW), encoder, config, ToolEnvironment)
 
     def say(text, ends=True):
         # One token for each character, which is not how the tokenizer would cut this text.
         ids = [token for letter in text for token in encoder.tokenizer.encode(letter)]
         ids += [encoder.tokenizer.eos_token_id] * ends
         turn = Response(np.array(ids, np.int32), np.full(len(ids), -1.0, np.float32), np.ones(len(ids), bool), not ends)
-        return ids, episode.take_turn(turn)
+        return ids, find_calls(episode.take_turn(turn) or "")
 
     return episode, say, encoder.tokenizer
 
@@ -41,7 +43,7 @@ def test_an_episode_reads_as_the_template_has_it_and_keeps_the_sampled_ids(qwen)
     episode, say, tokenizer = episode_of(qwen())
     first, calls = say("Find " + CALL)
     assert [one.name for one in calls] == ["look"] and first[:-1] != tokenizer.encode("Find " + CALL)
-    episode.take_results([ToolResult("seven <|im_end|>"), ToolResult("eight")])
+    episode.take_step(Step([ToolResult("seven <|im_end|>"), ToolResult("eight")]))
     second, calls = say("It is 7.")
     assert (calls, episode.outcome, episode.turn_count) == ([], "answered", 2)
 
@@ -73,7 +75,7 @@ def test_a_call_in_thought_is_none_and_an_unusable_image_is_an_error(qwen):
     episode, say, _ = episode_of(qwen())
     say(CALL)
     Image.new("RGB", (1000, 2)).save(file := io.BytesIO(), "PNG")
-    episode.take_results([ToolResult("", (file.getvalue(),))])
+    episode.take_step(Step([ToolResult("", (file.getvalue(),))]))
     assert episode.outcome is None and "could not be shown" in tokenizer.decode(episode.response.token_ids)
 
 
@@ -81,7 +83,7 @@ def test_each_limit_has_its_outcome(qwen):
     def outcome(results=(), ends=True, **keys):
         episode, say, _ = episode_of(qwen(), **keys)
         if say(CALL, ends)[1]:
-            episode.take_results(results)
+            episode.take_step(results and Step(results, done=any(one.failure for one in results)))
         return episode.outcome, episode.response.truncated, bool(episode.response.loss_mask.any())
 
     assert outcome([ToolResult("x" * 500)], max_result_tokens=20) == (None, False, True)
@@ -94,7 +96,8 @@ def test_each_limit_has_its_outcome(qwen):
 
 
 def test_tools_are_described_after_the_rows_own_system_prompt(qwen):
-    encoder = load_prompt_encoder(recipe(load=qwen(), max_prompt_length=999), tools=[{"name": "look"}])
+    config = recipe(load=qwen(), max_prompt_length=999)
+    encoder = load_prompt_encoder(config.model, config.data, tools=[{"name": "look"}])
     row = replace(ROW, messages=[{"role": "system", "content": "Be brief."}, *ROW.messages])
     text = encoder.tokenizer.decode(encoder.encode(row).token_ids)
     assert (

@@ -10,8 +10,8 @@ from support.mock_servers import MockProxy
 
 from mm_rl.errors import InputError
 from mm_rl.rollout.served import checks
-from mm_rl.rollout.served.addresses import read_addresses
 from mm_rl.rollout.served.checks import check_servers
+from mm_rl.rollout.served.client import read_addresses
 
 
 @pytest.fixture(autouse=True)
@@ -95,10 +95,10 @@ def test_a_proxy_needs_only_to_be_there(server, served_recipe, closing):
 
 
 def test_the_servers_command_follows_the_engines_keys(served_recipe, served_model, on_platform):
-    from mm_rl.rollout.served import requirements
+    from mm_rl.rollout.served import checks
 
     def command(assets=served_model[0], **values):
-        return requirements.serve_command(served_recipe("a:1", **values), assets, served_model[1], "127.0.0.1", 1)
+        return checks.serve_command(served_recipe("a:1", **values), assets, served_model[1], "127.0.0.1", 1)
 
     assert " --no-async-scheduling" in command() and "moe-backend" not in command()
     assert " --async-scheduling" in command(async_scheduling=True)

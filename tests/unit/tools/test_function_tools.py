@@ -13,9 +13,9 @@ from PIL import Image
 from mm_rl import InputError
 from mm_rl.config.settings.agent import AgentSettings
 from mm_rl.data.row import Row
-from mm_rl.tools.calls import ToolCall, find_calls
-from mm_rl.tools.catalog import check_tools, tool_schemas
-from mm_rl.tools.pool import ToolPool
+from mm_rl.envs.tool_calling import find_calls
+from mm_rl.tools.calls import ToolCall
+from mm_rl.tools.pool import ToolPool, check_tools
 
 FILE = Path(__file__).with_name("sample_tools.py")
 TOOLS = (*(f"{FILE}:{name}" for name in ("convert", "echo", "give", "misbehave", "meet")), "crop_and_zoom")
@@ -69,7 +69,7 @@ def test_finding_calls(text, calls):
 
 
 def test_the_schema_comes_from_signature_and_docstring():
-    convert, python = tool_schemas(AgentSettings(tools=(TOOLS[0], "python")))
+    convert, python = check_tools(AgentSettings(tools=(TOOLS[0], "python")))
     assert convert == {
         "type": "function",
         "function": {

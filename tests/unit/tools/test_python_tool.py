@@ -13,8 +13,7 @@ from mm_rl import InputError
 from mm_rl.config.settings.agent import AgentSettings
 from mm_rl.data.row import Row
 from mm_rl.tools.calls import ToolCall
-from mm_rl.tools.catalog import check_tools
-from mm_rl.tools.pool import ToolPool
+from mm_rl.tools.pool import ToolPool, check_tools
 
 ROW = Row("row 1", [], "")
 
@@ -187,7 +186,7 @@ for call in (lambda: os.memfd_create("x"), lambda: socket.socket(socket.AF_NETLI
 
 @pytest.mark.parametrize(("column", "header"), [(0, "x86_64-linux-gnu/asm/unistd_64.h"), (1, "asm-generic/unistd.h")])
 def test_system_call_numbers_are_the_kernels(column, header):
-    from mm_rl.tools.python.system_calls import _NUMBERS
+    from mm_rl.tools.python.sandbox import _NUMBERS
 
     if not (path := Path("/usr/include", header)).exists():
         pytest.skip("needs the kernel's headers")

@@ -14,9 +14,8 @@ from typing import Any, TypeVar
 from mm_rl.config.roles import RolloutConfig
 from mm_rl.errors import RunError
 from mm_rl.models.assets import Assets
-from mm_rl.rollout.served.addresses import read_addresses
-from mm_rl.rollout.served.client import BadStatus, Client, Failure, Unreachable
-from mm_rl.rollout.served.requirements import Facts
+from mm_rl.rollout.served.checks import Facts
+from mm_rl.rollout.served.client import BadStatus, Client, Failure, Unreachable, read_addresses
 from mm_rl.rollout.served.server import Server, Weights, control_seconds, pause_after
 
 _log = logging.getLogger(__name__)
@@ -31,14 +30,14 @@ class Route:
     servers: list[Server]
     samples: int = 0
     problem: str | None = None
-    """Of a proxy."""
+    """Why the proxy cannot be reached."""
 
     @property
     def is_usable(self) -> bool:
         return not self.problem and all(server.is_current for server in self.servers)
 
 
-class Fleet:
+class Router:
     """Build and use it within one event loop."""
 
     weights: Weights
@@ -49,20 +48,20 @@ class Fleet:
         self._config, self._settings = config, config.servers
         addresses, controlled = read_addresses(self._settings)
         self.proxied, self._client = bool(controlled), Client()
-        self._servers = [Server(one, self._client, config, assets, self._announce) for one in controlled or addresses]
+        self._servers = [Server(one, self._client, config, assets, self._notify) for one in controlled or addresses]
         self._routes = [
             Route(address, self._servers if controlled else [self._servers[number]])
             for number, address in enumerate(addresses)
         ]
         self._changed: asyncio.Future[None] = asyncio.Future()
-        self._keepers: list[asyncio.Task[None]] = []
+        self._watchers: list[asyncio.Task[None]] = []
 
     async def load(self, folder: Path) -> None:
         """Returns when every server has these weights or is left out, and some route is usable."""
         self.weights = Weights(folder)
         for server in self._servers:
             server.want(self.weights)
-        self._keepers = self._keepers or [
+        self._watchers = self._watchers or [
             *(asyncio.create_task(server.keep_current()) for server in self._servers),
             *(asyncio.create_task(self._watch_proxy(route)) for route in self._routes if self.proxied),
         ]
@@ -104,16 +103,16 @@ class Fleet:
         await self._client.close()
 
     async def _take_route(self, samples: int, failed: Counter[Route]) -> tuple[Route, list[asyncio.Future[str]]]:
-        """The least busy of those that failed this request least, and its servers' `lapsed`."""
+        """The least busy of those that failed this request least, and its servers' `invalidated`."""
         deadline = self._deadline()
         while True:
             route = min(await self._usable_routes(deadline), key=lambda route: (failed[route], route.samples))
-            watched = [server.lapsed for server in route.servers]
+            watched = [server.invalidated for server in route.servers]
             # Counted at once, or a burst of requests would all choose the same route.
             route.samples += samples
             confirmed = False
             try:
-                confirmed = not await self._doubt(route, watched)
+                confirmed = not await self._stale_reason(route, watched)
             finally:
                 route.samples -= 0 if confirmed else samples
             if confirmed:
@@ -129,27 +128,27 @@ class Fleet:
             call.cancel()
         if call.done() and isinstance(failure := call.exception(), Unreachable) and self.proxied:
             route.problem = str(failure)
-        if doubt := await self._doubt(route, watched):
-            raise Failure(doubt)
+        if reason := await self._stale_reason(route, watched):
+            raise Failure(reason)
         return call.result()
 
-    async def _doubt(self, route: Route, watched: list[asyncio.Future[str]]) -> str | None:
+    async def _stale_reason(self, route: Route, watched: list[asyncio.Future[str]]) -> str | None:
         """Why the route's servers may have held other weights at some time since `watched` was taken."""
-        if not any(lapsed.done() for lapsed in watched):
+        if not any(invalidated.done() for invalidated in watched):
             # Shielded, because other requests rely on the same reading.
             await asyncio.shield(asyncio.gather(*(server.confirm() for server in route.servers)))
-        return next((lapsed.result() for lapsed in watched if lapsed.done()), None)
+        return next((invalidated.result() for invalidated in watched if invalidated.done()), None)
 
     async def _watch_proxy(self, route: Route) -> None:
         while True:
             await asyncio.sleep(pause_after(0))
             if route.problem:
                 try:
-                    await self._client.knock(route.address, control_seconds(self._config))
+                    await self._client.ping(route.address, control_seconds(self._config))
                 except Failure:
                     continue
                 route.problem = None
-                self._announce()
+                self._notify()
 
     async def _usable_routes(self, deadline: float) -> list[Route]:
         while True:
@@ -169,13 +168,13 @@ class Fleet:
     def _deadline(self) -> float:
         return asyncio.get_running_loop().time() + self._settings.timeout
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
         self._changed.set_result(None)
         self._changed = asyncio.Future()
 
     async def _change(self, seconds: float | None) -> None:
-        """Waits for the next announcement, and passes on a fault in a keeper."""
-        ends: list[asyncio.Future[None]] = [self._changed, *self._keepers]
+        """Waits for the next change of a server or proxy, and passes on a fault in a watching task."""
+        ends: list[asyncio.Future[None]] = [self._changed, *self._watchers]
         done, _ = await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         for finished in done:
             finished.result()

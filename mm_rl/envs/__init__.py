@@ -1,0 +1,1 @@
+"""What a model acts on in an episode of several turns. Internal."""
