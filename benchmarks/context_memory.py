@@ -44,7 +44,7 @@ def one_group(samples: int) -> Group:
 
 
 def activation_bytes(workers: SharedWorkers, weights: Path, samples: int, cp: int, values: dict) -> int:
-    """On the fullest rank. The responses are made up, so the gap to the engine has no limit."""
+    """The fullest rank's bytes. The responses are made up, so the train-rollout mismatch has no limit."""
     lengths = {"max_prompt_length": PROMPT, "max_tokens": TOKENS, "n_samples_per_prompt": max(samples, 2)}
     layout = {"num_npus": cp, "context_parallel_size": cp, "global_batch_size": 1, "micro_batch_size": 1}
     config = recipe(load=weights, logprob_gap_limit=1e9, **lengths, **layout, **values)

@@ -27,7 +27,7 @@ def write(path: Path, rows: int, side: int) -> None:
     def row(index: int) -> dict:
         png = io.BytesIO()
         Image.fromarray(random.integers(0, 256, (side, side, 3), np.uint8)).save(png, "PNG", compress_level=0)
-        return {"problem": f"<image>What is in picture {index}?", "answer": str(index), "image": png.getvalue()}
+        return {"problem": f"<image>What is in image {index}?", "answer": str(index), "image": png.getvalue()}
 
     if path.suffix == ".parquet":
         parts = [pa.Table.from_pylist([row(i) for i in range(rows)[at : at + 1000]]) for at in range(0, rows, 1000)]

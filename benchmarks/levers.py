@@ -22,7 +22,7 @@ VARIANTS = {
     "prompt not shared": ["rl_config.share_prompt=false"],
     "engine's features not kept": ["generate_config.feature_cache_mib=0"],
     "two steps": [TWO_STEPS],
-    "two steps, engine's log-probs": [TWO_STEPS, "rl_config.use_engine_logprobs=true"],
+    "two steps, rollout log-probs": [TWO_STEPS, "rl_config.use_engine_logprobs=true"],
     "half without advantage": HALF_FLAT,
     "half without advantage, not skipped": [*HALF_FLAT, "rl_config.skip_zero_advantage=false"],
 }

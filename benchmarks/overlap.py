@@ -1,4 +1,4 @@
-"""Rollout beside training against the same two ranks in turn, with one core each."""
+"""Asynchronous against synchronous disaggregated rollout, on two ranks with one core each."""
 
 import argparse
 import json
@@ -25,14 +25,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, ray_cluster():
         write_model(model := Path(name, "model"))
         write_rows(rows := Path(name, "rows.jsonl"), workload, PROMPTS * (iterations + 2), model, None)
-        for way, bound in (("in_turn", 0), ("one_step_off", 1)):
+        for way, bound in (("synchronous", 0), ("one_step_off", 1)):
             overrides = ["rl_config.use_integrated_worker=false", f"rl_config.max_staleness={bound}"]
             config = ours.recipe(workload, model, rows, iterations, Path(name, way), overrides + arguments.overrides)
             # One step off, the first iteration samples two batches and the last none.
             lines = ours.metrics_of_a_run(config)[1:-1]
             phases = ("all", "rollout", "update", "resharding_to_infer")
             results[way] = {phase: statistics.median(line[f"timing/{phase}"] for line in lines) for phase in phases}
-    print(json.dumps({"speedup": results["in_turn"]["all"] / results["one_step_off"]["all"], **results}))
+    print(json.dumps({"speedup": results["synchronous"]["all"] / results["one_step_off"]["all"], **results}))
 
 
 if __name__ == "__main__":

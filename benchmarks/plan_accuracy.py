@@ -50,7 +50,7 @@ _LAYOUTS_OF = {"text": list(LAYOUTS)[5:8], "experts": ["dp2", *list(LAYOUTS)[8:]
 
 
 def text_rollout(config: Config) -> list[Group]:
-    """The longest samples, in random words, so that the experts are about in balance."""
+    """The longest samples, in random tokens, so that the experts are about in balance."""
     chance, length = np.random.default_rng(0), config.sampling.max_tokens
 
     def response() -> Response:
@@ -58,7 +58,7 @@ def text_rollout(config: Config) -> list[Group]:
 
     prompts = chance.integers(20, 900, (config.groups_per_iteration, config.data.max_prompt_tokens), np.int32)
     samples = range(config.batch.samples_per_prompt)
-    return [Group(draw, Prompt(ids), tuple(response() for _ in samples), 0) for draw, ids in enumerate(prompts)]
+    return [Group(number, Prompt(ids), tuple(response() for _ in samples), 0) for number, ids in enumerate(prompts)]
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ WORKLOAD = replace(WORKLOADS["long_text"], response_tokens=256)
 
 
 def half_reward(response: str, answer: str) -> float:
-    """The row decides whether its group is kept. Grading takes a random while."""
+    """The row decides whether its group is kept. The reward takes a random time."""
     time.sleep(random.random() ** 4 * 0.01)
     return checksum_reward(response) if answer == "keep" else 0.0
 
@@ -56,8 +56,8 @@ def main() -> None:
             config = ours.recipe(WORKLOAD, model, rows, arguments.iterations + 1, Path(name, str(streaming)), overrides)
             results[streaming] = warm(ours.metrics_of_a_run(config))
 
-    drawn = [[line["train/prompts_drawn"] for line in lines] for lines in results.values()]
-    assert drawn[0] == drawn[1], "the two ways picked other groups"
+    sampled = [[line["train/prompts_drawn"] for line in lines] for lines in results.values()]
+    assert sampled[0] == sampled[1], "the two ways picked other groups"
     seconds = {way: statistics.mean(line["timing/rollout"] for line in lines) for way, lines in results.items()}
     facts = ("filter/keep_rate", "response_length/mean", "response_length/max")
     summary = {"speedup": seconds[False] / seconds[True], "streaming": seconds[True], "rounds": seconds[False]}

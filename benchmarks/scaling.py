@@ -41,9 +41,9 @@ def iterations(folder: Path) -> dict[str, list[int]]:
     overrides += ["rl_config.max_pixels=12544", "rl_config.min_pixels=3136", "rl_config.n_samples_per_prompt=4"]
     driver, record = [], RunLogger.record
 
-    def note_and_record(journal: RunLogger, *arguments: Any) -> None:
+    def note_and_record(logger: RunLogger, *arguments: Any) -> None:
         driver.append(psutil.Process().memory_info().rss / MIB)
-        record(journal, *arguments)
+        record(logger, *arguments)
 
     with mock.patch.object(RunLogger, "record", note_and_record):
         lines = ours.metrics_of_a_run(ours.recipe(workload, folder / "model", rows, 200, folder / "long", overrides))

@@ -73,7 +73,7 @@ def takes(function: Any, positional: int, keywords: list[str]) -> bool:
 def operators(sources: Sources) -> Iterator[Check]:
     listing = sources.text("torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml")
     backward = sources.text("torch_npu/include/torch_npu/csrc/aten/Functions.h")
-    for name, positional, keywords in our_calls("torch.ops.npu", "mm_rl/platform/ascend_kernels.py"):
+    for name, positional, keywords in our_calls("torch.ops.npu", "mm_rl/platform/ascend.py"):
         found = re.search(rf"func: ({name}\(.*)", listing)
         yield f"{name} exists", bool(found)
         if found:

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def trl_brevity_rank(prompts: list[Any], completions: list[list[dict[str, str]]], **kwargs: Any) -> list[float]:
-    """Compares a group: the share of its responses that are longer than this one."""
+    """Compares a group: the fraction of its responses that are longer than this one."""
     lengths = [len(completion[0]["content"]) for completion in completions]
     return [sum(other > own for other in lengths) / len(lengths) for own in lengths]
 

@@ -24,7 +24,7 @@ rl_config:
   n_samples_per_prompt: 8
   mini_batch_size: 4
   max_prompt_length: 96
-  # The model answers " 4." whatever is asked, so its first number is graded and format earns nothing.
+  # The model answers " 4." whatever is asked, so its first number is scored and format earns nothing.
   verifier_function: [first_number]
 
 generate_config:

@@ -63,7 +63,7 @@ def doctor_command(
     failures = 0
     for finding in examine(overrides or (), quick, force):
         failures += finding.status == "FAIL"
-        cure = f"\n{'':21}{finding.cure}" if finding.cure else ""
+        cure = f"\n{'':21}{finding.advice}" if finding.advice else ""
         print(printable(f"{finding.status:<5} {finding.subject:<14} {finding.text}{cure}"), flush=True)
     print(f"\n{failures} failed." if failures else "\nNothing failed.")
     raise typer.Exit(1 if failures else 0)

@@ -1,1 +1,1 @@
-"""A tiny model and a picture task that need no download. Internal."""
+"""A tiny model and tasks that need no download. Internal."""

@@ -9,7 +9,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from mm_rl.demo import box_tool
-from mm_rl.demo.tiny_model import teach, tiny_processor, tiny_qwen
+from mm_rl.demo.tiny_model import sft, tiny_processor, tiny_qwen
 
 QUESTION = "How many marbles are in the box?"
 COUNTS = (1, 2, 3, 4)
@@ -27,13 +27,14 @@ def write_inputs(folder: Path) -> None:
     processor = tiny_processor([QUESTION, '{"name": "open_box"}', *_ANSWERS])
     processor.tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"])
     model = tiny_qwen(processor.tokenizer, seed=0)
-    teach([model], lambda: _manners_loss(model, processor), steps=150, lr=1e-3)
+    sft([model], lambda: _warm_up_loss(model, processor), steps=150, lr=1e-3)
     model.save_pretrained(folder / "hf")
     processor.save_pretrained(folder / "hf")
 
 
-def _manners_loss(model: Any, processor: Any) -> torch.Tensor:
-    """Guess, call one time in nine, and repeat a result. A call is never the likeliest reply."""
+def _warm_up_loss(model: Any, processor: Any) -> torch.Tensor:
+    """Trains the model to guess, to call the tool one time in nine, and to repeat a result."""
+    # A call is never the likeliest reply, so only RL can make it one.
     question, tokenizer = [{"role": "user", "content": QUESTION}], processor.tokenizer
     chats = [(question, reply) for reply in (_CALL, *_ANSWERS * 2)]
     for count, answer in zip(COUNTS, _ANSWERS, strict=True):

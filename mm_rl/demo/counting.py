@@ -1,4 +1,4 @@
-"""The counting task: one to four shapes of any colour, somewhere in a picture."""
+"""The counting task: one to four shapes of any colour, somewhere in an image."""
 
 import io
 import itertools
@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from PIL import Image, ImageDraw
 
 from mm_rl.checkpoint.convert import write_megatron
-from mm_rl.demo.tiny_model import teach_format, tiny_processor, tiny_qwen
+from mm_rl.demo.tiny_model import tiny_processor, tiny_qwen, train_format
 from mm_rl.models.assets import Assets
 
 QUESTION = "How many shapes are there?"
@@ -33,20 +33,20 @@ def draw_shapes(count: int, chance: random.Random) -> Image.Image:
 
 
 def make_images(total: int, seed: int) -> list[tuple[Image.Image, int]]:
-    """All different, with each count equally often."""
+    """Distinct images with their counts, each count equally often."""
     chance = random.Random(seed)
-    pictures: dict[bytes, tuple[Image.Image, int]] = {}
-    while len(pictures) < total:
-        count = COUNTS[len(pictures) % len(COUNTS)]
+    examples: dict[bytes, tuple[Image.Image, int]] = {}
+    while len(examples) < total:
+        count = COUNTS[len(examples) % len(COUNTS)]
         image = draw_shapes(count, chance)
-        pictures.setdefault(image.tobytes(), (image, count))
-    return list(pictures.values())
+        examples.setdefault(image.tobytes(), (image, count))
+    return list(examples.values())
 
 
-def write_rows(path: Path, pictures: Iterable[tuple[Image.Image, int]], question: str = QUESTION) -> None:
-    """As Parquet in verl's schema."""
+def write_rows(path: Path, examples: Iterable[tuple[Image.Image, int]], question: str = QUESTION) -> None:
+    """Writes Parquet in verl's schema."""
     rows = []
-    for image, count in pictures:
+    for image, count in examples:
         image.save(file := io.BytesIO(), "PNG")
         rows.append(
             {
@@ -60,8 +60,8 @@ def write_rows(path: Path, pictures: Iterable[tuple[Image.Image, int]], question
 
 
 def write_inputs(folder: Path) -> None:
-    pictures = make_images(4200, seed=0)
-    validation, training = pictures[:200], pictures[200:]
+    examples = make_images(4200, seed=0)
+    validation, training = examples[:200], examples[200:]
     write_rows(folder / "train.parquet", training)
     write_rows(folder / "val.parquet", validation)
     write_rows(folder / "blank.parquet", ((draw_shapes(0, random.Random()), count) for _, count in validation))
@@ -69,7 +69,7 @@ def write_inputs(folder: Path) -> None:
     answers = [f"Answer: {count}" for count in COUNTS]
     processor = tiny_processor([QUESTION, *answers])
     model = tiny_qwen(processor.tokenizer, seed=0)
-    teach_format(model, processor, [(image, QUESTION) for image, _ in training], answers, steps=60, lr=1e-2)
+    train_format(model, processor, [(image, QUESTION) for image, _ in training], answers, steps=60, lr=1e-2)
     model.save_pretrained(folder / "hf")
     processor.save_pretrained(folder / "hf")
     stages = [model.config.text_config.num_hidden_layers]

@@ -23,7 +23,7 @@ _CHAT_TEMPLATE = (
 
 
 def tiny_processor(sentences: Sequence[str]) -> Any:
-    """Its tokenizer knows all bytes, and the words of `sentences`."""
+    """A processor whose vocabulary has all bytes, and the merges that `sentences` need."""
     corpus = [[*sentences, "user", "assistant"]]
     tokenizer = hf.Qwen2Tokenizer().train_new_from_iterator(
         corpus, vocab_size=512, new_special_tokens=_SPECIAL_TOKENS, show_progress=False
@@ -77,7 +77,7 @@ def tiny_qwen(
         return hf.Qwen2_5_VLForConditionalGeneration(config)
 
 
-def teach(layers: Iterable[Module], next_loss: Callable[[], Tensor], steps: int, lr: float) -> None:
+def sft(layers: Iterable[Module], next_loss: Callable[[], Tensor], steps: int, lr: float) -> None:
     weights = [weight for layer in layers for weight in layer.parameters()]
     optimizer = torch.optim.AdamW(weights, lr, weight_decay=0)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, steps)
@@ -89,7 +89,7 @@ def teach(layers: Iterable[Module], next_loss: Callable[[], Tensor], steps: int,
         schedule.step()
 
 
-def teach_format(
+def train_format(
     model: Any,
     processor: Any,
     prompts: Sequence[tuple[Image.Image, str]],
@@ -99,7 +99,7 @@ def teach_format(
 ) -> None:
     """Each prompt is paired with every answer alike, so only the format can be learned.
 
-    Only embedding and head are trained. The other layers would learn to ignore the picture, which RL cannot undo.
+    Only embedding and head are trained. The other layers would learn to ignore the image, which RL cannot undo.
     """
     shuffler, tokenizer = random.Random(0), processor.tokenizer
     endings = torch.tensor([[*tokenizer.encode(answer), tokenizer.eos_token_id] for answer in answers])
@@ -120,5 +120,5 @@ def teach_format(
 
     model.requires_grad_(False)
     layers = [layer.requires_grad_(True) for layer in (model.get_input_embeddings(), model.get_output_embeddings())]
-    teach(layers, next_loss, steps, lr)
+    sft(layers, next_loss, steps, lr)
     model.requires_grad_(True)

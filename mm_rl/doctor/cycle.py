@@ -25,16 +25,16 @@ from mm_rl.rollout.messages import GroupRequest, Sampled, StepInput
 
 def _sizes(layout: LayoutSettings) -> tuple[dict[str, Any], dict[str, Any]]:
     """The least decoder and tower that fit the layout and have the published head sizes, by which kernels differ."""
-    shares = math.lcm(2, layout.tp, layout.engine_tp)
+    parts = math.lcm(2, layout.tp, layout.engine_tp)
     text = {
         "num_hidden_layers": sum(layout.stage_layers or ()) or max(2, layout.pp),
-        "num_attention_heads": 2 * shares,
-        "num_key_value_heads": shares,
-        "hidden_size": 2 * shares * 128,
-        "intermediate_size": shares * 128,
+        "num_attention_heads": 2 * parts,
+        "num_key_value_heads": parts,
+        "hidden_size": 2 * parts * 128,
+        "intermediate_size": parts * 128,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
     }
-    return text, {"num_heads": shares, "hidden_size": shares * 80, "intermediate_size": shares * 64}
+    return text, {"num_heads": parts, "hidden_size": parts * 80, "intermediate_size": parts * 64}
 
 
 def write_inputs(config: Config) -> None:
@@ -47,7 +47,7 @@ def write_inputs(config: Config) -> None:
 
 
 class Cycle:
-    """Its checks depend on those before them."""
+    """The checks of a training cycle. Call them in order, since each uses what the one before it left."""
 
     def __init__(self, processes: Processes, context: RunContext) -> None:
         self._processes, self._context, self._config = processes, context, context.config
@@ -67,7 +67,7 @@ class Cycle:
         """Each sleep checks that its memory was freed."""
         first, second = self._generate(), self._generate()
         self._samples = second
-        if _tokens(first) != _tokens(second):
+        if _values(first, "token_ids") != _values(second, "token_ids"):
             raise SelfCheckError("With the same weights and seeds, the engine answers differently after a sleep.")
         freed = "memory freed, " if current_platform().engine_sleeps else "a CPU engine does not sleep; "
         return f"{freed}the same answers before and after"
@@ -76,7 +76,7 @@ class Cycle:
         """Each update checks its samples' log-probs against the trainer's, and each sync what arrived."""
         before = self._update(self._samples)
         samples = self._generate()
-        if _logprobs(samples) == _logprobs(self._samples):
+        if _values(samples, "logprobs") == _values(self._samples, "logprobs"):
             raise SelfCheckError("The engine's log-probs are the same after an update.")
         after = self._update(samples)
         return f"engine and trainer differ by {before:.2g} in log-prob before an update, and {after:.2g} after it"
@@ -97,13 +97,6 @@ class Cycle:
         return float(metrics["rollout/logprob_gap_mean"])
 
 
-def _responses(samples: list[Sampled]) -> list[Any]:
-    return [response for group in ray.get([sampled.group for sampled in samples]) for response in group.responses]
-
-
-def _tokens(samples: list[Sampled]) -> list[list[int]]:
-    return [response.token_ids.tolist() for response in _responses(samples)]
-
-
-def _logprobs(samples: list[Sampled]) -> list[list[float]]:
-    return [response.logprobs.tolist() for response in _responses(samples)]
+def _values(samples: list[Sampled], field: str) -> list[list[Any]]:
+    groups = ray.get([sampled.group for sampled in samples])
+    return [getattr(response, field).tolist() for group in groups for response in group.responses]

@@ -1,4 +1,4 @@
-"""Starts workers as a run does, and has them prove their devices."""
+"""Starts workers as a run does, and checks their devices."""
 
 import functools
 import os
@@ -26,7 +26,7 @@ from mm_rl.platform.detect import current_platform
 
 
 def doctor_recipe(folder: Path, ranks: int, overrides: Sequence[str] = ()) -> Config:
-    """Writes the model and the data that it names into `folder`."""
+    """The doctor's recipe. Writes its model and data into `folder`."""
     recipe = read_mapping(str(Path(__file__).with_name("recipe.yaml")), "recipe")
     changes = {
         RunSettings.key_of("folder"): str(folder),
@@ -36,10 +36,8 @@ def doctor_recipe(folder: Path, ranks: int, overrides: Sequence[str] = ()) -> Co
         BatchSettings.key_of("prompts_per_round"): max(ranks, 4),
     }
     config = build_config(recipe, overrides, changes=changes)
-    if (config.model.weights, [file.path for file in config.data.files]) != (
-        f"{folder}/model",
-        [f"{folder}/pictures.parquet"],
-    ):
+    paths = [config.model.weights, *(file.path for file in config.data.files)]
+    if paths != [f"{folder}/model", f"{folder}/images.parquet"]:
         raise InputError("The doctor brings its own model and data. Leave out the keys that name files.")
     write_inputs(config)
     return config

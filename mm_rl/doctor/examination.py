@@ -4,7 +4,7 @@ import os
 import platform as host
 from collections.abc import Iterator, Sequence
 
-from mm_rl.doctor.installation import Finding, check_packages, check_variables, installed_versions
+from mm_rl.doctor.installation import Finding, check_packages, check_variables
 from mm_rl.platform.detect import VARIABLE, platform_name
 
 
@@ -12,12 +12,12 @@ def examine(overrides: Sequence[str], quick: bool, force: bool) -> Iterator[Find
     name = platform_name()
     chosen = f"set by {VARIABLE}" if os.environ.get(VARIABLE) else "detected"
     yield Finding("ok", "platform", f"{name} ({chosen}), {host.machine()}, Python {host.python_version()}")
-    findings = [*check_packages(name, installed_versions()), *check_variables(name, os.environ)]
+    findings = [*check_packages(name()), *check_variables(name, os.environ)]
     yield from findings
     if quick:
         return
     if not force and any(finding.status == "FAIL" for finding in findings):
-        yield Finding("skip", "devices", "are not checked until the above is mended", "Or pass --force.")
+        yield Finding("skip", "devices", "are not checked until the above is fixed", "Or pass --force.")
         return
     try:
         from mm_rl.doctor.devices import check_devices

@@ -1,13 +1,12 @@
 """Checks of the installed packages and the shell's variables. They import no package, since a broken one may fail."""
 
-import importlib.metadata
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from mm_rl.platform.memory import mask_entries
-from mm_rl.platform.variables import REQUIRED, VLLM_RELEASE, harm
+from mm_rl.platform.variables import REQUIRED, VLLM_RELEASE, why_unusable
 
 _SETUP = "Run `mm-rl setup`."
 _NEW_ENVIRONMENT = "Run `mm-rl setup` in a new virtual environment."
@@ -48,13 +47,7 @@ class Finding:
     """A note is something that mm_rl works around, or that is untried."""
     subject: str
     text: str
-    cure: str = ""
-
-
-def installed_versions() -> dict[str, str]:
-    # Reversed, so that the copy that Python would import wins.
-    packages = reversed([package for package in importlib.metadata.distributions() if package.name])
-    return {re.sub(r"[-_.]+", "-", package.name).lower(): package.version for package in packages}
+    advice: str = ""
 
 
 def _numbers(version: str) -> tuple[int, ...]:
@@ -74,11 +67,11 @@ def check_packages(platform: str, installed: Mapping[str, str]) -> Iterator[Find
     for package, series in _SERIES[platform].items():
         vendor = platform == "ascend" and package in _FROM_THE_VENDOR
         if (version := installed.get(package)) is None:
-            cure = _mindspeed_cure(installed) if package == "mindspeed" else _VENDOR_IMAGE if vendor else _SETUP
-            yield Finding("FAIL", package, "is not installed", cure)
+            advice = _mindspeed_advice(installed) if package == "mindspeed" else _VENDOR_IMAGE if vendor else _SETUP
+            yield Finding("FAIL", package, "is not installed", advice)
         elif series and not any(_in_series(version, one) for one in series):
-            cure = _VENDOR_IMAGE if vendor else _NEW_ENVIRONMENT
-            yield Finding("FAIL", package, f"is {version}, but {platform} needs {' or '.join(series)}", cure)
+            advice = _VENDOR_IMAGE if vendor else _NEW_ENVIRONMENT
+            yield Finding("FAIL", package, f"is {version}, but {platform} needs {' or '.join(series)}", advice)
         elif series:
             fine.append(f"{package} {version}")
     yield from _clashes(platform, installed)
@@ -86,7 +79,7 @@ def check_packages(platform: str, installed: Mapping[str, str]) -> Iterator[Find
         yield Finding("ok", "packages", ", ".join(fine))
 
 
-def _mindspeed_cure(installed: Mapping[str, str]) -> str:
+def _mindspeed_advice(installed: Mapping[str, str]) -> str:
     series = "0.18" if _in_series(installed.get("megatron-core", ""), "0.18") else "0.16"
     more = " It needs MegatronAdaptor, TransformerEngineNPU and MindSpeed-Ops beside it." if series == "0.18" else ""
     return f"Install MindSpeed's branch core_r{series}.0 from its git repository, with `pip install --no-deps`.{more}"
@@ -97,8 +90,8 @@ def _clashes(platform: str, installed: Mapping[str, str]) -> Iterator[Finding]:
         return installed.get(package, "").partition("+")[2]
 
     if "vllm" in installed and (build("vllm") == "cpu") != (platform == "cpu"):
-        cure = _VENDOR_IMAGE if platform == "ascend" else _NEW_ENVIRONMENT
-        yield Finding("FAIL", "vllm", f"{installed['vllm']} is not a build for {platform}", cure)
+        advice = _VENDOR_IMAGE if platform == "ascend" else _NEW_ENVIRONMENT
+        yield Finding("FAIL", "vllm", f"{installed['vllm']} is not a build for {platform}", advice)
     if platform == "cuda" and build("torch") == "cpu":
         yield Finding("FAIL", "torch", f"{installed['torch']} is built without CUDA", _NEW_ENVIRONMENT)
     if (5,) <= _numbers(installed.get("transformers", "")) < (5, 5, 4):
@@ -114,19 +107,19 @@ def _clashes(platform: str, installed: Mapping[str, str]) -> Iterator[Finding]:
                 yield Finding("FAIL", package, text, f"Use an environment without it for {platform}.")
     elif _in_series(installed.get("mindspeed", ""), "0.0"):
         text = f"{installed['mindspeed']} is the package index's placeholder"
-        yield Finding("FAIL", "mindspeed", text, _mindspeed_cure(installed))
+        yield Finding("FAIL", "mindspeed", text, _mindspeed_advice(installed))
     elif "mindspeed" in installed and "megatron-core" in installed:
         mindspeed, megatron = installed["mindspeed"], installed["megatron-core"]
         # Only a note: a branch's version number is not always that of the Megatron which it patches.
         if _numbers(mindspeed)[:2] != _numbers(megatron)[:2]:
             text = f"{mindspeed} may not be made for megatron-core {megatron}"
-            yield Finding("note", "mindspeed", text, _mindspeed_cure(installed))
+            yield Finding("note", "mindspeed", text, _mindspeed_advice(installed))
 
 
 def check_variables(platform: str, variables: Mapping[str, str]) -> Iterator[Finding]:
     findings = []
     for name, value in sorted(variables.items()):
-        reason = harm(name, value, REQUIRED)
+        reason = why_unusable(name, value, REQUIRED)
         if name.startswith("RAY_EXPERIMENTAL_NOSET_") and value.lower() in ("1", "true"):
             reason = "each worker must see its own device alone"
         if reason:
@@ -134,13 +127,11 @@ def check_variables(platform: str, variables: Mapping[str, str]) -> Iterator[Fin
         elif name in _BLOCKING and value == "1":
             findings.append(Finding("note", name, "is 1, which is for debugging and very slow", "Unset it."))
         elif name == "CUDA_VISIBLE_DEVICES" and platform == "cuda" and "MIG-" in value:
-            findings.append(
-                Finding("FAIL", name, "names a MIG instance, which vLLM cannot look up", "List whole GPUs.")
-            )
+            findings.append(Finding("FAIL", name, "names a MIG instance, unknown to vLLM", "List whole GPUs."))
     for name, folder in _CANN.items() if platform == "ascend" else ():
         if not variables.get(name):
-            cure = f"Run `source /usr/local/Ascend/{folder}/set_env.sh`; examples/rl/run_dapo.sh does that itself."
-            findings.append(Finding("FAIL", name, "is not set, so CANN's libraries cannot be found", cure))
+            advice = f"Run `source /usr/local/Ascend/{folder}/set_env.sh`; examples/rl/run_dapo.sh does that itself."
+            findings.append(Finding("FAIL", name, "is not set, so CANN's libraries cannot be found", advice))
     yield from findings or [Finding("ok", "variables", "none is harmful")]
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from mm_rl.errors import SelfCheckError
 from mm_rl.platform.attention import Segments, check_kernel, portable_attention, with_gradients
 from mm_rl.platform.detect import current_platform
-from mm_rl.platform.kernel_checks import KernelSizes, kernel_faults
+from mm_rl.platform.kernels import KernelSizes, kernel_faults
 from mm_rl.training.offload import Offloader
 
 _PRECISIONS = (torch.bfloat16, torch.float32)

@@ -1,6 +1,6 @@
 # The doctor's cycle. The command sets the folder, the ranks and the batch size.
 megatron_training:
-  data_path: ${actor_config.save}/pictures.parquet
+  data_path: ${actor_config.save}/images.parquet
   use_fused_rmsnorm: true
   use_fused_swiglu: true
   use_fused_rotary_pos_emb: true
@@ -22,5 +22,5 @@ generate_config:
   gpu_memory_utilization: 0.5
   sampling_config:
     max_tokens: 4
-    # Not 1, so that log-probs from before the temperature show as a gap.
+    # Not 1, so that log-probs from before the temperature show as a mismatch.
     temperature: 0.7

@@ -21,15 +21,14 @@ from mm_rl.data.skips import SkipLedger
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import Assets, find_assets, load_prompt_encoder
-from mm_rl.planning.defaults import choose_defaults
-from mm_rl.planning.host_memory import host_warnings
+from mm_rl.planning.defaults import choose_defaults, memory_in_use
 from mm_rl.planning.layout import check_layout, with_unadapted_parts_frozen
-from mm_rl.planning.memory import device_size
+from mm_rl.planning.memory import device_size, gib, host_warnings
 from mm_rl.planning.search import device_warnings, settle_layout
 from mm_rl.platform.base import Platform
 from mm_rl.platform.detect import current_platform
 from mm_rl.platform.memory import reported_memory
-from mm_rl.platform.variables import REQUIRED, harm, without_expandable_segments
+from mm_rl.platform.variables import REQUIRED, why_unusable, without_expandable_segments
 from mm_rl.rewards.registry import check_verifiers
 from mm_rl.tools.pool import check_tools
 
@@ -57,7 +56,11 @@ def check_inputs(config: Config, warn: Callable[[str], None], trains: bool = Tru
     size = device_size(config, reported_memory(platform.name))
     config = settle_layout(config, model, size)
     check_layout(config, model)
-    config = choose_defaults(config, model, size)
+    in_use = memory_in_use(config, reported_memory(platform.name, "used"))
+    config = choose_defaults(config, model, size, in_use)
+    # An idle NPU already reports a few GiB in use.
+    if size and in_use > size / 10 and config.planned.keys:
+        warn(f"Other processes hold {gib(in_use)} of a device, so token budgets and offloads are chosen for the rest.")
     if config.placement.engine_ranks:
         platform.check_head_size(model.decoder.head_dim)
         if config.engine_dtype not in platform.engine_dtypes:
@@ -112,7 +115,7 @@ def worker_environment(config: Config, platform: Platform, warn: Callable[[str],
     variables |= without_expandable_segments(os.environ)
     for name, value in _listed(config, warn).items():
         per_worker = _PER_WORKER.fullmatch(name) and "each worker is given its own rank and device"
-        if reason := per_worker or harm(name, value, required):
+        if reason := per_worker or why_unusable(name, value, required):
             warn(f"Dropping {name} of {config.run.environment_file}: {reason}.")
         else:
             variables[name] = value

@@ -20,9 +20,9 @@ class Tokens:
 
     inputs: float
     keys: float
-    """Gathered: each response has its prompt's again."""
+    """After the gather, which repeats the prompt's keys for each response."""
     queries: float
-    """With the dummy ones that align a causal mask."""
+    """Includes the dummy queries that align a causal mask."""
     mask_entries: float = 0
 
     @classmethod
@@ -99,7 +99,7 @@ class Layer:
         return (4 if self._gated else 2) * self._mlp_unit
 
     def saved(self, recompute_attention: bool = False) -> float:
-        """Kept for the backward pass."""
+        """The bytes kept for the backward pass."""
         attention = self._qkv + self._tokens.inputs * self._query if recompute_attention else self._attention
         return 2 * self.norm + self._head_norms + attention + self._mlp
 
@@ -127,7 +127,7 @@ def tower_sizes(model: Architecture) -> tuple[int, int]:
 
 
 def tower_forward(model: Architecture, image_tokens: float, width: int, tp: int) -> float:
-    """Without gradients: the pixels in fp32, the embedded patches and one layer."""
+    """The tower's peak without gradients: the pixels in fp32, the embedded patches and one layer."""
     if model.tower is None:
         return 0
     patches, pixels = tower_sizes(model)

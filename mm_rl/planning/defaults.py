@@ -1,9 +1,9 @@
-"""The token budgets and the offloads that a recipe leaves out, chosen from the device's memory."""
+"""The token budgets and the offloads that a recipe leaves out, chosen from the devices' free memory."""
 
 import bisect
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mm_rl.batching.mini_batches import Splitter
@@ -11,8 +11,9 @@ from mm_rl.config.resuming import needs_other_memory
 from mm_rl.config.schema import Changes, Config, Purpose
 from mm_rl.config.settings.run import Planned
 from mm_rl.models.architecture import Architecture
-from mm_rl.planning.fullest import passes_of, rank_share, shape_of
+from mm_rl.planning.fullest import groups_of_rank, passes_of, shape_of
 from mm_rl.planning.memory import (
+    GIB,
     PREFERRED_SHARE,
     engine_phases,
     fullest_state,
@@ -34,15 +35,23 @@ _MICRO_BATCHES_PER_STAGE = 8
 _SPARE_SHARE = 0.03
 
 
-def choose_defaults(config: Config, model: Architecture, device: int | None) -> Config:
-    """Without the size of a device, and where nothing better fits, the keys keep their own defaults."""
+def memory_in_use(config: Config, used: Sequence[int]) -> int:
+    """What other processes hold on the fullest of the actor's devices, which are the first visible ones.
+
+    It is rounded down to whole GiB, so that idle devices always give the same choice. A size in the recipe is all free.
+    """
+    return 0 if config.run.device_gib else max(used[: config.layout.ranks], default=0) // GIB * GIB
+
+
+def choose_defaults(config: Config, model: Architecture, device: int | None, in_use: int = 0) -> Config:
+    """Without a device's size, and where nothing better fits, the keys keep their own defaults."""
     if not device or not config.placement.actor:
         return config
     changes: Changes = {}
     if config.batch.model_fields_set.isdisjoint({*_BUDGETS, "longest_samples_per_pass"}):
-        changes |= _budgets(config, model, device)
+        changes |= _budgets(config, model, device - in_use)
     if config.placement.colocated:
-        changes |= _offloads(config, model, device)
+        changes |= _offloads(config, model, device, device - in_use)
     keys = tuple(getattr(config, group).key_of(field) for group, field in changes)
     return config.changed(changes).model_copy(update={"planned": Planned(keys=keys, device_memory=device)})
 
@@ -63,7 +72,7 @@ def repeat_choice(config: Config, saved: Mapping[str, Any], then: Planned | None
 
 
 def enlarged_passes(config: Config) -> list[Purpose]:
-    """Those for which the planner chose more than the least budget, and which the device must therefore confirm."""
+    """The passes for which the planner chose more than the least budget, which the device must therefore confirm."""
     chosen = config.batch.token_budgets and config.planned.chose(config.batch.key_of("token_budgets"))
     return [one for one in passes_of(config) if chosen and config.token_budget(one) > config.longest_sample]
 
@@ -93,16 +102,16 @@ def describe_choice(config: Config) -> str:
     return f"for devices of {gib(config.planned.device_memory or 0)}: {', '.join(parts)}"
 
 
-def _budgets(config: Config, model: Architecture, device: int) -> Changes:
-    budgets = {purpose: _largest_budget(config, model, device, purpose) for purpose in passes_of(config)}
+def _budgets(config: Config, model: Architecture, free: int) -> Changes:
+    budgets = {purpose: _largest_budget(config, model, free, purpose) for purpose in passes_of(config)}
     # A forward pass that only validation runs needs less than a training pass.
     tokens: Changes = {("batch", f"{one}_tokens"): budgets.get(one, budgets["update"]) for one in _PURPOSES}
     return {("batch", "token_budgets"): True, ("batch", "longest_samples_per_pass"): 1} | tokens
 
 
-def _largest_budget(config: Config, model: Architecture, device: int, purpose: Purpose) -> int:
+def _largest_budget(config: Config, model: Architecture, free: int, purpose: Purpose) -> int:
     least, layout = config.longest_sample, config.layout
-    prompts, per_prompt = rank_share(config, purpose)
+    prompts, per_prompt = groups_of_rank(config, purpose)
     prompt, response = config.data.max_prompt_tokens, config.sampling.max_tokens
     group = Splitter(model.decoder, share_prompt=True).cost(
         shape_of(prompt, [response] * per_prompt), range(per_prompt)
@@ -113,7 +122,7 @@ def _largest_budget(config: Config, model: Architecture, device: int, purpose: P
         most = min(most, usual // (_MICRO_BATCHES_PER_STAGE * (layout.pp - 1)))
     steps = range(_BUDGET_STEP, most, _BUDGET_STEP)
     candidates = [least, *(budget for budget in (*steps, most) if budget > least)]
-    room = tensor_room(config, device) * PREFERRED_SHARE
+    room = tensor_room(config, free) * PREFERRED_SHARE
 
     def too_large(budget: int) -> bool:
         trial = config.changed({("batch", "token_budgets"): True, ("batch", f"{purpose}_tokens"): budget})
@@ -122,7 +131,7 @@ def _largest_budget(config: Config, model: Architecture, device: int, purpose: P
     return candidates[bisect.bisect_left(candidates, True, lo=1, key=too_large) - 1]
 
 
-def _offloads(config: Config, model: Architecture, device: int) -> Changes:
+def _offloads(config: Config, model: Architecture, device: int, free: int) -> Changes:
     """The fewest bytes copied to the host, and then the fewest parts. Gradients are freed without a copy."""
     fields = [field for field in _OFFLOADS if field not in config.engine.model_fields_set]
     state = fullest_state(config, model)
@@ -133,7 +142,7 @@ def _offloads(config: Config, model: Architecture, device: int) -> Changes:
 
     def fits(leaving: tuple[str, ...]) -> bool:
         phases = engine_phases(config.changed(changes(leaving)), model, device)
-        rooms = {"sync": tensor_room(config, device), "rollout": rollout_room(config, device)}
+        rooms = {"sync": tensor_room(config, free), "rollout": rollout_room(config, free)}
         return all(usage.total <= rooms[name] - _SPARE_SHARE * device for name, usage in phases.items())
 
     subsets = (subset for size in range(len(fields) + 1) for subset in itertools.combinations(fields, size))

@@ -37,7 +37,7 @@ class Flops:
         return (2 if self._adapted else 3) * matrices + 3 * attention
 
     def _text(self, shape: GroupShape) -> tuple[int, int]:
-        """With matrices, and in attention."""
+        """The decoder's FLOPs in weight matrices, and in attention."""
         decoder, prompt = self._model.decoder, shape.prompt_length
         # A response's last token is no input.
         inputs = [length - 1 for length in shape.response_lengths]

@@ -11,7 +11,7 @@ from mm_rl.config.schema import Config, Purpose
 from mm_rl.data.group import GroupShape
 from mm_rl.models.architecture import TransformerSpec
 
-_GROUPS_DRAWN = 1000
+_SIMULATED_GROUPS = 1000
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Fullest:
 
 
 def passes_of(config: Config) -> list[Purpose]:
-    """In an iteration's order. With one mini-batch, the training pass itself gives the old log-probs."""
+    """The actor's passes, in order. With one mini-batch, the training pass itself gives the old log-probs."""
     runs: dict[Purpose, bool] = {
         "reference": config.loss.needs_reference and bool(config.placement.rollout),
         "logprob": config.groups_per_step < config.groups_per_iteration
@@ -37,7 +37,7 @@ def shape_of(prompt: int, responses: list[int]) -> GroupShape:
     return GroupShape(prompt, tuple(responses), tuple(responses))
 
 
-def rank_share(config: Config, purpose: Purpose) -> tuple[int, int]:
+def groups_of_rank(config: Config, purpose: Purpose) -> tuple[int, int]:
     """The prompts that one DP rank packs together, and the responses that share each."""
     # The passes without gradients pack all of an iteration's mini-batches together.
     groups = config.groups_per_step if purpose == "update" else config.groups_per_iteration
@@ -48,7 +48,7 @@ def rank_share(config: Config, purpose: Purpose) -> tuple[int, int]:
 
 def fullest_micro_batches(config: Config, decoder: TransformerSpec, purpose: Purpose) -> list[Fullest]:
     """Two extremes: the longest responses, and as many prompts as fit, which is the most for the tower."""
-    prompts, per_prompt = rank_share(config, purpose)
+    prompts, per_prompt = groups_of_rank(config, purpose)
     prompt, longest = config.data.max_prompt_tokens, config.sampling.max_tokens
     budget, splitter = config.token_budget(purpose), Splitter(decoder, config.batch.share_prompt)
     shortest = min(max((budget - prompts * prompt) // (prompts * per_prompt), 1), longest)
@@ -82,20 +82,20 @@ class Splitting:
     shortest_response: int
     longest_response: int
     split_share: float
-    """Of the groups."""
+    """The fraction of groups that are split."""
     extra_tokens: float
     """Repeated prompts, as a share of the tokens of whole groups."""
 
 
 def splitting(config: Config, decoder: TransformerSpec) -> list[Splitting]:
-    """With the longest prompts, and response lengths spread evenly over some ranges, since the plan reads no data."""
+    """Simulates the longest prompts with uniform response lengths in some ranges, since the plan reads no data."""
     splitter, budget = Splitter(decoder, config.batch.share_prompt), config.token_budget("update")
     prompt, limit, samples = config.data.max_prompt_tokens, config.sampling.max_tokens, config.batch.samples_per_prompt
     rows: list[Splitting] = []
     if config.samples_per_group == 1:
         return rows
     for low, high in dict.fromkeys([*((1, math.ceil(limit / part)) for part in (4, 2, 1)), (limit, limit)]):
-        lengths = np.random.default_rng(0).integers(low, high + 1, (_GROUPS_DRAWN, samples))
+        lengths = np.random.default_rng(0).integers(low, high + 1, (_SIMULATED_GROUPS, samples))
         passes = np.array(
             [len(splitter.split(shape_of(prompt, own), range(samples), budget)) for own in lengths.tolist()]
         )

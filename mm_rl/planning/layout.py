@@ -47,7 +47,7 @@ def check_tensor_parallel(model: Architecture, tp: int, what: str, copies_kv_hea
 
 
 def _size_of(model: Architecture, attribute: str) -> Any:
-    """As a model file would write it; None where this family has no such size."""
+    """The size as a model file would write it; None where this family has no such size."""
     size: Any = model
     for name in attribute.split("."):
         size = getattr(size, name, None)
@@ -65,7 +65,8 @@ def check_layout(config: Config, model: Architecture) -> None:
                 )
     check_tensor_parallel(model, layout.tp, layout.key_of("tp"))
     check_tensor_parallel(model, layout.engine_tp, layout.key_of("engine_tp"), copies_kv_heads=True)
-    check_parallel_limits(config, model)
+    if problems := [*_context(config, model), *_experts(config, model)]:
+        raise InputError("\n".join(problems))
     stages = stage_layers(config.layout, model)
     chunked = settings.recompute == "full" and settings.recompute_method == "uniform"
     if chunked and any(count % settings.recompute_layers for count in stages):
@@ -79,14 +80,8 @@ def with_unadapted_parts_frozen(config: Config, model: Architecture) -> Config:
     )
 
 
-def check_parallel_limits(config: Config, model: Architecture) -> None:
-    """For a layout whose TP sizes suit the model."""
-    if problems := [*_context(config, model), *_experts(config, model)]:
-        raise InputError("\n".join(problems))
-
-
 def check_stored_experts(model: Architecture, tp: int, ep: int) -> None:
-    """For the flags of a conversion to a Megatron folder."""
+    """Checks the --tp and --ep of a conversion to a Megatron folder."""
     if problems := [*_expert_split(model, ep, "--ep"), *_expert_width(model, tp, "--tp")]:
         raise InputError("\n".join(problems))
 

@@ -1,14 +1,17 @@
 """A recipe's memory on each device, phase by phase, and on the host."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from mm_rl.config.schema import Config, Purpose
 from mm_rl.models.architecture import Architecture
-from mm_rl.planning.activations import FP32, Layer, StagePass, Tokens, tower_forward
+from mm_rl.planning.activations import FP32, Layer, StagePass, Tokens, tower_forward, tower_sizes
 from mm_rl.planning.fullest import fullest_micro_batches, passes_of
 from mm_rl.planning.layout import stage_layers
 from mm_rl.planning.state import dense_sizes, largest_weight, layer_experts, trainer_shard
+from mm_rl.platform.memory import pinned_size
 
 GIB = 2**30
 # Assumed sizes of what lies outside both torch's allocator and the engine's share.
@@ -16,7 +19,9 @@ _RUNTIME, _COMMUNICATORS, _GRAPHS = GIB, 2 * GIB, GIB
 # Fragmentation is assumed to take the rest.
 _TENSOR_SHARE = 0.95
 PREFERRED_SHARE = 0.9
-"""Of the room, for the planner's own choices: the plan is an estimate, and takes the experts to be in balance."""
+"""The planner's own choices fill this much of the room, since a plan is an estimate and assumes balanced experts."""
+# torch's device allocator packs tensors below 10 MiB into blocks of 20 MiB, and gives each larger one its own.
+_SMALL_TENSOR, _SHARED_BLOCK = 10 * 2**20, 20 * 2**20
 
 
 @dataclass(frozen=True)
@@ -27,9 +32,9 @@ class Usage:
     gradients: int = 0
     optimizer: int = 0
     activations: int = 0
-    """With any other passing tensor, such as weights on their way to the engine."""
+    """Includes any other temporary tensor, such as weights on their way to the engine."""
     logits: int = 0
-    """With the output head's passing gradient."""
+    """Includes the output head's temporary gradient."""
     kv_cache: int = 0
 
     @property
@@ -66,7 +71,7 @@ def fullest_state(config: Config, model: Architecture) -> Usage:
 
 
 def device_size(config: Config, reported: Sequence[int]) -> int | None:
-    """The recipe's, or else the smallest reported, in the tenths of a GiB that messages show."""
+    """The recipe's size of a device, or else the smallest reported, in the tenths of a GiB that messages show."""
     size = config.run.device_gib or round(min(reported, default=0) / GIB, 1)
     return max(round(size * GIB), 1) if size else None
 
@@ -74,11 +79,8 @@ def device_size(config: Config, reported: Sequence[int]) -> int | None:
 def reserve(config: Config) -> int:
     """The bytes of a device that no tensor can use. The engine's graphs stay while it sleeps."""
     communicates = config.layout.ranks > 1 or config.placement.rollout_only_ranks
-    return (
-        _RUNTIME
-        + _COMMUNICATORS * communicates
-        + _GRAPHS * bool(config.placement.engine_ranks and not config.engine_eager)
-    )
+    has_graphs = config.placement.engine_ranks and not config.engine_eager
+    return _RUNTIME + _COMMUNICATORS * bool(communicates) + _GRAPHS * bool(has_graphs)
 
 
 def rollout_room(config: Config, device: int) -> int:
@@ -90,7 +92,7 @@ def tensor_room(config: Config, device: int) -> float:
 
 
 def least_state(config: Config, model: Architecture) -> int:
-    """Over all ranks, in any layout. Weights, gradients and optimizer take 16 bytes a trained parameter."""
+    """A lower bound on all ranks' state in any layout: a trained parameter takes 16 bytes."""
     tower, projector, dense = dense_sizes(model, 1, (model.decoder.layers,), 0)
     decoder = dense - tower - projector + model.decoder.layers * layer_experts(model)
     return decoder * (trainer_width(config) if config.lora.rank else 16)
@@ -98,10 +100,9 @@ def least_state(config: Config, model: Architecture) -> int:
 
 def passes_by_stage(config: Config, model: Architecture, purpose: Purpose) -> list[Usage]:
     batches, usages = fullest_micro_batches(config, model.decoder, purpose), []
-    for stage, (layers, state) in enumerate(
-        zip(stage_layers(config.layout, model), trainer_state(config, model), strict=True)
-    ):
-        passes = (StagePass(config, model, stage, layers, batch) for batch in batches)
+    layers = stage_layers(config.layout, model)
+    for stage, state in enumerate(trainer_state(config, model)):
+        passes = (StagePass(config, model, stage, layers[stage], batch) for batch in batches)
         moments = (moment for one in passes for moment in (one.training() if purpose == "update" else one.inference()))
         activations, logits = max(moments, key=sum)
         weights = state.weights * (2 if purpose == "reference" and config.builds_reference else 1)
@@ -110,12 +111,12 @@ def passes_by_stage(config: Config, model: Architecture, purpose: Purpose) -> li
 
 
 def training_phases(config: Config, model: Architecture) -> dict[str, Usage]:
-    """On the fullest stage."""
+    """The peak of each pass, on the fullest stage."""
     return {purpose: _largest(passes_by_stage(config, model, purpose)) for purpose in passes_of(config)}
 
 
 def trainer_fits(config: Config, model: Architecture, device: int) -> bool:
-    """Quick where the state alone is too large, as it is for most layouts that a search tries."""
+    """Returns early where the state alone is too large, as it is for most layouts that a search tries."""
     if fullest_state(config, model).total > tensor_room(config, device):
         return False
     return not shortages(config, model, training_phases(config, model), device)
@@ -139,14 +140,14 @@ def cache_per_sample(config: Config, model: Architecture) -> int:
 
 
 def engine_phases(config: Config, model: Architecture, device: int | None) -> dict[str, Usage]:
-    """The weights' way from trainer to engine, and the rollout. `receive` is on an engine's own device."""
+    """The phases of the weight sync and the rollout. `receive` is on an engine's own device."""
     if not config.placement.rollout:
         return {}
     settings, tp = config.engine, config.layout.engine_tp
     bucket = min(settings.sync_bucket_mib * 2**20, model.parameters * trainer_width(config))
     # A bucket is gathered and put together, and then staged by the engine while the one before it is still held.
     sending = round(2 * max(bucket, largest_weight(model) * trainer_width(config)))
-    # vLLM keeps a layer's experts until it has them all, and then its own share of them twice.
+    # vLLM keeps a layer's experts until it has them all, and then its own shard of them twice.
     staging = sending + round(layer_experts(model) * (trainer_width(config) + 2 * engine_width(config) / tp))
     states = trainer_state(config, model) if config.placement.actor else []
     phases = {"sync": replace(_largest(states), activations=sending)} if states else {}
@@ -156,14 +157,8 @@ def engine_phases(config: Config, model: Architecture, device: int | None) -> di
     if not config.placement.colocated:
         return phases | {"receive": replace(engine, activations=staging, logits=0), "rollout": engine}
 
-    staying = [
-        Usage(
-            state.weights,
-            0 if settings.offload_gradients else state.gradients,
-            0 if settings.offload_optimizer else state.optimizer,
-        )
-        for state in states
-    ]
+    offloaded = {part: 0 for part in ("gradients", "optimizer") if getattr(settings, f"offload_{part}")}
+    staying = [replace(state, **offloaded) for state in states]
     sync = _largest(staying) + Usage(engine.weights, activations=sending + staging)
     if settings.offload_parameters:
         staying = [replace(state, weights=0) for state in staying]
@@ -187,7 +182,7 @@ def _engine_at_work(config: Config, model: Architecture, device: int | None) -> 
 
 
 def device_phases(config: Config, model: Architecture, device: int | None = None) -> dict[str, Usage]:
-    """In the order of an iteration."""
+    """All phases, in the order of an iteration."""
     return engine_phases(config, model, device) | training_phases(config, model)
 
 
@@ -207,3 +202,69 @@ def shortages(config: Config, model: Architecture, phases: dict[str, Usage], dev
 
 def gib(size: float) -> str:
     return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / 2**20:.0f} MiB"
+
+
+def _pinned_engine(config: Config, model: Architecture) -> int:
+    """Sleep at level 1 pins each block of the device's allocator alone. vLLM fuses weights as Megatron does."""
+    tp, tensors = config.layout.engine_tp, Counter[object]()
+    for weight in model.weights:
+        if weight.expert is None:
+            tensors[weight.name] = math.prod(weight.shard_shape(tp))
+        else:
+            # A layer's experts are stacked.
+            tensors[weight.stage, weight.size] += weight.size // tp
+    sizes = [size * engine_width(config) for size in tensors.values()]
+    blocks = math.ceil(sum(size for size in sizes if size < _SMALL_TENSOR) / _SHARED_BLOCK)
+    return blocks * pinned_size(_SHARED_BLOCK) + sum(pinned_size(size) for size in sizes if size >= _SMALL_TENSOR)
+
+
+def pinned_memory(config: Config, model: Architecture, platform: str) -> dict[str, int]:
+    """Pinned bytes for one device. Only the engine's copy is rounded, since the trainer pins powers of two."""
+    if not config.placement.actor:
+        return {}
+    state, settings, colocated = fullest_state(config, model), config.engine, config.placement.colocated
+    reference = config.builds_reference and bool(config.placement.rollout)
+    copies_engine = colocated and config.sleep_level_on(platform) == 1
+    engine = engine_weights(config, model) * copies_engine
+    return {
+        "weights": state.weights * (settings.offload_parameters * colocated + reference),
+        "optimizer": state.optimizer * settings.offload_optimizer * colocated,
+        "engine_weights": engine,
+        "rounding": max(_pinned_engine(config, model) - engine, 0) if copies_engine else 0,
+    }
+
+
+def host_memory(config: Config, model: Architecture) -> dict[str, int]:
+    """Bytes of tensors on the host for one of the trainer's devices, on the fullest stage."""
+    if not config.placement.actor:
+        return {}
+    state = fullest_state(config, model)
+    prompts = math.ceil(config.groups_per_iteration / config.layout.dp)
+    patches = tower_sizes(model)[0] * prompts * config.data.max_prompt_tokens * config.data.multimodal
+    tower_width = model.tower.hidden if model.tower else 0
+    # A checkpoint holds the masters and the moments; in fp32 the masters are the weights.
+    checkpoint = state.optimizer if config.model.bf16 else state.optimizer * 3 // 2
+    parts = pinned_memory(config, model, config.platform) | {
+        # The pixels are shared by a node's ranks of one DP replica; a frozen tower's output is kept by each.
+        "images": patches * 3 * model.patch**2 // config.layout.tp
+        + patches * tower_width * trainer_width(config) * config.model.freeze_tower,
+        "checkpoint": checkpoint,
+    }
+    if (experts := model.decoder.experts) and config.model.routing_replay != "none":
+        tokens = config.data.max_prompt_tokens + config.samples_per_group * config.sampling.max_tokens
+        parts["routes"] = prompts * tokens * model.decoder.layers * experts.top_k
+    return parts
+
+
+def host_warnings(config: Config, model: Architecture, ranks: int, host: int, on_cpu: bool) -> Iterator[str]:
+    """Warns if the ranks exceed a node of `host` bytes. On a CPU, trainer and engine are both resident at once."""
+    if on_cpu:
+        trainer = max((usage.total for usage in training_phases(config, model).values()), default=0)
+        per_rank = trainer + engine_weights(config, model)
+    else:
+        per_rank = sum(host_memory(config, model).values())
+    if ranks * per_rank > host:
+        yield (
+            f"By the plan, this node's {ranks} ranks need {gib(ranks * per_rank)} of host memory, and it has "
+            f"{gib(host)}. Use more nodes or a smaller model; `mm-rl plan` lists the parts."
+        )

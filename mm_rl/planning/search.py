@@ -84,35 +84,35 @@ def _can_pipeline(config: Config, model: Architecture) -> bool:
     return True
 
 
-def trainer_cuts(config: Config, model: Architecture, ranks: int) -> list[Option]:
+def trainer_layouts(config: Config, model: Architecture, ranks: int) -> list[Option]:
     """Every split of the model over so many ranks that it allows."""
-    layout, experts, cuts = config.layout, model.decoder.experts, []
+    layout, experts, options = config.layout, model.decoder.experts, []
     stages = sorted({*_STAGES, layout.pp}) if _can_pipeline(config, model) else [layout.pp]
     for tp, pp, cp in itertools.product(_tp_sizes(model, layout.tp), stages, sorted({*_NODE_SIZES, layout.cp})):
         if ranks % (tp * pp * cp) or pp > model.decoder.layers or model.decoder.heads // tp % cp:
             continue
-        cut: Changes = {("layout", "tp"): tp, ("layout", "pp"): pp, ("layout", "cp"): cp}
+        sizes: Changes = {("layout", "tp"): tp, ("layout", "pp"): pp, ("layout", "cp"): cp}
         if pp != layout.pp:
-            cut |= {("layout", "stage_layers"): None, ("model", "recompute_layers"): 1}
+            sizes |= {("layout", "stage_layers"): None, ("model", "recompute_layers"): 1}
         distance = 2 * _doublings(tp, layout.tp) + 3 * _doublings(pp, layout.pp) + 2.75 * _doublings(cp, layout.cp)
-        sharers = math.gcd(experts.count, ranks // pp) if experts else 1
-        for ep in (size for size in range(1, sharers + 1) if sharers % size == 0):
-            own, far = cut | {("layout", "ep"): ep}, distance + 0.25 * _doublings(ep, layout.ep)
+        largest_ep = math.gcd(experts.count, ranks // pp) if experts else 1
+        for ep in (size for size in range(1, largest_ep + 1) if largest_ep % size == 0):
+            own, far = sizes | {("layout", "ep"): ep}, distance + 0.25 * _doublings(ep, layout.ep)
             if tp == 1 or layout.sequence_parallel or not experts:
-                cuts.append(Option(far, own))
+                options.append(Option(far, own))
             if tp > 1 and not layout.sequence_parallel:
-                cuts.append(Option(far + 0.5, own | {("layout", "sequence_parallel"): True}))
-    return cuts
+                options.append(Option(far + 0.5, own | {("layout", "sequence_parallel"): True}))
+    return options
 
 
-def engine_cuts(config: Config, model: Architecture, ranks: int) -> list[Option]:
-    layout, experts, cuts = config.layout, model.decoder.experts, []
+def engine_layouts(config: Config, model: Architecture, ranks: int) -> list[Option]:
+    layout, experts, options = config.layout, model.decoder.experts, []
     for tp in _tp_sizes(model, layout.engine_tp, copies_kv_heads=True):
         ep = tp if layout.engine_ep > 1 else 1
         if ranks % tp == 0 and not (experts and (experts.count if ep > 1 else experts.ffn) % tp):
-            cut: Changes = {("layout", "engine_tp"): tp, ("layout", "engine_ep"): ep}
-            cuts.append(Option(2 * _doublings(tp, layout.engine_tp), cut))
-    return cuts
+            sizes: Changes = {("layout", "engine_tp"): tp, ("layout", "engine_ep"): ep}
+            options.append(Option(2 * _doublings(tp, layout.engine_tp), sizes))
+    return options
 
 
 def settle_layout(config: Config, model: Architecture, device_bytes: int | None) -> Config:
@@ -139,7 +139,7 @@ def settle_layout(config: Config, model: Architecture, device_bytes: int | None)
 
 
 def _allowed(config: Config, options: list[Option]) -> list[Option]:
-    """Those that change nothing that the recipe or its model file has set."""
+    """The options that change nothing that the recipe or its model file has set."""
 
     def keeps(group: str, field: str, value: object) -> bool:
         settings = getattr(config, group)
@@ -154,22 +154,22 @@ def _trainer_candidates(config: Config, model: Architecture) -> list[Config]:
     layout = config.layout
     if layout.stage_layers and "pp" not in layout.model_fields_set:
         config = config.changed({("layout", "pp"): len(layout.stage_layers)})
-    cuts = _allowed(config, trainer_cuts(config, model, layout.ranks))
-    axes = ([_with_idle_ranks(config, cut) for cut in cuts], _allowed(config, full_recompute(config)))
+    options = _allowed(config, trainer_layouts(config, model, layout.ranks))
+    axes = ([_with_idle_ranks(config, sizes) for sizes in options], _allowed(config, full_recompute(config)))
     return [config.changed(changes) for changes in by_distance(axes)]
 
 
-def _with_idle_ranks(config: Config, cut: Option) -> Option:
+def _with_idle_ranks(config: Config, sizes: Option) -> Option:
     """A DP rank without a sample does nothing, which costs more than splitting the model."""
     samples = config.groups_per_step * config.samples_per_group
-    return Option(cut.distance + 3 * max(config.changed(cut.changes).layout.dp / samples - 1, 0), cut.changes)
+    return Option(sizes.distance + 3 * max(config.changed(sizes.changes).layout.dp / samples - 1, 0), sizes.changes)
 
 
 def _with_engine(config: Config, model: Architecture, device: int) -> Config:
     """The most replicas whose caches hold the responses in progress; failing that, the most cache."""
     if not config.placement.engine_ranks:
         return config
-    ranks, drawn = config.placement.engine_ranks, config.batch.prompts_per_round * config.samples_per_group
+    ranks, requested = config.placement.engine_ranks, config.batch.prompts_per_round * config.samples_per_group
 
     def merit(changes: Changes) -> tuple[bool, float, int]:
         candidate = config.changed(changes)
@@ -177,11 +177,11 @@ def _with_engine(config: Config, model: Architecture, device: int) -> Config:
         if shortages(candidate, model, phases, device):
             return False, 0, tp
         cached = phases["rollout"].kv_cache / cache_per_sample(candidate, model)
-        wanted = min(drawn * tp / ranks, config.engine.max_sequences) * _USUAL_SHARE_OF_LONGEST
+        wanted = min(requested * tp / ranks, config.engine.max_sequences) * _USUAL_SHARE_OF_LONGEST
         return True, min(cached / wanted, 1), -tp
 
-    cuts = _allowed(config, engine_cuts(config, model, ranks)) or [KEEP]
-    return config.changed(max((cut.changes for cut in cuts), key=merit))
+    options = _allowed(config, engine_layouts(config, model, ranks)) or [KEEP]
+    return config.changed(max((sizes.changes for sizes in options), key=merit))
 
 
 def nearest_fit(config: Config, model: Architecture, device: int) -> list[str] | None:
@@ -193,7 +193,7 @@ def nearest_fit(config: Config, model: Architecture, device: int) -> list[str] |
 
 
 def least_devices(config: Config, model: Architecture, device: int) -> tuple[int, list[str]] | None:
-    """For this model, precision and lengths: the count, with any rollout ranks, and the overrides for it."""
+    """The least count of devices that fits, including any rollout ranks, and the overrides for it."""
     for ranks in sorted({*_DEVICE_COUNTS, config.layout.ranks}):
         if (changes := _fit_on(config, model, device, ranks, least=True)) is not None:
             apart = config.changed(changes).placement.rollout_only_ranks
@@ -232,7 +232,7 @@ def _engine_fit(config: Config, model: Architecture, device: int, base: Changes,
 
 
 def _trainer_options(config: Config, model: Architecture, ranks: int) -> Iterator[list[Option]]:
-    yield trainer_cuts(config, model, ranks)
+    yield trainer_layouts(config, model, ranks)
     yield full_recompute(config)
     yield switch(config, 0.25, {("optimizer", "distributed"): True})
     yield list(_smaller_budgets(config))
@@ -255,7 +255,7 @@ def _smaller_budgets(config: Config) -> Iterator[Option]:
 def _engine_options(config: Config, model: Architecture, ranks: int) -> Iterator[list[Option]]:
     if not config.placement.engine_ranks:
         return
-    yield engine_cuts(config, model, ranks)
+    yield engine_layouts(config, model, ranks)
     for part in ("gradients", "optimizer", "parameters") if config.placement.colocated else ():
         yield switch(config, 0.5, {("engine", f"offload_{part}"): True})
     share = config.engine.memory_share
@@ -277,5 +277,5 @@ def device_warnings(config: Config, model: Architecture, reported: Sequence[int]
     device = device_size(config, reported)
     if device and (reasons := shortages(config, model, device_phases(config, model, device), device)):
         overrides = nearest_fit(config, model, device)
-        cure = f"It fits with: {' '.join(overrides)}" if overrides else "No layout fits: see `mm-rl plan`."
-        yield f"By the plan, this recipe does not fit devices of {gib(device)}: {'; '.join(reasons)}. {cure}"
+        advice = f"It fits with: {' '.join(overrides)}" if overrides else "No layout fits: see `mm-rl plan`."
+        yield f"By the plan, this recipe does not fit devices of {gib(device)}: {'; '.join(reasons)}. {advice}"

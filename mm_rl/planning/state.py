@@ -2,11 +2,12 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mm_rl.config.schema import Config
-from mm_rl.config.settings.model import LoraSettings
+from mm_rl.config.settings.model import LoraSettings, ModelSettings
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.lora import adapters
 from mm_rl.models.weight_map import Weight, stage_weights
@@ -17,7 +18,7 @@ class Shard:
     held: int
     trained: int
     optimized: int
-    """Those whose optimizer state is on this rank."""
+    """The parameters whose optimizer state is on this rank."""
 
 
 @functools.lru_cache(8)
@@ -50,17 +51,12 @@ def dense_sizes(model: Architecture, tp: int, stages: tuple[int, ...], stage: in
     return _by_part(stage_weights(_without_experts(model), stages, stage).values(), tp)
 
 
-_adapter_sizes: dict[tuple[Architecture, LoraSettings, bool, bool, int], dict[int | str, int]] = {}
-
-
-def _adapters_by_layer(config: Config, model: Architecture) -> dict[int | str, int]:
-    key = (model, config.lora, config.model.freeze_tower, config.model.freeze_projector, config.layout.tp)
-    if key not in _adapter_sizes:
-        sizes: dict[int | str, int] = {}
-        for weight in adapters(model, config.lora, config.model):
-            sizes[weight.stage] = sizes.get(weight.stage, 0) + math.prod(weight.shard_shape(config.layout.tp))
-        _adapter_sizes[key] = sizes
-    return _adapter_sizes[key]
+@functools.lru_cache(64)
+def _adapters_by_layer(model: Architecture, lora: LoraSettings, settings: ModelSettings, tp: int) -> Counter[int | str]:
+    sizes = Counter[int | str]()
+    for weight in adapters(model, lora, settings):
+        sizes[weight.stage] += math.prod(weight.shard_shape(tp))
+    return sizes
 
 
 def trainer_shard(config: Config, model: Architecture, stages: tuple[int, ...], stage: int) -> Shard:
@@ -69,13 +65,13 @@ def trainer_shard(config: Config, model: Architecture, stages: tuple[int, ...], 
     experts = stages[stage] * layer_experts(model) // layout.ep
     held = dense + experts
     if config.lora.rank:
-        first, sizes = sum(stages[:stage]), _adapters_by_layer(config, model)
+        first, sizes = sum(stages[:stage]), _adapters_by_layer(model, config.lora, settings, layout.tp)
         places = [*range(first, first + stages[stage]), *(["first"] if stage == 0 else [])]
-        dense, experts = sum(sizes.get(place, 0) for place in places), 0
+        dense, experts = sum(sizes[place] for place in places), 0
         held += dense
     else:
         dense -= tower * settings.freeze_tower + projector * settings.freeze_projector
-    # Optimizer state is shared out among the ranks that hold the same weights.
+    # Optimizer state is sharded over the ranks that hold the same weights.
     copies = (
         (layout.dp * layout.cp, layout.ranks // (layout.pp * layout.ep)) if config.optimizer.distributed else (1, 1)
     )

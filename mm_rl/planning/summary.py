@@ -12,9 +12,16 @@ from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import find_assets
 from mm_rl.planning.defaults import choose_defaults, describe_choice
 from mm_rl.planning.fullest import splitting, whole_group_tokens
-from mm_rl.planning.host_memory import host_memory, pinned_memory
 from mm_rl.planning.layout import check_layout, stage_layers, with_unadapted_parts_frozen
-from mm_rl.planning.memory import cache_per_sample, device_phases, device_size, reserve, shortages
+from mm_rl.planning.memory import (
+    cache_per_sample,
+    device_phases,
+    device_size,
+    host_memory,
+    pinned_memory,
+    reserve,
+    shortages,
+)
 from mm_rl.planning.search import least_devices, nearest_fit, settle_layout
 from mm_rl.planning.state import trained_parameters
 from mm_rl.rewards.registry import check_verifiers

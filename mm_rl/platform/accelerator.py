@@ -1,17 +1,18 @@
-"""What CUDA and Ascend share. Ray shows each worker one device, so its index is always 0."""
+"""The common base of CUDA and Ascend. Ray shows each worker one device, so its index is always 0."""
 
 import contextlib
+import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from mm_rl.errors import InputError, SelfCheckError
 from mm_rl.platform.base import Platform
-from mm_rl.platform.memory import mask_entries
+from mm_rl.platform.memory import visible_devices
 
-# Allocators hand memory back in blocks of up to 20 MiB, so less than this proves nothing.
+# Allocators release memory in blocks of up to 20 MiB, so less than this proves nothing.
 _LEAST_MEASURABLE = 64 * 2**20
 
 
@@ -21,6 +22,8 @@ class Accelerator(Platform):
     device_type: str
     device_mask: str
     """The variable that lists the devices which a process may see."""
+    vllm_arguments: Mapping[str, Any]
+    """The engine's arguments that are particular to this platform."""
 
     @property
     def runtime(self) -> Any:
@@ -31,11 +34,7 @@ class Accelerator(Platform):
         return int(self.runtime.device_count())
 
     def device_index(self) -> int:
-        entries = mask_entries(os.environ.get(self.device_mask, ""))
-        return self._index_of(entries[0]) if entries else 0
-
-    def _index_of(self, entry: str) -> int:
-        return int(entry)
+        return next(iter(visible_devices(self.name)), 0)
 
     def device_memory(self) -> tuple[int, int]:
         free, total = self.runtime.mem_get_info()
@@ -51,9 +50,12 @@ class Accelerator(Platform):
         self.device = torch.device(self.device_type, 0)
         self.runtime.set_device(self.device)
 
-    def _engine_memory(self, memory_share: float, full_cache_bytes: int, weight_bytes: int) -> dict[str, Any]:
+    def engine_arguments(
+        self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int, weight_bytes: int = 0
+    ) -> dict[str, Any]:
         """vLLM fills its share with cache, and visits every block at each reset: millions, for a small model."""
-        arguments = {"gpu_memory_utilization": memory_share, "enable_sleep_mode": True}
+        arguments = copy.deepcopy(dict(self.vllm_arguments))
+        arguments.update(gpu_memory_utilization=memory_share, enable_sleep_mode=True)
         # Large enough that the check of the engine's sleep can measure it.
         cache = max(full_cache_bytes, 4 * _LEAST_MEASURABLE)
         # Given a size, vLLM no longer measures its activations. The other half of the share is left to them.

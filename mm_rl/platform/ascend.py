@@ -1,6 +1,7 @@
-"""Ascend: HCCL, torch_npu's kernels, Megatron through MindSpeed, and vllm-ascend with sleep."""
+"""Ascend: HCCL, torch_npu's fused operators, Megatron through MindSpeed, and vllm-ascend with sleep."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import os
@@ -9,16 +10,18 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mm_rl.errors import InputError
-from mm_rl.platform import ascend_kernels
 from mm_rl.platform.accelerator import Accelerator
-from mm_rl.platform.attention import Segments
+from mm_rl.platform.attention import Segments, VarlenKernel
+from mm_rl.platform.kernels import Kernels
 from mm_rl.platform.memory import SLEEP_LEVELS
 from mm_rl.platform.patches import on_ascend
 
+_BOTTOM_RIGHT_CAUSAL = 3
 CUSTOM_OPERATORS = "_cann_ops_custom/vendors/custom_transformer"
 """The folder of vllm-ascend's own operators, inside its package."""
 _DETERMINISTIC = {
@@ -30,6 +33,52 @@ _DETERMINISTIC = {
 }
 # Graph capture refuses the second level of the task queue, and blocking launches.
 _CAPTURABLE = {"TASK_QUEUE_ENABLE": "1", "ASCEND_LAUNCH_BLOCKING": "0"}
+
+
+@functools.cache
+def _causal_mask(device: torch.device) -> Tensor:
+    """True marks a masked key. The operator needs exactly this size, whatever the lengths are."""
+    return torch.ones(2048, 2048, dtype=torch.bool).triu(1).to(device)
+
+
+def _ends(lengths: np.ndarray, _: torch.device) -> list[int]:
+    return list(lengths.cumsum().tolist())
+
+
+# `import torch_npu` registers the operators of `torch.ops.npu`.
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, query_ends: list[int], key_ends: list[int], causal: bool
+) -> Tensor:
+    return torch.ops.npu.npu_fusion_attention(
+        query,
+        key,
+        value,
+        head_num=query.shape[1],
+        input_layout="TND",
+        atten_mask=_causal_mask(query.device) if causal else None,
+        scale=query.shape[2] ** -0.5,
+        actual_seq_qlen=query_ends,
+        actual_seq_kvlen=key_ends,
+        sparse_mode=_BOTTOM_RIGHT_CAUSAL if causal else 0,
+    )[0]
+
+
+def _rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return torch.ops.npu.npu_rms_norm(hidden, weight, epsilon=eps)[0]
+
+
+def _swiglu(gate_and_up: Tensor) -> Tensor:
+    if not gate_and_up.numel():  # An idle expert's, which the kernel refuses.
+        return Kernels().swiglu(gate_and_up)
+    return torch.ops.npu.npu_swiglu(gate_and_up, dim=-1)
+
+
+def _rotary(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.ops.npu.npu_rotary_mul(heads, cos, sin, rotary_mode="half")
+
+
+# The documented limits are "1K" and "1M"; these are the lower readings.
+fusion_attention = VarlenKernel(_ends, _attend, max_segments=1000, max_tokens=10**6)
 
 
 def _register_engine_operators() -> None:
@@ -51,7 +100,7 @@ class AscendPlatform(Accelerator):
     device_mask = "ASCEND_RT_VISIBLE_DEVICES"
     sleep_level = SLEEP_LEVELS[name]
     engine_dtypes = ("bfloat16",)
-    kernels = ascend_kernels.FUSED
+    kernels = Kernels(_rms_norm, _swiglu, _rotary)
     fuses_by_default = False
     default_environment = MappingProxyType(
         {
@@ -64,6 +113,8 @@ class AscendPlatform(Accelerator):
             "VLLM_DISABLE_COMPILE_CACHE": "1",
         }
     )
+    # The engine would bind the whole process, with its trainer and image loaders, to cores of its choice.
+    vllm_arguments = MappingProxyType({"additional_config": {"weight_nz_mode": 0, "enable_cpu_binding": False}})
 
     @property
     def runtime(self) -> Any:
@@ -90,20 +141,11 @@ class AscendPlatform(Accelerator):
         with on_ascend.real_compile(), on_ascend.keep_events():
             yield
 
-    def engine_arguments(
-        self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int, weight_bytes: int = 0
-    ) -> dict[str, Any]:
-        return {
-            **self._engine_memory(memory_share, full_cache_bytes, weight_bytes),
-            # The engine would bind the whole process, with its trainer and image loaders, to cores of its choice.
-            "additional_config": {"weight_nz_mode": 0, "enable_cpu_binding": False},
-        }
-
     def waking_engine(self, model_runner: Any) -> contextlib.AbstractContextManager[None]:
         return on_ascend.keep_expert_layout(model_runner.get_model())
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
-        return ascend_kernels.fusion_attention(query, key, value, segments)
+        return fusion_attention(query, key, value, segments)
 
     def profiler(self) -> Any:
         from torch_npu.profiler import ProfilerActivity, profile

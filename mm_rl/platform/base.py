@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mm_rl.platform.attention import Segments, portable_attention
 from mm_rl.platform.kernels import Kernels
-from mm_rl.platform.variables import disarm_inherited
+from mm_rl.platform.variables import clean_environment
 
 
 class Platform(ABC):
@@ -20,13 +20,13 @@ class Platform(ABC):
     """The Ray resource that stands for one device; None where ranks share the cores."""
     engine_sleeps: bool
     sleep_level = 1
-    """vLLM's, unless the recipe names one. Level 1 copies the engine's weights to the host, and level 2 drops them."""
+    """vLLM's default sleep level. Level 1 copies the engine's weights to the host, and level 2 drops them."""
     pins_host_memory: bool
     device: torch.device
-    """On an accelerator, known from `activate` on."""
+    """The worker's device. On an accelerator, `activate` sets it."""
     engine_dtypes: tuple[str, ...] = ("bfloat16", "float32")
     kernels = Kernels()
-    """With each one fused that this platform can fuse."""
+    """This platform's fused kernels, and the portable form of the others."""
     fuses_by_default = True
     """Whether a recipe that does not name a fused kernel gets it."""
     default_environment: Mapping[str, str] = {}
@@ -53,12 +53,12 @@ class Platform(ABC):
 
     def activate(self) -> None:
         """Prepare this process. Must run before Megatron is imported."""
-        disarm_inherited()
+        clean_environment()
         self.prepare_device()
 
     @abstractmethod
     def prepare_device(self) -> None:
-        """Take the device, and make Megatron work on it."""
+        """Select the device, and make Megatron work on it."""
 
     def configure(self, *, deterministic: bool) -> None:
         """Apply a recipe's settings to this process."""
@@ -89,10 +89,10 @@ class Platform(ABC):
 
     @abstractmethod
     def release_memory(self) -> None:
-        """Finish pending work, and hand freed memory back to the device."""
+        """Finish pending work, and release the allocator's cached memory."""
 
     def freeing(self, expected_bytes: int, what: str) -> contextlib.AbstractContextManager[None]:
-        """Surrounds something that must hand about so much memory back to the device, and raises if it does not."""
+        """Raises if the block does not free about `expected_bytes` of the device's memory."""
         return contextlib.nullcontext()
 
     @abstractmethod
@@ -100,5 +100,5 @@ class Platform(ABC):
         """The most bytes in use since the last call."""
 
     def profiler(self) -> Any:
-        """Has `start`, `stop` and `export_chrome_trace`, and records the host and the device."""
+        """A profiler that has `start`, `stop` and `export_chrome_trace`, and records the host and the device."""
         return torch.profiler.profile()

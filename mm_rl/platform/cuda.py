@@ -15,7 +15,7 @@ from torch import Tensor
 from mm_rl.platform.accelerator import Accelerator
 from mm_rl.platform.attention import Segments, VarlenKernel, portable_attention
 from mm_rl.platform.kernels import Kernels, LogitKernels
-from mm_rl.platform.memory import SLEEP_LEVELS, gpu_index, mask_entries
+from mm_rl.platform.memory import SLEEP_LEVELS, visible_devices
 from mm_rl.platform.upload import upload
 
 
@@ -79,6 +79,15 @@ class CudaPlatform(Accelerator):
             "VLLM_DISABLE_COMPILE_CACHE": "1",
         }
     )
+    vllm_arguments = MappingProxyType(
+        {
+            # Others repack the experts' weights, which the sync must verify, or do not report their routes.
+            "moe_backend": "triton",
+            # vLLM's own all-reduces (these two, and the symmetric one below) need to see their peers' devices.
+            "disable_custom_all_reduce": True,
+            "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
+        }
+    )
 
     def environment(self, *, eager: bool, deterministic: bool) -> dict[str, str]:
         return {
@@ -91,13 +100,10 @@ class CudaPlatform(Accelerator):
             **({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if deterministic else {}),
         }
 
-    def _index_of(self, entry: str) -> int:
-        return gpu_index(entry)
-
     def prepare_device(self) -> None:
         # Ray passes a UUID on, and vLLM reads the mask as integers.
-        if entries := mask_entries(os.environ.get(self.device_mask, "")):
-            os.environ[self.device_mask] = ",".join(str(gpu_index(entry)) for entry in entries)
+        if indices := visible_devices(self.name):
+            os.environ[self.device_mask] = ",".join(map(str, indices))
         super().prepare_device()
         # vLLM will not run on the default stream, and Megatron's gradient nodes keep the stream that they were made on.
         self._stream = self.runtime.Stream()
@@ -109,18 +115,6 @@ class CudaPlatform(Accelerator):
         importlib.import_module("vllm.utils.torch_utils")
         self.runtime.set_stream(self._stream)
         yield
-
-    def engine_arguments(
-        self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int, weight_bytes: int = 0
-    ) -> dict[str, Any]:
-        return {
-            **self._engine_memory(memory_share, full_cache_bytes, weight_bytes),
-            # Others repack the experts' weights, which the sync must verify, or choose routes out of sight.
-            "moe_backend": "triton",
-            # vLLM's own all-reduces (these two, and the symmetric one above) need to see their peers' devices.
-            "disable_custom_all_reduce": True,
-            "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
-        }
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
         size = query.shape[-1]

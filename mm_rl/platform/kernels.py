@@ -1,6 +1,7 @@
-"""The kernels that a platform may fuse, and their portable forms."""
+"""The kernels that a platform may fuse, their portable forms, and the check of the one against the other."""
 
-from collections.abc import Callable, Iterable
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
@@ -97,9 +98,88 @@ class Kernels:
     """A linear layer's inputs [T, I] and its outputs' gradient [T, O]: adds the weight's gradient to fp32 [O, I]."""
 
     def only(self, names: Iterable[str]) -> "Kernels":
-        """The named ones of these, and the portable form of the others."""
+        """These kernels where they are named, and the portable form of the others."""
         return Kernels(**{name: getattr(self, name) for name in names})
 
     @property
     def fused(self) -> list[str]:
         return [field.name for field in fields(self) if getattr(self, field.name) is not field.default]
+
+
+@dataclass(frozen=True)
+class KernelSizes:
+    """One rank's sizes. Kernels are compiled by size, so a run checks its own. The defaults are Qwen2.5-VL-7B's."""
+
+    vocabulary: int = 152_064
+    head_sizes: tuple[int, ...] = (128, 80)
+    ffn_sizes: tuple[int, ...] = (18_944, 3_420)
+
+
+class _Cases:
+    """A test case for each kernel. Its seeded inputs are rounded to `dtype`, and held in `precision` on `device`."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, precision: torch.dtype) -> None:
+        self._generator, self._dtype = torch.Generator().manual_seed(0), dtype
+        self._device, self._precision = device, precision
+
+    def _noise(self, *shape: int, then: Callable[[Tensor], Tensor] = lambda values: values) -> Tensor:
+        return then(torch.randn(shape, generator=self._generator)).to(self._dtype).to(self._device, self._precision)
+
+    def _with_gradients(self, output: Tensor, *trained: Tensor) -> list[Tensor]:
+        return [output.detach(), *torch.autograd.grad(output, trained, self._noise(*output.shape))]
+
+    def rms_norm(self, kernels: Kernels, _: KernelSizes) -> Iterator[Tensor]:
+        hidden, weight = self._noise(7, 1, 128).requires_grad_(), self._noise(128).requires_grad_()
+        # The epsilon is large enough to matter.
+        yield from self._with_gradients(kernels.rms_norm(hidden, weight, 0.5), hidden, weight)
+
+    def swiglu(self, kernels: Kernels, sizes: KernelSizes) -> Iterator[Tensor]:
+        for size in sizes.ffn_sizes:
+            both = self._noise(7, 1, 2 * size).requires_grad_()
+            yield from self._with_gradients(kernels.swiglu(both), both)
+
+    def rotary(self, kernels: Kernels, sizes: KernelSizes) -> Iterator[Tensor]:
+        for size in sizes.head_sizes:
+            cos, sin = (self._noise(7, 1, 1, size // 2, then=f).repeat(1, 1, 1, 2) for f in (torch.cos, torch.sin))
+            # A slice, as Megatron's keys are.
+            fused = self._noise(7, 1, 3, 3 * size).requires_grad_()
+            yield from self._with_gradients(kernels.rotary(fused[..., size : 2 * size], cos, sin), fused)
+
+    def logprobs(self, kernels: Kernels, sizes: KernelSizes) -> Iterator[Tensor]:
+        width = sizes.vocabulary
+        # A few tokens hold most of the mass, and a row's likeliest is excluded. Two targets are another rank's.
+        logits = self._noise(4, width, then=lambda values: 3 * values)
+        targets = torch.tensor([0, width - 1, -1, width], device=self._device)
+        policy = logits[0, 1:-1].float().cpu().argmax()[None].to(self._device) + 1, 0.7, targets
+        yield from kernels.logprobs.statistics(logits.clone(), *policy)
+        normalizers = (logits.float() / 0.7).logsumexp(1)
+        entropy, d_logprobs, d_entropy = self._noise(3, 4).float()
+        for bonus in (d_entropy, None):
+            yield kernels.logprobs.gradients(logits.clone(), *policy, normalizers, entropy, d_logprobs, bonus)
+
+    def weight_gradient(self, kernels: Kernels, _: KernelSizes) -> Iterator[Tensor]:
+        # Inside a larger buffer that already holds a gradient, as Megatron's does.
+        buffer = self._noise(50, 64).float()
+        for tokens in (37, 0, 1):
+            kernels.weight_gradient(self._noise(tokens, 64), self._noise(tokens, 48), buffer[1:-1])
+        yield buffer
+
+
+def kernel_faults(kernels: Kernels, device: torch.device, dtype: torch.dtype, sizes: KernelSizes) -> dict[str, str]:
+    """What is wrong with each fused kernel that does not import, compile, run or agree, forward or backward."""
+    faults = {}
+    for name in kernels.fused:
+        wanted = list(getattr(_Cases(dtype, torch.device("cpu"), torch.float32), name)(Kernels(), sizes))
+        try:
+            found = [tensor.cpu() for tensor in getattr(_Cases(dtype, device, dtype), name)(kernels, sizes)]
+            errors = [(own - true).abs().max() / true.abs().max() for own, true in zip(found, wanted, strict=True)]
+        except Exception as failure:
+            traceback.print_exc()
+            # A compiler's message ends with its cause.
+            cause = "".join(str(failure).strip().splitlines()[-1:])
+            faults[name] = f"The fused {name} kernel does not run on {device} ({type(failure).__name__}: {cause})."
+            continue
+        for own, error in zip(found, errors, strict=True):
+            if not error < (1e-4 if own.dtype == torch.float32 else 0.03):
+                faults[name] = f"The fused {name} kernel is wrong on {device}: off by {error:.3g} of the largest entry."
+    return faults

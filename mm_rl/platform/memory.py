@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from typing import Literal
 
 from mm_rl.errors import InputError
 
@@ -12,7 +13,7 @@ SLEEP_LEVELS = {"cpu": 1, "cuda": 2, "ascend": 1}
 """vLLM's default sleep level. vllm-ascend 0.23 mishandles experts at level 2."""
 _LARGEST_BLOCK = 2**30
 # A chip's row in npu-smi has its bus id, and ends in used / total MiB.
-_CHIP = r"\| *\w{4}:\w\w:\w\w\.\w *\|.*/ *(\d+) *\|"
+_CHIP = r"\| *\w{4}:\w\w:\w\w\.\w *\|.*\b(?P<used>\d+) */ *(?P<total>\d+) *\|"
 
 
 def pinned_size(requested: int) -> int:
@@ -42,7 +43,7 @@ def mask_entries(mask: str) -> list[str]:
     return [entry.strip() for entry in mask.split(",") if entry.strip()]
 
 
-def gpu_index(entry: str) -> int:
+def _gpu_index(entry: str) -> int:
     """nvidia-smi's index of an entry of CUDA_VISIBLE_DEVICES, which is an index, a UUID or the start of a UUID."""
     if entry.isdecimal():
         return int(entry)
@@ -56,15 +57,24 @@ def gpu_index(entry: str) -> int:
     return int(found[0])
 
 
-def reported_memory(platform: str) -> list[int]:
-    """Bytes of each visible device. Empty on a CPU, and where the monitor is absent or says something else."""
+def visible_devices(platform: str) -> list[int]:
+    """The indices that an accelerator's device mask lists. Empty without a mask."""
     if platform == "cuda":
-        sizes = [row.strip() for row in _gpus("memory.total")]
-        listed = [gpu_index(entry) for entry in mask_entries(os.environ.get("CUDA_VISIBLE_DEVICES", ""))]
-    elif platform == "ascend":
-        sizes = re.findall(_CHIP, _output("npu-smi", "info"))
-        listed = [int(n) for n in mask_entries(os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "")) if n.isdecimal()]
-    else:
+        return [_gpu_index(entry) for entry in mask_entries(os.environ.get("CUDA_VISIBLE_DEVICES", ""))]
+    return [int(n) for n in mask_entries(os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "")) if n.isdecimal()]
+
+
+def reported_memory(platform: str, kind: Literal["total", "used"] = "total") -> list[int]:
+    """Bytes of each visible device, from the vendor's monitor, since asking torch would take memory on the device.
+
+    Empty on a CPU, and where the monitor is absent or prints something else.
+    """
+    if platform == "cpu":
         return []
+    if platform == "cuda":
+        sizes = [row.strip() for row in _gpus(f"memory.{kind}")]
+    else:
+        sizes = [chip[kind] for chip in re.finditer(_CHIP, _output("npu-smi", "info"))]
+    listed = visible_devices(platform)
     visible = [size for index, size in enumerate(sizes) if not listed or index in listed]
-    return [int(mib) * 2**20 for mib in visible if mib.isdecimal() and int(mib)]
+    return [int(mib) * 2**20 for mib in visible if mib.isdecimal() and (int(mib) or kind == "used")]

@@ -1,4 +1,4 @@
-"""Who holds the device's memory. A wrong order would run an accelerator out of memory, but pass on a CPU."""
+"""Tracks what is on the device, so that an order of offloads that would exhaust an accelerator fails on a CPU too."""
 
 from collections.abc import Callable, Iterable
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 Resident = Literal["parameters", "gradients", "optimizer", "engine weights", "kv cache"]
 ACTOR_STATE: tuple[Resident, ...] = ("optimizer", "gradients", "parameters")
 
-_RIVALS: tuple[tuple[Resident, Resident], ...] = (
+_EXCLUSIVE: tuple[tuple[Resident, Resident], ...] = (
     ("optimizer", "engine weights"),
     ("gradients", "engine weights"),
     ("parameters", "kv cache"),
@@ -14,7 +14,7 @@ _RIVALS: tuple[tuple[Resident, Resident], ...] = (
 
 
 class PhaseError(RuntimeError):
-    """A step of the memory hand-over came out of order."""
+    """An offload, onload, sleep or wake came out of order."""
 
 
 class MemoryTracker:
@@ -33,10 +33,10 @@ class MemoryTracker:
     def enter(self, resident: Resident) -> None:
         if resident == "kv cache":
             self._check_present("engine weights")
-        for pair in _RIVALS:
+        for pair in _EXCLUSIVE:
             if resident in pair and self._never_offloaded.isdisjoint(pair):
-                for rival in self._present.intersection(pair) - {resident}:
-                    raise PhaseError(f"No room for the {resident}: offload the {rival} first.")
+                for other in self._present.intersection(pair) - {resident}:
+                    raise PhaseError(f"No room for the {resident}: offload the {other} first.")
         if resident in ("engine weights", "kv cache") and not self._cache_is_released:
             raise PhaseError(f"No room for the {resident}: release the allocator's cache first.")
         self._present.add(resident)
@@ -46,7 +46,7 @@ class MemoryTracker:
         self._present.difference_update(residents)
 
     def require(self, *residents: Resident) -> None:
-        """Comes before each step that computes or frees anything."""
+        """Call this before each step that computes or frees anything."""
         self._cache_is_released = False
         self._check_present(*residents)
 

@@ -39,7 +39,7 @@ def check_installed() -> None:
 
 
 def install(target: Target, dev: bool = False, offline: Path | None = None) -> None:
-    """Into this interpreter's environment; with `offline`, from that folder alone."""
+    """Installs into this interpreter's environment; with `offline`, from that folder alone."""
     if sys.platform != "linux":
         raise InputError(f"The stack runs on Linux only, and this is {sys.platform}. Use a Linux machine or container.")
     _check_target(target)
@@ -48,8 +48,7 @@ def install(target: Target, dev: bool = False, offline: Path | None = None) -> N
         check_folder(offline, target, pins)
     source = ["--no-index", "--find-links", str(offline.resolve())] if offline else []
     if target.platform != "ascend":
-        versions = {name: package.version for name, package in _installed().items()}
-        _run([*_installer(), *source], choose_pins(pins, versions))
+        _run([*_installer(), *source], choose_pins(pins, installed_versions()))
         return
 
     if absent := _absent(_ASCEND_VENDOR_MODULES):
@@ -68,7 +67,7 @@ def install(target: Target, dev: bool = False, offline: Path | None = None) -> N
 
 
 def download(target: Target, folder: Path, dev: bool = False) -> Path:
-    """The whole list, whatever is installed here, and mm_rl's own wheel, whose path is returned."""
+    """Downloads the whole list, whatever is installed here. Adds mm_rl's own wheel, and returns its path."""
     _check_target(target)
     if _absent("pip"):
         raise InputError("Downloading needs pip, and this environment has none. Run `python -m ensurepip`.")
@@ -98,6 +97,10 @@ def _installed() -> dict[str, importlib.metadata.Distribution]:
     # Reversed, so that of two copies the one that Python imports wins.
     packages = reversed(list(importlib.metadata.distributions()))
     return {canonical(package.name): package for package in packages if package.name}
+
+
+def installed_versions() -> dict[str, str]:
+    return {name: package.version for name, package in _installed().items()}
 
 
 def _installer() -> list[str]:

@@ -28,7 +28,7 @@ _RANK_TABLE = ("RANK_TABLE_FILE", "ROOTINFO_SUBCOMM_ENABLE")
 _EXPANDABLE = re.compile(r"expandable_segments\s*:\s*true", re.IGNORECASE)
 
 
-def harm(name: str, value: str, required: Mapping[str, str]) -> str | None:
+def why_unusable(name: str, value: str, required: Mapping[str, str]) -> str | None:
     """Why a worker must not have this variable."""
     if required.get(name, value) != value:
         return f"it must be {required[name] or 'empty'}"
@@ -54,8 +54,8 @@ def without_expandable_segments(variables: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def disarm_inherited() -> None:
-    """For a worker: Ray can set variables but not remove them, and only the worker knows its own node's."""
+def clean_environment() -> None:
+    """Runs in a worker: Ray can set variables but not remove them, and only the worker knows its own node's."""
     os.environ.update(without_expandable_segments(os.environ))
     for name in [name for name, value in os.environ.items() if _reason_to_remove(name, value)]:
         del os.environ[name]

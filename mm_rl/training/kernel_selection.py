@@ -8,8 +8,7 @@ import torch.distributed as dist
 from mm_rl.config.roles import ActorConfig
 from mm_rl.models.architecture import Architecture
 from mm_rl.platform.base import Platform
-from mm_rl.platform.kernel_checks import KernelSizes, kernel_faults
-from mm_rl.platform.kernels import Kernels
+from mm_rl.platform.kernels import Kernels, KernelSizes, kernel_faults
 
 
 def select_kernels(config: ActorConfig, model: Architecture, platform: Platform) -> tuple[Kernels, list[str]]:

@@ -1,4 +1,4 @@
-"""Draw pictures of two to nine circles, and write them as train.parquet and val.parquet."""
+"""Draw images of two to nine circles, and write them as train.parquet and val.parquet."""
 
 import argparse
 import itertools
@@ -28,7 +28,7 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("data/circles"), help="folder for the two files")
     folder = parser.parse_args().out
     folder.mkdir(parents=True, exist_ok=True)
-    # Few training pictures, since a CPU takes seconds to encode one and the run keeps their features.
+    # Few training images, since a CPU takes seconds to encode one and the run keeps their features.
     for split, rows in (("train", 96), ("val", 200)):
         chance = random.Random(split)
         counts = itertools.islice(itertools.cycle(COUNTS), rows)

@@ -1,6 +1,6 @@
 """One sampler for all rows of a decoding step, in place of vLLM's on every platform.
 
-vLLM draws noise for each seeded row in a launch of its own, and on Ascend in seven. It reports log-probs before the
+vLLM samples noise for each seeded row in a launch of its own, and on Ascend in seven. It reports log-probs before the
 temperature or after top-p, while the trainer's are in between. On a CPU it crashes when a seeded prompt spans two
 steps. Here one uniform number chooses each token, and depends only on the request's seed and the token's position.
 """
@@ -17,6 +17,7 @@ from torch.nn import functional
 
 _BLOCK = 128
 _BELOW_ONE = 1 - 2.0**-24
+_BANNED_BELOW = -1e20
 _GREEDY_BELOW = 1e-5
 """vLLM's threshold on the temperature."""
 
@@ -32,8 +33,8 @@ def uniform_at(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return (mix(mix(seeds) + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> 11) / 2.0**53
 
 
-def _shares(mass: Tensor) -> Tensor:
-    """Cumulative shares that end at exactly 1, and are 0 where there is no mass: a parallel sum may rise there."""
+def _cdf(mass: Tensor) -> Tensor:
+    """Cumulative sums that end at exactly 1, and are 0 where there is no mass: a parallel sum may rise there."""
     cumulative = mass.cumsum(-1).masked_fill_(mass == 0, 0)
     return cumulative.div_(cumulative.amax(-1, keepdim=True))
 
@@ -52,13 +53,13 @@ def inverse_cdf(probabilities: Tensor, uniform: np.ndarray) -> Tensor:
     if padding := -probabilities.shape[1] % _BLOCK:
         probabilities = functional.pad(probabilities, (0, padding))
     blocks = probabilities.unflatten(1, (-1, _BLOCK))
-    shares = _shares(blocks.sum(-1))
-    excess = shares - high - low
+    cdf = _cdf(blocks.sum(-1))
+    excess = cdf - high - low
     passed = excess > 0
     block = passed.float().argmax(-1, keepdim=True)
-    before = shares.masked_fill(passed, 0).amax(-1, keepdim=True)
-    rest = ((high - before + low) / (shares.gather(1, block) - before)).clamp_(0, _BELOW_ONE)
-    inside = _shares(blocks.gather(1, block[..., None].expand(-1, 1, _BLOCK)).squeeze(1))
+    before = cdf.masked_fill(passed, 0).amax(-1, keepdim=True)
+    rest = ((high - before + low) / (cdf.gather(1, block) - before)).clamp_(0, _BELOW_ONE)
+    inside = _cdf(blocks.gather(1, block[..., None].expand(-1, 1, _BLOCK)).squeeze(1))
     return (inside > rest).float().argmax(-1) + block.squeeze(1) * _BLOCK
 
 
@@ -68,7 +69,7 @@ def inverse_cdf_on_host(probabilities: Tensor, uniform: np.ndarray) -> Tensor:
     return torch.searchsorted(cumulative, targets, right=True).squeeze(1).to(probabilities.device)
 
 
-def samples_rightly_on(device: torch.device) -> bool:
+def sampler_works_on(device: torch.device) -> bool:
     generator = torch.Generator().manual_seed(0)
     probabilities = torch.randn(16, 1000, generator=generator).mul(3).softmax(-1)
     probabilities[:, ::3] = 0
@@ -89,7 +90,7 @@ class BatchedSampler:
         self._runner, sampler = runner, runner.sampler
         # vllm-ascend has a kernel of its own.
         self._top_k_top_p = getattr(sampler.topk_topp_sampler, "apply_top_k_top_p", apply_top_k_top_p)
-        self.on_device = samples_rightly_on(runner.device)
+        self.on_device = sampler_works_on(runner.device)
         self._choose = inverse_cdf if self.on_device else inverse_cdf_on_host
         self._seeded: tuple[Any, np.ndarray] = None, np.empty(0, np.uint64)
         # vllm-ascend builds its sampler without the engine's mode.
@@ -107,6 +108,9 @@ class BatchedSampler:
         logprobs = logits.div_(temperature[:, None]).log_softmax(-1)
         for min_p in metadata.logitsprocs.argmax_invariant:
             logits = min_p.apply(logits)
+        if metadata.top_k is not None or metadata.top_p is not None:
+            # vLLM's Triton kernel bisects from the least finite logit, and would not converge from a banned token's.
+            logits = logits.masked_fill_(logits < _BANNED_BELOW, -torch.inf)
         probabilities = self._top_k_top_p(logits, metadata.top_k, metadata.top_p).softmax(-1)
         positions = self._runner.input_batch.num_tokens_no_spec[: len(logits)]
         tokens = self._choose(probabilities, uniform_at(self._seeds(metadata, len(logits)), positions))
@@ -156,7 +160,7 @@ class RecordingSampler(BatchedSampler):
 def _without_rewinding(runner: Any, bookkeeping: Callable[..., Any]) -> Callable[..., Any]:
     """vLLM rewinds the generator of a prompt that is not finished, which a CPU's generator cannot do."""
 
-    def keep_books(*args: Any, **kwargs: Any) -> Any:
+    def without_generators(*args: Any, **kwargs: Any) -> Any:
         batch = runner.input_batch
         generators, batch.generators = batch.generators, {}
         try:
@@ -164,4 +168,4 @@ def _without_rewinding(runner: Any, bookkeeping: Callable[..., Any]) -> Callable
         finally:
             batch.generators = generators
 
-    return keep_books
+    return without_generators

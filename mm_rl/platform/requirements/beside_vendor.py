@@ -24,7 +24,7 @@ def next_pins(pins: Mapping[str, str], installed: Mapping[str, Distribution], de
             needs += _requirements(installed[package].requires or ())
         ours.add(package)
 
-    # An installed pin that still does not do is a clash among the vendor's versions, which is not ours to mend.
+    # An installed pin that still does not do is a clash among the vendor's versions, which mm_rl cannot fix.
     chosen = {
         package: pins[package]
         for package in sorted(unmet)
@@ -32,21 +32,17 @@ def next_pins(pins: Mapping[str, str], installed: Mapping[str, Distribution], de
     }
     for name in sorted(installed.keys() - pins.keys()):
         for need in _requirements(installed[name].requires or ()):
-            _check_replacement(name, need, chosen, installed)
+            if (package := canonical(need.name)) in chosen and package in installed:
+                _check_replacement(name, need, installed[package].version, version_of(chosen[package]))
     return chosen
 
 
-def _check_replacement(
-    owner: str, need: Requirement, chosen: Mapping[str, str], installed: Mapping[str, Distribution]
-) -> None:
-    package = canonical(need.name)
-    if package in chosen and package in installed:
-        present, pinned = installed[package].version, version_of(chosen[package])
-        if _accepts(need, present) and not _accepts(need, pinned):
-            raise InputError(
-                f"mm_rl needs {package} {pinned} in the place of {present}, but {owner} requires {need}. "
-                f"Uninstall {owner} if you do not use it, or take the versions of docs/install.md."
-            )
+def _check_replacement(owner: str, need: Requirement, present: str, pinned: str) -> None:
+    if _accepts(need, present) and not _accepts(need, pinned):
+        raise InputError(
+            f"mm_rl needs {canonical(need.name)} {pinned} in the place of {present}, but {owner} requires {need}. "
+            f"Uninstall {owner} if you do not use it, or take the versions of docs/install.md."
+        )
 
 
 def _accepts(need: Requirement, version: str) -> bool:

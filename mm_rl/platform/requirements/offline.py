@@ -45,21 +45,21 @@ def label_folder(folder: Path, target: Target) -> None:
 
 
 def check_folder(folder: Path, target: Target, pins: Mapping[str, str]) -> None:
-    cure = f"Fill it with `mm-rl setup --download DIR {target}` on a machine with a network"
+    advice = f"Fill it with `mm-rl setup --download DIR {target}` on a machine with a network"
     try:
         filled_for = Target(**json.loads((folder / _LABEL).read_text()))
     except (OSError, ValueError, TypeError):
-        raise InputError(f"{folder} is not a finished download. {cure}.") from None
+        raise InputError(f"{folder} is not a finished download. {advice}.") from None
     if filled_for != target:
-        raise InputError(f"{folder} was filled for {filled_for}. {cure}.")
+        raise InputError(f"{folder} was filled for {filled_for}. {advice}.")
     wheels = {(canonical(wheel.name.split("-")[0]), wheel.name.split("-")[1]) for wheel in folder.glob("*-*.whl")}
     if absent := [package for package, pin in pins.items() if (package, version_of(pin)) not in wheels]:
         named = ", ".join(absent[:5]) + (" and more" if absent[5:] else "")
-        raise InputError(f"{folder} lacks {named}. {cure}, with this version of mm_rl and the same --dev.")
+        raise InputError(f"{folder} lacks {named}. {advice}, with this version of mm_rl and the same --dev.")
 
 
 def write_own_wheel(folder: Path) -> Path:
-    """From the files in use, since an install from a wheel or a git URL has no source tree to build from."""
+    """Builds mm_rl's wheel from the files in use, since an install from a wheel or a git URL has no source tree."""
     try:
         own = importlib.metadata.distribution("mm_rl")
     except importlib.metadata.PackageNotFoundError:

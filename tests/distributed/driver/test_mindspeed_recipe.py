@@ -11,7 +11,7 @@ from support.runs import column, exported
 import mm_rl
 from mm_rl.checkpoint.convert import hf_tensors, write_megatron
 from mm_rl.checkpoint.formats import open_weights
-from mm_rl.demo.tiny_model import teach_format, tiny_qwen
+from mm_rl.demo.tiny_model import tiny_qwen, train_format
 from mm_rl.models.assets import Assets
 
 
@@ -32,7 +32,7 @@ def test_it_trains_on_geometry3k(on_shared_workers, tmp_path):
     narrow = {"vocab_size": 152064, "hidden_size": 64, "num_attention_heads": 2}
     model = tiny_qwen(processor.tokenizer, seed=0, text=narrow)
     prompts = [(Image.open(geometry / row["image"]).convert("RGB"), question(row)) for row in rows[:40]]
-    teach_format(model, processor, prompts, [f"Answer: {letter}" for letter in "ABCD"], steps=40, lr=0.08)
+    train_format(model, processor, prompts, [f"Answer: {letter}" for letter in "ABCD"], steps=40, lr=0.08)
     model.to(torch.bfloat16).save_pretrained(tmp_path / "hf")
     processor.save_pretrained(tmp_path / "hf")
     assets = Assets(tmp_path / "hf", tmp_path / "hf")

@@ -178,13 +178,13 @@ def test_the_doctor_passes_and_then_finds_a_sleep_that_frees_nothing(ascend, doc
 def test_the_doctor_reports_each_broken_part_and_skips_what_needs_it(ascend, doctor_context):
     import torch.distributed as dist
 
-    from mm_rl.platform import ascend_kernels
+    from mm_rl.platform import ascend as ascend_platform
 
     def runtime():
         return type(torch.npu)
 
     with (
-        in_workers(ascend, lambda: ascend_kernels, "_BOTTOM_RIGHT_CAUSAL", 2),
+        in_workers(ascend, lambda: ascend_platform, "_BOTTOM_RIGHT_CAUSAL", 2),
         in_workers(ascend, lambda: npu_operators, "npu_rotary_mul", lambda self, r1, r2, **_: self * r1),
         in_workers(ascend, runtime, "empty_cache", lambda self: None),
         in_workers(ascend, lambda: dist, "all_reduce", lambda *_: None),

@@ -76,6 +76,19 @@ def test_logprobs_are_after_the_temperature_and_before_truncation(in_worker):
     torch.testing.assert_close(logprobs[1::2].exp(), torch.tensor([1, 4, 9, 16])[tokens[1::2]] / 30)
 
 
+def test_the_top_k_kernel_gets_banned_tokens_as_minus_infinity(in_worker):
+    def seen_by_the_kernel():
+        from unittest import mock
+
+        with mock.patch(
+            "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p", side_effect=lambda x, *_: x
+        ) as kernel:
+            sample(torch.tensor([[1.0, -1e30, -50.0]]), [0], 0, 0.5, top_k=2)
+        return kernel.call_args.args[0].tolist()
+
+    assert in_worker(seen_by_the_kernel) == [[2.0, -torch.inf, -100.0]]
+
+
 def test_a_wrong_kernel_leaves_the_choice_to_the_host(in_worker):
     def with_and_without_a_fault():
         logits, right = torch.randn(50, 300), vllm_sampler.inverse_cdf

@@ -19,7 +19,7 @@ ASCEND |= {"vllm-ascend": "0.23.0", "triton-ascend": "3.2.2", "mindspeed": "0.16
 
 def faults(findings):
     found = [finding for finding in findings if finding.status != "ok"]
-    assert all(finding.cure for finding in found)
+    assert all(finding.advice for finding in found)
     return sorted((finding.status, finding.subject) for finding in found)
 
 
@@ -108,7 +108,7 @@ def test_the_whole_command_with_a_layout_of_the_users():
 
 def test_a_patched_vllm_on_ascend_is_told_of_its_variable():
     (note,) = (f for f in check_packages("ascend", ASCEND | {"vllm": "0.23.1.dev0+empty"}) if f.status != "ok")
-    assert "VLLM_VERSION=0.23.0" in note.cure
+    assert "VLLM_VERSION=0.23.0" in note.advice
 
 
 def test_a_rank_table_is_noted_and_mig_fails():

@@ -10,7 +10,7 @@ from support.published_sizes import write_published_config
 from mm_rl.checkpoint.run_format import read_manifest
 from mm_rl.config.evaluating import evaluation_config
 from mm_rl.models.families import read_architecture
-from mm_rl.planning.defaults import choose_defaults, enlarged_passes, repeat_choice
+from mm_rl.planning.defaults import choose_defaults, enlarged_passes, memory_in_use, repeat_choice
 from mm_rl.planning.memory import training_phases
 from mm_rl.planning.summary import summarize
 
@@ -86,6 +86,19 @@ def test_a_recipe_that_bounds_its_passes_keeps_its_meaning(choose, values, budge
     config = choose(80, **values)
     assert (config.token_budget("update"), config.token_budget("logprob")) == (budget, budget)
     assert not enlarged_passes(config)
+
+
+def test_the_choice_is_made_for_the_free_memory_and_a_resume_repeats_it(choose, folder):
+    config = recipe(**LARGE | {"gpu_memory_utilization": 0.6}, load=folder)
+    # The ninth device is not the actor's.
+    used = [GIB // 2] * 7 + [round(16.9 * GIB), 70 * GIB]
+    assert (memory_in_use(config, used), memory_in_use(config, used[:7])) == (16 * GIB, 0)
+    assert memory_in_use(recipe(**LARGE, load=folder, device_memory_gib=80), used) == 0
+    idle, busy = (choose_defaults(config, read_architecture(folder), 80 * GIB, gib * GIB) for gib in (0, 16))
+    assert busy.token_budget("update") == choose(64).token_budget("update") < idle.token_budget("update")
+    # The engine still takes 60% of 80 GiB, which leaves about 10 GiB: too little for the weights and another part.
+    assert (offloads(idle), offloads(busy)) == (set(), {"gradients", "optimizer"})
+    assert repeat_choice(busy, idle.by_key(), idle.planned).by_key() == idle.by_key()
 
 
 def test_without_a_devices_size_nothing_is_chosen(choose, folder):

@@ -160,6 +160,9 @@ def test_devices_sizes_come_from_the_vendors_monitor(monitor):
     monitor("npu-smi", _NPU_SMI)
     monitor("nvidia-smi", "81920\n[N/A]\n40960\n")
     assert (reported_memory("ascend"), reported_memory("cuda")) == ([64 * GIB, 32 * GIB], [80 * GIB, 40 * GIB])
+    assert reported_memory("ascend", "used") == [3000 * 2**20, 30000 * 2**20]
+    monitor("nvidia-smi", "0\n512\n")
+    assert reported_memory("cuda", "used") == [0, 512 * 2**20]
     monitor("nvidia-smi", "12\n", status=9)
     assert reported_memory("cuda") == []
 

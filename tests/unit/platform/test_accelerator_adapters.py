@@ -16,7 +16,7 @@ from mm_rl.platform import detect
 from mm_rl.platform.ascend import AscendPlatform
 from mm_rl.platform.cuda import CudaPlatform
 from mm_rl.platform.memory import reported_memory
-from mm_rl.platform.variables import disarm_inherited, harm
+from mm_rl.platform.variables import clean_environment, why_unusable
 from mm_rl.training.offload import Offloader
 
 BOTH = pytest.mark.parametrize("kind", [AscendPlatform, CudaPlatform])
@@ -173,8 +173,8 @@ def test_the_launch_script_loads_cann_before_python(tmp_path, shell, seen):
 )
 def test_what_a_worker_keeps_of_its_nodes_variables(monkeypatch, name, value, kept):
     monkeypatch.setenv(name, value)
-    disarm_inherited()
-    assert (os.environ.get(name) == value) == (harm(name, value, {}) is None) == kept
+    clean_environment()
+    assert (os.environ.get(name) == value) == (why_unusable(name, value, {}) is None) == kept
 
 
 def test_the_engines_operators_are_listed_before_torch_npu_loads(monkeypatch):

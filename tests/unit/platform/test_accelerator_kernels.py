@@ -10,13 +10,12 @@ from vendor_doubles import npu_operators
 from vendor_doubles.flash_attention import flash_on_cpu
 
 from mm_rl.errors import SelfCheckError
-from mm_rl.platform import ascend_kernels
+from mm_rl.platform import ascend as ascend_platform
 from mm_rl.platform.ascend import AscendPlatform
 from mm_rl.platform.attention import Segments, check_kernel, portable_attention
 from mm_rl.platform.cuda import CudaPlatform
 from mm_rl.platform.detect import platform_name
-from mm_rl.platform.kernel_checks import KernelSizes, kernel_faults
-from mm_rl.platform.kernels import Kernels
+from mm_rl.platform.kernels import Kernels, KernelSizes, kernel_faults
 
 pytestmark = pytest.mark.skipif(platform_name() != "cpu", reason="the doubles stand in for a device")
 CPU = torch.device("cpu")
@@ -95,7 +94,7 @@ def test_ascend_attention_splits_more_windows_than_one_call_takes(ascend):
 
 
 def test_ascend_attention_splits_by_gathered_keys(ascend):
-    small = dataclasses.replace(ascend_kernels.fusion_attention, max_tokens=35)
+    small = dataclasses.replace(ascend_platform.fusion_attention, max_tokens=35)
     # The calls have 9 + 10, 23 + 12, 1 + 2 + 3, 30 and 35 keys.
     assert_like_portable(small, CASES["shared prompts"], torch.float32)
     assert npu_operators.CALLS["npu_fusion_attention"] == 5
@@ -109,7 +108,7 @@ def test_ascend_attention_keeps_a_million_keys_per_call():
         return query
 
     segments, ones = shared_prompts((10_000, *[1] * 150)), torch.ones(10_150, 1, 1)
-    dataclasses.replace(ascend_kernels.fusion_attention, attend=note)(ones, ones, ones, segments)
+    dataclasses.replace(ascend_platform.fusion_attention, attend=note)(ones, ones, ones, segments)
     assert sum(calls) == segments.key_lengths.sum() and len(calls) == 2 and max(calls) <= 10**6
 
 
@@ -148,7 +147,7 @@ def test_a_deterministic_run_takes_flashs_deterministic_backward_pass(cuda, flas
 def test_the_start_up_check_passes_both_and_catches_a_top_left_mask(ascend, cuda, monkeypatch):
     for platform in (ascend, cuda):
         check_kernel(platform.attention, CPU, torch.bfloat16)
-    monkeypatch.setattr(ascend_kernels, "_BOTTOM_RIGHT_CAUSAL", 2)
+    monkeypatch.setattr(ascend_platform, "_BOTTOM_RIGHT_CAUSAL", 2)
     with pytest.raises(SelfCheckError, match="causal attention kernel is wrong"):
         check_kernel(ascend.attention, CPU, torch.bfloat16)
 

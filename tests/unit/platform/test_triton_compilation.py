@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from mm_rl.platform.cuda import CUDA_KERNELS
-from mm_rl.platform.kernel_checks import KernelSizes, kernel_faults
+from mm_rl.platform.kernels import KernelSizes, kernel_faults
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter compiles nothing")
