@@ -47,11 +47,11 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def remove_folder(folder: Path) -> None:
-    """Renamed first, so that a half-deleted folder is never taken for a whole one."""
-    doomed = folder.with_name(f"{folder.name}.old{UNFINISHED}")
-    shutil.rmtree(doomed, ignore_errors=True)
-    folder.rename(doomed)
-    shutil.rmtree(doomed)
+    """Rename the folder and then delete it, so that a half-deleted folder is never taken for a whole one."""
+    renamed = folder.with_name(f"{folder.name}.old{UNFINISHED}")
+    shutil.rmtree(renamed, ignore_errors=True)
+    folder.rename(renamed)
+    shutil.rmtree(renamed)
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from mm_rl.models.weight_map import Weight
 
 
 def base_digest(base: WeightSource, model: Architecture) -> str:
-    """Of some rows of the first and last layer, which any training would have moved."""
+    """A hash of some rows of the first and last layer, which any training would have moved."""
     digest = hashlib.sha256()
     for weight in model.weights:
         if weight.stage in (0, model.decoder.layers - 1) and not weight.expert:
@@ -67,7 +67,7 @@ def find_base(
 
 
 class MergedWeights(WeightSource):
-    """As the engine had them: both parts in the run's precision, added in fp32."""
+    """The base and its adapters merged as the engine had them: in the run's precision, added in fp32."""
 
     def __init__(self, base: WeightSource, checkpoint: RunCheckpoint, model: Architecture) -> None:
         record = checkpoint.manifest.adapters

@@ -24,6 +24,7 @@ EXPORT_RECORD = "mm_rl_export.json"
 
 
 def copy_companions(assets: Assets, folder: Path) -> None:
+    """Copy the files that go with weights: config, tokenizer, processor, chat template and sampling settings."""
     for pattern in ASSET_PATTERNS:
         for path in assets.tokenizer_folder.glob(pattern):
             if path.name not in (INDEX, MANIFEST, EXPORT_RECORD):
@@ -66,7 +67,7 @@ def record_training_settings(
 
 
 Advance = Callable[[float], None]
-"""Is told how many more parameters are done."""
+"""A callback that gets the number of further parameters written."""
 
 
 def hf_tensors(

@@ -1,4 +1,4 @@
-"""Telling the formats apart."""
+"""Opening a folder of weights in whichever format it has."""
 
 from pathlib import Path
 

@@ -74,7 +74,7 @@ def _published_name(name: str, model: Architecture) -> str:
 
 
 def write_hf_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_bytes: int = _FILE_BYTES) -> None:
-    """Holds one output file's tensors at a time."""
+    """Write the tensors as safetensors files, holding one file's tensors in memory at a time."""
     held: dict[str, Tensor] = {}
     written: list[list[str]] = []
     total = 0

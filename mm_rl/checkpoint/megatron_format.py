@@ -43,7 +43,7 @@ def _as_stored(weight: Weight) -> Weight:
 
 
 def _read_chunks(path: Path) -> list[dict[str, StoredTensor]]:
-    """One state per virtual stage."""
+    """A rank's file as one state per virtual stage."""
     content = read_torch_file(path)
     keys = [key for key in ("model", *(f"model{n}" for n in range(64))) if isinstance(content, dict) and key in content]
     if not keys or not all(isinstance(content[key], dict) for key in keys):
@@ -78,13 +78,13 @@ def _with_global_names(stages: Sequence[list[dict[str, StoredTensor]]], first_ex
         counts = dict.fromkeys(before, 0)
         for name, tensor in chunk.items():
             if match := _LAYER.fullmatch(name):
-                stack, index, rest = match[1], int(match[2]), match[3]
+                prefix, index, rest = match[1], int(match[2]), match[3]
                 for fused, plain in _FUSED_NORMS.items():
                     rest = rest.replace(fused, plain)
                 rest = _EXPERT.sub(lambda local: str(first_expert + int(local[0])), rest)
-                name, counts[stack] = f"{stack}{before[stack] + index}{rest}", max(counts[stack], index + 1)
+                name, counts[prefix] = f"{prefix}{before[prefix] + index}{rest}", max(counts[prefix], index + 1)
             tensors[name] = tensor
-        before = {stack: before[stack] + counts[stack] for stack in before}
+        before = {prefix: before[prefix] + counts[prefix] for prefix in before}
     return tensors
 
 
@@ -140,12 +140,11 @@ def write_megatron_weights(
     advance: Callable[[float], None],
     ep: int = 1,
 ) -> None:
-    """Holds one output file's tensors at a time. `advance` is told of parameters written."""
+    """Write a Megatron folder, one file's tensors at a time. `advance` gets the numbers of parameters written."""
     for stage, rank, part in itertools.product(range(len(stage_layers)), range(tp), range(ep)):
         state = {}
-        for name, weight in stage_weights(
-            model.weights, stage_layers, stage, model.decoder.own_experts(part, ep)
-        ).items():
+        experts = model.decoder.own_experts(part, ep)
+        for name, weight in stage_weights(model.weights, stage_layers, stage, experts).items():
             if weight.expert is None:
                 shard = source.read_shard(weight, rank, tp)
             else:

@@ -24,13 +24,13 @@ _OWN_NAMES = ("iter_*", "hf", "adapter", ASSETS, "metrics.jsonl", "config.yaml",
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
-    """Oldest first. A checkpoint gets its name only when it is whole."""
+    """A run's checkpoints by iteration, oldest first. A checkpoint gets its name only when it is whole."""
     found = (path for path in folder.glob("iter_*") if re.fullmatch(r"iter_\d{7,}", path.name))
     return dict(sorted((int(path.name.removeprefix("iter_")), path) for path in found))
 
 
 def weights_in(folder: Path) -> Path:
-    """A run folder stands for its newest checkpoint."""
+    """The folder that holds the weights: for a run folder, its newest checkpoint."""
     if not (folder / RUN_RECORD).exists():
         inner = sorted(str(path.parent) for path in folder.glob(f"*/{RUN_RECORD}"))
         if inner and not any(folder.glob("*.json")):
@@ -62,7 +62,7 @@ class RunFolder:
         return next(reversed(checkpoints_in(self.path).values()), None)
 
     def keep_assets(self, assets: Assets) -> None:
-        """A copy of config, tokenizer and processor, since their source may go: another run prunes its checkpoints."""
+        """Copy config, tokenizer and processor, since another run may prune the checkpoint that they came from."""
         with new_folder(self.path / ASSETS) as draft:
             copy_companions(assets, draft)
 
@@ -90,7 +90,7 @@ class RunFolder:
 
 @contextlib.contextmanager
 def claim_run_folder(path: Path) -> Iterator[RunFolder]:
-    """Holds a lock that the system releases when this process ends, however it ends."""
+    """Lock the folder. The system releases the lock when this process ends, however it ends."""
     if not (path / RUN_RECORD).exists() and (foreign := [found for name in _OWN_NAMES for found in path.glob(name)]):
         raise InputError(
             f"{path} holds {foreign[0].name} but is not an mm_rl run, so it is left alone. Set actor_config.save to "

@@ -21,7 +21,7 @@ from mm_rl.models.weight_map import OUTPUT_LAYER, Weight
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 ADAPTERS_VERSION = 2
-"""Of a manifest whose slices are adapters, which a reader of version 1 would take for a damaged model."""
+"""The version of a manifest whose slices are adapters, which a reader of version 1 would take for a damaged model."""
 
 Kind = Literal["weight", "exp_avg", "exp_avg_sq"]
 MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
@@ -37,7 +37,7 @@ class Slice(BaseModel):
     stop: int
     file: str
     trained: bool
-    """Then its weight is the fp32 master, and Adam's moments are there too."""
+    """A trained slice's weight is the fp32 master, and the file also holds Adam's moments."""
 
 
 class Progress(BaseModel):
@@ -46,13 +46,13 @@ class Progress(BaseModel):
     iteration: int = 0
     optimizer_steps: int = 0
     draws: int = 0
-    """Groups drawn so far; each draw has its own random streams."""
+    """How many groups were requested so far. Each request has its own random streams."""
     data_position: int = 0
     """The sampler's next position. Surplus prompts are pending by lying beyond it."""
     data_sizes: list[int] = []
     keep_rate: float = 1.0
     unkept_streak: dict[str, int] = {}
-    """Verdicts on the groups drawn since the last kept one."""
+    """The filter's results for the groups requested since the last kept one."""
     skipped_rows: dict[str, list[int]] = {}
     best_iteration: int | None = None
     best_accuracy: float | None = None
@@ -62,7 +62,7 @@ class AdapterRecord(BaseModel):
     rank: int
     scale: float
     modules: list[str]
-    """Their published HF names."""
+    """The published HF names of the adapted modules."""
     base_places: list[str]
     """The adapted weights: a hub name, or a path from the checkpoint and then an absolute one."""
     base_digest: str
@@ -74,12 +74,12 @@ class Manifest(BaseModel):
     recipe: dict[str, Any]
     """Every setting, by dotted key."""
     planned: Planned | None = None
-    """Which of them the planner chose. Absent before it chose any."""
+    """The keys that the planner chose. Older checkpoints lack it."""
     dtype: Literal["bfloat16", "float32"]
     tp: int
     slices: list[Slice]
     adapters: AdapterRecord | None = None
-    """With LoRA. The slices then hold nothing else."""
+    """Set with LoRA, where the slices hold only the adapters."""
 
 
 def check_version(path: Path, content: dict[str, Any]) -> None:

@@ -61,7 +61,7 @@ def wrong_shape(folder: Path, name: str, found: Iterable[int], expected: Iterabl
 
 @contextlib.contextmanager
 def open_tensors(path: Path) -> Iterator[Any]:
-    """Open briefly: the pages read stay in this process's memory until the file and its tensors are let go."""
+    """Open a safetensors file. Close it soon: pages that were read stay in memory while it or its tensors live."""
     try:
         with safe_open(path, "pt") as file:
             yield file

@@ -109,8 +109,8 @@ def eval_command(
     for name, part in {"all": result, **parts}.items():
         print(printable(f"{name}: {part['questions']} questions, {_figures(part)}"))
     print(
-        f"{result['skipped_rows']} rows skipped, {result['timeouts']} grading time-outs, "
-        f"{result['errors']} grading errors"
+        f"{result['skipped_rows']} rows skipped, {result['timeouts']} reward time-outs, "
+        f"{result['errors']} reward errors"
     )
 
 

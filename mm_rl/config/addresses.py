@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 
 def is_loopback(host: str) -> bool:
-    """Of names only `localhost`: any other may point elsewhere tomorrow."""
+    """`localhost` is the only name that counts, since any other may come to point elsewhere."""
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host.lower() == "localhost"

@@ -1,16 +1,20 @@
 """Contradictions between keys. Those that need the model's sizes are in `planning.layout`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from mm_rl.config.schema import Config
 from mm_rl.errors import InputError
 from mm_rl.platform.detect import platform_name
 
 
-def check_config(config: Config) -> None:
-    problems = [*_layout(config), *_lengths(config), *_learning(config), *_placement(config)]
+def refuse(problems: Sequence[str]) -> None:
+    """Raise one `InputError` that names all the problems, if there are any."""
     if problems:
         raise InputError("\n".join(problems))
+
+
+def check_config(config: Config) -> None:
+    refuse([*_layout(config), *_lengths(config), *_learning(config), *_placement(config)])
 
 
 def _layout(config: Config) -> Iterator[str]:
@@ -47,11 +51,7 @@ def _lengths(config: Config) -> Iterator[str]:
     if (config.engine.max_length or config.longest_sample) < config.longest_sample:
         yield f"generate_config.max_model_len ({config.engine.max_length}) must be at least {longest}."
     if config.batch.token_budgets and config.run.stage != "eval":
-        for field in (
-            "update_tokens",
-            "logprob_tokens",
-            *(["reference_tokens"] if config.loss.needs_reference else []),
-        ):
+        for field in ["update_tokens", "logprob_tokens"] + ["reference_tokens"] * config.loss.needs_reference:
             if (budget := getattr(config.batch, field)) < config.longest_sample:
                 yield f"{config.batch.key_of(field)} ({budget}) must be at least {longest}."
     engine = config.engine
@@ -99,4 +99,4 @@ def _learning(config: Config) -> Iterator[str]:
     if len({file.weight is None for file in config.data.files}) > 1:
         yield "megatron_training.data_path gives a weight to some files only. Give one to all, or to none."
     if "valid" in config.data.validation_sets and config.data.split_shares[1]:
-        yield "The rows held out by megatron_training.split are named `valid`. Give val_data_path another name."
+        yield "The validation rows of megatron_training.split are named `valid`. Give val_data_path another name."

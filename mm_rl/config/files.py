@@ -24,7 +24,7 @@ _UNSEEN = {
 
 
 def user_path(path: str | Path) -> Path:
-    """With `~` expanded, which no shell does in a file or in `a.b=~/c`."""
+    """The path with `~` expanded, which no shell does in a file or in `a.b=~/c`."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)
 
 

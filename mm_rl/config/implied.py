@@ -25,7 +25,7 @@ ALIASES = {
     _TOKENS: tuple(f"{RL}{purpose}_max_packing_token_size" for purpose in ("update", "actor", "ref")),
     _EXPERTS: (GENERATE + "infer_expert_parallel_size",),
 }
-"""Each sets these native keys, unless the recipe sets them itself."""
+"""Each alias sets its native keys, unless the recipe sets them itself."""
 
 
 def with_native_keys(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def _check_templates(entries: Any) -> None:
 
 
 def _layers_per_stage(values: Mapping[str, Any]) -> list[int]:
-    """Without the empty layers with which MindSpeed pads its stages."""
+    """The layers of each stage, without the empty ones with which MindSpeed pads its stages."""
     empty, counts, start = set(_numbers(values, MEGATRON + "noop_layers")), [], 0
     for count in _numbers(values, _STAGES):
         counts.append(count - sum(start <= layer < start + count for layer in empty))
@@ -87,12 +87,12 @@ _ALGORITHMS = {
 
 
 def asks_for_lora(values: Mapping[str, Any]) -> bool:
-    """A reference to the environment gives the rank as text."""
+    """Whether `lora_rank` is above 0. A reference to the environment gives it as text."""
     return str(values.get(ACTOR + "lora_rank", 0)).strip() not in ("0", "0.0")
 
 
 def _has_waiting_verifier(values: Mapping[str, Any]) -> bool:
-    """The values are not validated yet."""
+    """Whether a verifier is the judge or an `async` function. The values are not validated yet."""
     listed, routes = values.get(RL + "verifier_function"), values.get(RL + "verifier_routes")
     names = list(listed) if isinstance(listed, list | tuple) else []
     names += routes.values() if isinstance(routes, dict) else []
@@ -100,6 +100,7 @@ def _has_waiting_verifier(values: Mapping[str, Any]) -> bool:
 
 
 def preset_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Defaults that follow from other keys. What the recipe says itself wins."""
     defaults: dict[str, Any] = {}
     stage = values.get(MEGATRON + "stage")
     if stage == "ray_grpo":

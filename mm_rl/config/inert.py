@@ -1,117 +1,85 @@
 """Recipe keys that are accepted without acting, and values that are refused."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from mm_rl.config.implied import ALIASES, TEMPLATES
-from mm_rl.config.schema import GROUPS, Config
-from mm_rl.config.settings.declaration import ACTOR, GENERATE, MEGATRON, RL, SAMPLING, Settings
-from mm_rl.config.stages import KEPT_IN_SFT, RL_BATCH_FIELDS, RL_GROUPS
+from mm_rl.config.schema import PYTHON_KEYS, Config, keys_of
+from mm_rl.config.settings.declaration import ACTOR, GENERATE, MEGATRON, RL, SAMPLING
+from mm_rl.config.stages import RL_KEYS
 
-
-def _all(section: str, names: str, reason: str) -> dict[str, str]:
-    return {section + name: reason for name in names.split()}
-
-
-_LOGS = "label: metrics and profiles go to the run folder, and trackers read their own variables"
-ALWAYS_INERT = {
-    **_all(MEGATRON, "model tokenizer_type", "label: it only names something"),
-    **_all(
-        MEGATRON,
-        "normalization swiglu position_embedding_type use_mcore_models init_method_std",
-        "architecture: the HF config decides it",
-    ),
-    **_all(
-        MEGATRON,
-        "use_flash_attn attention_softmax_in_fp32 no_masked_softmax_fusion no_gradient_accumulation_fusion",
-        "kernel: the platform chooses its kernels",
-    ),
-    MEGATRON + "distributed_backend": "transport: the platform's own collective back end is used",
-    MEGATRON + "dataset_additional_keys": "transport: a group carries all that it needs",
-    **_all(
-        RL,
-        "reward_dispatch_size adv_dispatch_size actor_rollout_dispatch_size actor_update_dispatch_size "
-        "actor_logprob_dispatch_size",
-        "transport: whole groups travel by reference",
-    ),
-    RL + "blocking": "transport: `max_staleness` says what waits for what",
-    **_all(RL, "gamma lam", "feature off: only `gae` uses it"),
-    **_all(SAMPLING, "logprobs detokenize", "transport: the engine always returns ids and their log-probs"),
-    # The further keys of MindSpeed-RL.
-    TEMPLATES: "architecture: the HF config decides it",
-    **_all(
-        MEGATRON,
-        "use_rotary_position_embeddings make_vocab_size_divisible_by num_layers noop_layers",
-        "architecture: the HF config decides it, and stages need no empty layers",
-    ),
-    **_all(
-        MEGATRON,
-        "shape_order variable_seq_lengths no_pad_to_seq_lengths pad_to_multiple_of reset_attention_mask "
-        "reset_position_ids tokenizer_padding_side",
-        "kernel: sequences are always packed, and attend only to themselves",
-    ),
-    RL + "use_remove_padding": "kernel: sequences are always packed, and attend only to themselves",
-    **_all(
-        MEGATRON,
-        "no_bias_dropout_fusion gemm_gradient_accumulation_fusion lora_fusion moe_grouped_gemm transformer_impl "
+# By reason: a section and the names in it.
+_INERT_BY_REASON = {
+    "label: it only names something": {MEGATRON: "model tokenizer_type"},
+    "label: metrics and profiles go to the run folder, and trackers read their own variables": {
+        "": "profiler_config msprobe_config",
+        MEGATRON: "log_interval log_throughput",
+        RL: "log_max_throughput wandb_project wandb_exp_name wandb_save_dir swanlab_mode swanlab_project "
+        "swanlab_exp_name swanlab_save_dir",
+    },
+    "architecture: the HF config decides it": {
+        "": TEMPLATES,
+        MEGATRON: "normalization swiglu position_embedding_type use_mcore_models init_method_std "
+        "use_rotary_position_embeddings make_vocab_size_divisible_by",
+    },
+    "architecture: the HF config decides it, and stages need no empty layers": {MEGATRON: "num_layers noop_layers"},
+    "kernel: `use_fused_weight_gradient` switches this fusion": {MEGATRON: "no_gradient_accumulation_fusion"},
+    "kernel: the platform chooses its kernels": {
+        MEGATRON: "use_flash_attn attention_softmax_in_fp32 no_masked_softmax_fusion no_bias_dropout_fusion "
+        "gemm_gradient_accumulation_fusion lora_fusion moe_grouped_gemm transformer_impl "
         "moe_permutation_async_comm moe_token_dispatcher_type moe_alltoall_overlap_comm moe_tp_extend_ep "
         "use_fused_moe_token_permute_and_unpermute context_parallel_algo use_cp_send_recv_overlap "
         "use_fused_ring_attention_update use_ascend_coc coc_mode coc_parallel_num coc_fused_kernel "
-        "recompute_activation_function accumulate_allreduce_grads_in_fp32",
-        "kernel: the platform chooses its kernels",
-    ),
-    **_all(
-        GENERATE,
-        "torchair_graph ascend_scheduler_config_enabled num_scheduler_steps enable_prefix_caching expert_map_path "
-        "eplb_token_collects eplb_token_save_path limit_mm_image_per_prompt limit_mm_video_per_prompt",
-        "kernel: mm_rl sets up the engine itself",
-    ),
-    **_all(
-        MEGATRON,
-        "swap_optimizer swap_attention reuse_fp32_param overlap_grad_reduce overlap_param_gather ddp_bucket_size "
-        "num_layers_per_virtual_pipeline_stage",
-        "transport: it only moves tensors, which `mm-rl plan` counts as mm_rl holds them",
-    ),
-    **_all(
-        MEGATRON,
-        "no_save_optim no_save_rng lora_ckpt_filter",
-        "transport: a checkpoint always holds what is trained, with its optimizer and random state",
-    ),
-    **_all(
-        RL,
-        "actor_forward_micro_batch_size ref_forward_micro_batch_size vit_forward_micro_batch_size "
-        "dynamic_max_batch_size ref_dynamic_max_batch_size actor_dynamic_max_batch_size update_dynamic_max_batch_size",
-        "transport: the token budget bounds every kind of pass",
-    ),
-    **_all(
-        RL,
-        "ref_dispatch_size dynamic_sampling_dispatch_size kl_dispatch_size actor_image_embeds_dispatch_size "
-        "use_dp_batch_balance zmq_communication hccl_buffersize data_strategy transfer_queue_data_shard_num "
-        "transfer_queue_data_shard_port_base async_engine num_cpus_for_placement_group reuse_image_embeds",
-        "transport: whole groups travel by reference",
-    ),
-    RL + "verifier_parallel": "transport: `num_cpus_for_local_task` counts the grading processes",
-    RL + "share_backbone": "transport: with LoRA, the reference is always the actor without its adapters",
-    **_all(MEGATRON, "log_interval log_throughput", _LOGS),
-    **_all("", "profiler_config msprobe_config", _LOGS),
-    **_all(
-        RL,
-        "log_max_throughput wandb_project wandb_exp_name wandb_save_dir swanlab_mode swanlab_project "
-        "swanlab_exp_name swanlab_save_dir",
-        _LOGS,
-    ),
-    MEGATRON + "initial_loss_scale": "feature off: only fp16 uses it",
-    **_all(
-        RL, "cliprange_value critic_update_dispatch_size critic_value_dispatch_size", "feature off: only `gae` uses it"
-    ),
-    **_all(RL, "kl_horizon kl_target", "feature off: kl_ctrl_type is fixed"),
-    RL + "require_max_age_all_finished": "feature off: partial_rollout_max_split is 1",
-    **_all(
-        RL,
-        "tool_config_path max_tool_calls max_parallel_calls max_total_response_length max_tool_response_length "
-        "tool_response_truncate_side tool_parser_format",
-        "feature off: multi_turn_enable is false",
-    ),
+        "recompute_activation_function accumulate_allreduce_grads_in_fp32"
+    },
+    "kernel: sequences are always packed, and attend only to themselves": {
+        MEGATRON: "shape_order variable_seq_lengths no_pad_to_seq_lengths pad_to_multiple_of reset_attention_mask "
+        "reset_position_ids tokenizer_padding_side",
+        RL: "use_remove_padding",
+    },
+    "kernel: mm_rl sets up the engine itself": {
+        GENERATE: "torchair_graph ascend_scheduler_config_enabled num_scheduler_steps enable_prefix_caching "
+        "expert_map_path eplb_token_collects eplb_token_save_path limit_mm_image_per_prompt limit_mm_video_per_prompt"
+    },
+    "transport: the platform's own collective back end is used": {MEGATRON: "distributed_backend"},
+    "transport: a group carries all that it needs": {MEGATRON: "dataset_additional_keys"},
+    "transport: whole groups travel by reference": {
+        RL: "reward_dispatch_size adv_dispatch_size actor_rollout_dispatch_size actor_update_dispatch_size "
+        "actor_logprob_dispatch_size ref_dispatch_size dynamic_sampling_dispatch_size kl_dispatch_size "
+        "actor_image_embeds_dispatch_size use_dp_batch_balance zmq_communication hccl_buffersize data_strategy "
+        "transfer_queue_data_shard_num transfer_queue_data_shard_port_base async_engine "
+        "num_cpus_for_placement_group reuse_image_embeds"
+    },
+    "transport: `max_staleness` says what waits for what": {RL: "blocking"},
+    "transport: the engine always returns ids and their log-probs": {SAMPLING: "logprobs detokenize"},
+    "transport: it only moves tensors, which `mm-rl plan` counts as mm_rl holds them": {
+        MEGATRON: "swap_optimizer swap_attention reuse_fp32_param overlap_param_gather "
+        "num_layers_per_virtual_pipeline_stage"
+    },
+    "transport: a checkpoint always holds what is trained, with its optimizer and random state": {
+        MEGATRON: "no_save_optim no_save_rng lora_ckpt_filter"
+    },
+    "transport: the token budget limits every kind of pass": {
+        RL: "actor_forward_micro_batch_size ref_forward_micro_batch_size vit_forward_micro_batch_size "
+        "dynamic_max_batch_size ref_dynamic_max_batch_size actor_dynamic_max_batch_size update_dynamic_max_batch_size"
+    },
+    "transport: `num_cpus_for_local_task` counts the reward processes": {RL: "verifier_parallel"},
+    "transport: with LoRA, the reference is always the actor without its adapters": {RL: "share_backbone"},
+    "feature off: only fp16 uses it": {MEGATRON: "initial_loss_scale"},
+    "feature off: only `gae` uses it": {
+        RL: "gamma lam cliprange_value critic_update_dispatch_size critic_value_dispatch_size"
+    },
+    "feature off: kl_ctrl_type is fixed": {RL: "kl_horizon kl_target"},
+    "feature off: partial_rollout_max_split is 1": {RL: "require_max_age_all_finished"},
+    "feature off: multi_turn_enable is false": {
+        RL: "tool_config_path max_tool_calls max_parallel_calls max_total_response_length max_tool_response_length "
+        "tool_response_truncate_side tool_parser_format"
+    },
+}
+ALWAYS_INERT = {
+    section + name: reason
+    for reason, sections in _INERT_BY_REASON.items()
+    for section, names in sections.items()
+    for name in names.split()
 }
 
 # Keys with one supported value, and what to tell those who ask for another.
@@ -137,23 +105,10 @@ ONLY_VALUE: dict[str, tuple[Any, str]] = {
 }
 
 
-def _keys(group: Settings, only: str = "", but: str = "") -> str:
-    keys = map(group.key_of, type(group).model_fields)
-    return " ".join(key for key in keys if (leaf := key.rpartition(".")[2]) != but and leaf.startswith(only))
-
-
-def _keys_of_rl(config: Config) -> Iterator[str]:
-    yield from map(config.batch.key_of, RL_BATCH_FIELDS)
-    for name in RL_GROUPS:
-        yield from (GROUPS[name].key_of(f) for f in GROUPS[name].model_fields if f not in KEPT_IN_SFT.get(name, ()))
-
-
 def keys_without_effect(config: Config) -> dict[str, str]:
     """The given keys that change nothing in this recipe, each with its reason."""
     reasons = dict(ALWAYS_INERT)
     budgets = "update_max_packing_token_size actor_max_packing_token_size ref_max_packing_token_size"
-    filter_keys = " ".join(f"filter_groups_{name}" for name in ("metric", "min_spread", "train_batch_size"))
-    filter_keys += " filter_groups_max_batches filter_groups_streaming"
     overlong_keys = "rollout_max_tokens overlong_buffer overlong_buffer_penalty_factor"
     offload_keys = "offload_train_optimizer offload_train_grad offload_train_param"
     flat_schedule = config.optimizer.decay == "constant" and not config.optimizer.warmup_share
@@ -173,13 +128,13 @@ def keys_without_effect(config: Config) -> dict[str, str]:
         (config.disaggregation.colocated, RL, "max_staleness partial_rollout", "use_integrated_worker is true"),
         (config.servers.addresses, RL, "rollout_resource.num_npus", "the servers do the rollout"),
         (not config.disaggregation.colocated, GENERATE, offload_keys, "use_integrated_worker is false"),
-        (not config.servers.addresses, "", _keys(config.servers, but="servers"), "there are no servers"),
-        (not config.agent.tools, "", _keys(config.agent, but="tools"), "there are no tools"),
-        ("python" not in config.agent.tools, "", _keys(config.agent, only="python_"), "python is not among the tools"),
-        (supervised, "", " ".join(_keys_of_rl(config)), "stage is sft"),
+        (not config.servers.addresses, "", " ".join(keys_of("servers", but="addresses")), "there are no servers"),
+        (not config.agent.tools, "", " ".join(keys_of("agent", but="tools")), "there are no tools"),
+        ("python" not in config.agent.tools, "", " ".join(PYTHON_KEYS), "python is not among the tools"),
+        (supervised, "", " ".join(RL_KEYS), "stage is sft"),
         (config.loss.clip_higher, RL, "clip_ratio", "clip_higher_enable is true"),
         (not config.loss.clip_higher, RL, "clip_ratio_low clip_ratio_high", "clip_higher_enable is false"),
-        (not config.filter.enabled, RL, filter_keys, "filter_groups_enable is false"),
+        (not config.filter.enabled, "", " ".join(keys_of("filter", but="enabled")), "filter_groups_enable is false"),
         (not config.reward.overlong_enabled, RL, overlong_keys, "overlong_buffer_enable is false"),
         (config.data.multimodal, MEGATRON, "seq_length", "it cuts prompts only when is_multimodal is false"),
         (config.optimizer.decay == "constant", ACTOR, "min_lr", "lr_decay_style is constant"),
@@ -188,7 +143,7 @@ def keys_without_effect(config: Config) -> dict[str, str]:
         (config.model.recompute != "full", ACTOR, "recompute_method recompute_num_layers", "recompute is not full"),
     ):
         if off:
-            reasons |= _all(section, names, f"feature off: {switch}")
+            reasons |= {section + name: f"feature off: {switch}" for name in names.split()}
     for alias, native in ALIASES.items():
         if native[0] in reasons:
             reasons[alias] = reasons[native[0]]

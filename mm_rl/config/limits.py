@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf, grammar_parser
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
+from omegaconf.resolvers import oc
 
 from mm_rl.errors import InputError
 
@@ -48,7 +49,7 @@ class Budget:
                 )
 
     def spend_tree(self, tree: Any, depth: int = 0) -> None:
-        """Keys count as values."""
+        """A map's keys count as values."""
         text = tree if isinstance(tree, str) else ""
         self.spend(1, len(text), text.count("${"), depth)
         if isinstance(tree, dict | list | tuple):
@@ -94,11 +95,26 @@ def check_overrides(overrides: Sequence[str]) -> None:
 
 
 _RESOLVER = "mm_rl.counted"
-# These two make references out of text, and those would not be counted.
-_EVALUATES_TEXT = re.compile(r"\$\{\s*(oc\.(?:decode|create))\s*:(?!\s*['\"]?\$\{oc\.env:[^$}]*\}['\"]?\s*\})")
+# These two resolvers make references out of text, so forms of them that count those take their place.
+_EVALUATES_TEXT = re.compile(r"\$\{\s*(oc)\.(?:decode|create)\s*:")
 _counter: ContextVar[Callable[[Any], Any]] = ContextVar(_RESOLVER)
+
+
+def _decode(text: Any, _parent_: Any, _node_: Any) -> Any:
+    return oc.decode(_with_counters(_counter.get()(text)), _parent_, _node_)
+
+
+def _create(value: Any, _parent_: Any) -> Any:
+    if isinstance(value, str):
+        Budget("The text of oc.create").spend_yaml(value)
+        value = OmegaConf.to_container(OmegaConf.create(value))
+    return oc.create(_with_counters(_counter.get()(value)), _parent_)
+
+
 with warnings.catch_warnings(action="ignore"):  # OmegaConf 2.4 deprecates the only name that 2.3 has
     OmegaConf.register_new_resolver(_RESOLVER, lambda value: _counter.get()(value), replace=True)
+    OmegaConf.register_new_resolver("mm_rl.oc.decode", _decode, replace=True)
+    OmegaConf.register_new_resolver("mm_rl.oc.create", _create, replace=True)
 
 
 @contextlib.contextmanager
@@ -119,7 +135,7 @@ def counted_references(tree: Any, what: str) -> Iterator[Any]:
 
     token = _counter.set(count)
     try:
-        yield _with_counters(tree, what)
+        yield _with_counters(tree)
     except (OmegaConfBaseException, InputError):
         if refusals:  # OmegaConf has wrapped it
             raise refusals[0] from None
@@ -130,22 +146,20 @@ def counted_references(tree: Any, what: str) -> Iterator[Any]:
         _counter.reset(token)
 
 
-def _with_counters(value: Any, what: str) -> Any:
+def _with_counters(value: Any) -> Any:
     """`${a}` becomes `${mm_rl.counted:${a}}`."""
     if isinstance(value, dict):
-        return {name: _with_counters(item, what) for name, item in value.items()}
+        return {name: _with_counters(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_with_counters(item, what) for item in value]
+        return [_with_counters(item) for item in value]
     if not isinstance(value, str) or "${" not in value:
         return value
     try:
         spans = list(_spans(grammar_parser.parse(value)))
     except GrammarParseError:
         return value  # OmegaConf reports it, with its key
-    for start, _ in spans:
-        if found := _EVALUATES_TEXT.match(value, start):
-            raise InputError(f"{what} uses {found[1]}, which may only read ${{oc.env:NAME}}. Write out its value.")
     marks = [(start, f"${{{_RESOLVER}:") for start, _ in spans] + [(end, "}") for _, end in spans]
+    marks += [(found.start(1), "mm_rl.") for start, _ in spans if (found := _EVALUATES_TEXT.match(value, start))]
     # At one position, a reference ends before the next begins.
     for position, mark in sorted(marks, key=lambda mark: (-mark[0], mark[1] == "}")):
         value = value[:position] + mark + value[position:]

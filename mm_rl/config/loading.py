@@ -13,7 +13,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
 from mm_rl.config.adapter_folder import adapter_defaults
-from mm_rl.config.checks import check_config
+from mm_rl.config.checks import check_config, refuse
 from mm_rl.config.files import LITERAL_HINT, read_mapping
 from mm_rl.config.implied import ALIASES, asks_for_lora, preset_defaults, with_native_keys
 from mm_rl.config.inert import ALWAYS_INERT, ONLY_VALUE
@@ -30,7 +30,7 @@ _FIELDS = {str(field.alias): field for group in GROUPS.values() for field in gro
 _MAP_KEYS = {name for name, field in _FIELDS.items() if isinstance(field.default, dict)}
 _TEXT_KEYS = {name for name, field in _FIELDS.items() if field.annotation in (str, str | None)}
 _GUESSES = 10
-"""Unknown keys for which the nearest known one is sought, which takes 50 ms each."""
+"""How many unknown keys get a suggestion. Each suggestion takes 50 ms."""
 
 
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
@@ -53,7 +53,7 @@ def build_config(
         [
             *_unknown(sections, origin),
             *(key for name, stage in stages.items() for key in _unknown(stage or {}, f"{STAGES}.{name} of {origin}")),
-            *_unknown(dict.fromkeys(_overridden_keys(common, *own.values())), "the overrides"),
+            *_unknown(dict.fromkeys(_overridden_keys(itertools.chain(common, *own.values()))), "the overrides"),
         ]
     )
     shared = _flatten(sections, origin) | as_literal(dict(changes or {}))
@@ -99,18 +99,16 @@ def _build(given: dict[str, Any], origin: str, checked: bool = True) -> Config:
         for name, value in values.items()
         if isinstance(value, bool) and name in _FIELDS and _FIELDS[name].annotation not in (bool, bool | None)
     ]
-    if problems:
-        raise InputError("\n".join(problems))
+    refuse(problems)
     for name, group in GROUPS.items():
         try:
             groups[name] = group.model_validate(values, by_name=False)
         except ValidationError as error:
             problems += map(_describe, error.errors())
-    if problems:
-        raise InputError("\n".join(problems))
-    if values.get(MEGATRON + "stage") == "sft":
-        groups = as_supervised(groups)
+    refuse(problems)
     config = Config.model_validate({**groups, "given": given})
+    if config.run.stage == "sft":
+        config = as_supervised(config)
     if checked:
         check_config(config)
     return config
@@ -123,7 +121,7 @@ def _describe(problem: Mapping[str, Any]) -> str:
 
 def resolved_recipe(config: Config) -> dict[str, Any]:
     """Every key with its value, nested as in a recipe file."""
-    return _nest({**config.given, **config.by_key()})
+    return nest({**config.given, **config.by_key()})
 
 
 def recipe_yaml(config: Config) -> str:
@@ -132,7 +130,7 @@ def recipe_yaml(config: Config) -> str:
 
 
 def as_literal(value: Any) -> Any:
-    """Escaped, so that loading takes a `${` in it as text."""
+    """The value with each `${` escaped, so that loading takes it as text."""
     if isinstance(value, dict):
         return {name: as_literal(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -164,8 +162,8 @@ def _flatten(tree: Mapping[str, Any], origin: str, prefix: str = "") -> dict[str
     return flat
 
 
-def _overridden_keys(*lists: Iterable[str]) -> Iterator[str]:
-    for override in itertools.chain(*lists):
+def _overridden_keys(overrides: Iterable[str]) -> Iterator[str]:
+    for override in overrides:
         name, equals, _ = override.lstrip("+").partition("=")
         if equals and _canonical(".".join(name.strip().split(".")[:2])) not in _MAP_KEYS:
             yield name.strip()
@@ -185,8 +183,7 @@ def _refuse_unknown(keys: list[tuple[str, str]]) -> None:
         f"Unknown key {name[:200]} in {origin}." + (f" Did you mean {_nearest(name[:80])}?" if place < _GUESSES else "")
         for place, (name, origin) in enumerate(keys)
     ]
-    if lines:
-        raise InputError("\n".join(lines))
+    refuse(lines)
 
 
 def _nearest(name: str) -> str:
@@ -230,7 +227,8 @@ def _parse_value(override: str, text: str, is_text: bool) -> Any:
         raise InputError(f"The value of the override {override!r} is not valid YAML. Put it in quotes.") from None
 
 
-def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Values by dotted key, as nested maps."""
     tree: dict[str, Any] = {}
     for name, value in flat.items():
         *sections, leaf = name.split(".")
@@ -243,7 +241,7 @@ def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 def _resolve_references(given: dict[str, Any], origin: str) -> dict[str, Any]:
     try:
-        with counted_references(_nest(given), origin) as tree:
+        with counted_references(nest(given), origin) as tree:
             tree[MEGATRON[:-1]] = tree[ACTOR[:-1]] = tree.get(MEGATRON[:-1], {}) | tree.get(ACTOR[:-1], {})
             resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
@@ -267,8 +265,7 @@ def _refuse_unsupported(given: Mapping[str, Any]) -> None:
         for name, (supported, reason) in ONLY_VALUE.items()
         if given.get(name) is not None and not _same_value(given[name], supported)
     ]
-    if problems:
-        raise InputError("\n".join(problems))
+    refuse(problems)
 
 
 def _same_value(value: Any, supported: Any) -> bool:

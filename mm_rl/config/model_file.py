@@ -1,6 +1,7 @@
 """Model files: `configs/model/*.yaml`, or MindSpeed's JSON, which has the same keys."""
 
 import difflib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,24 +62,23 @@ _DESCRIPTIVE = frozenset(
 @dataclass(frozen=True)
 class ModelFile:
     defaults: dict[str, Any]
-    """Recipe key: value, used where the recipe is silent."""
+    """By recipe key. They apply where the recipe is silent."""
     sizes: dict[str, Any]
-    """Key of `SIZES`: value."""
+    """By the keys of `SIZES`."""
     inert: list[str]
+    warnings: list[str]
+    """For each inert key whose value asks for something that the run does not do."""
 
 
-def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
         if isinstance(value, dict) and name != "rope_scaling":
-            flat |= _flatten(value, f"{prefix}{name}.")
+            yield from _flatten(value, f"{prefix}{name}.")
         else:
-            flat[f"{prefix}{name}"] = value
-    return flat
+            yield f"{prefix}{name}", value
 
 
-def _unsupported(leaf: str, value: Any) -> str | None:
-    """Why a descriptive key asks for another model or training than it would get."""
+def _why_not_applied(leaf: str, value: Any) -> str | None:
     if leaf.endswith("_dropout") and value:
         return "dropout would make the trainer's policy differ from the engine's"
     if leaf == "fp16" and value:
@@ -89,18 +89,18 @@ def _unsupported(leaf: str, value: Any) -> str | None:
 
 
 def read_model_file(path: str) -> ModelFile:
-    flat = _flatten(read_mapping(path, "model file (the key `model`)"))
+    flat = dict(_flatten(read_mapping(path, "model file (the key `model`)")))
     acting = [*SIZES, *_DEFAULTS]
     inert = [name for name in flat if name not in acting]
-    problems: list[str] = []
+    problems, warnings = list[str](), []
     for name in inert:
         section, dot, leaf = name.rpartition(".")
         if leaf not in _DESCRIPTIVE or section + dot not in ("", DECODER, TOWER, PROJECTOR):
             nearest = difflib.get_close_matches(name[:80], acting, n=1, cutoff=0) if len(problems) < 10 else []
             guess = "".join(f" Did you mean {known}?" for known in nearest)
             problems.append(f"Unknown key {name} in the model file {path}.{guess}")
-        elif why := _unsupported(leaf, flat[name]):
-            problems.append(f"{name}: {flat[name]} in the model file {path} is not supported: {why}. Remove it.")
+        elif why := _why_not_applied(leaf, flat[name]):
+            warnings.append(f"{name}: {flat[name]} in the model file {path} is not applied: {why}.")
     if problems:
         raise InputError("\n".join(problems))
     tower_stages = flat.get(TOWER + "pipeline_num_layers")
@@ -112,4 +112,4 @@ def read_model_file(path: str) -> ModelFile:
     # As in MindSpeed, a model file that does not mention it trains the projector.
     defaults = {ACTOR + "freeze_projector": False} | {_DEFAULTS[name]: flat[name] for name in flat if name in _DEFAULTS}
     sizes = {name: flat[name] for name in flat if name in SIZES and flat[name] is not None}
-    return ModelFile(defaults, sizes, inert)
+    return ModelFile(defaults, sizes, inert, warnings)

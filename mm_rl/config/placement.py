@@ -42,7 +42,7 @@ class Placement:
     rollout: EngineLayout | None
     """None in SFT."""
     colocated: bool
-    """There are both, and they share each device."""
+    """The actor and the engines share each device."""
     staleness: int
     """The most iterations by which a sample's weights may lag behind the actor's."""
     partial_rollout: bool
@@ -54,5 +54,5 @@ class Placement:
 
     @property
     def rollout_only_ranks(self) -> int:
-        """Those of them that come on top of an actor's."""
+        """The devices that hold an engine, in addition to the actor's devices."""
         return self.engine_ranks if self.actor and not self.colocated else 0

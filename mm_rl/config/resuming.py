@@ -3,57 +3,34 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mm_rl.config.schema import GROUPS, Config
-from mm_rl.config.settings.agent import AgentSettings
-from mm_rl.config.settings.data import DataSettings
-from mm_rl.config.settings.declaration import Settings
-from mm_rl.config.settings.layout import DisaggregationSettings, LayoutSettings
-from mm_rl.config.settings.learning import BatchSettings, FilterSettings, LossSettings, OptimizerSettings
-from mm_rl.config.settings.model import LoraSettings, ModelSettings
-from mm_rl.config.settings.reward import RewardSettings
-from mm_rl.config.settings.rollout import EngineSettings, ServerSettings
-from mm_rl.config.settings.run import RunSettings
+from mm_rl.config.schema import GROUPS, PYTHON_KEYS, Config, keys_of
 from mm_rl.errors import InputError
 
-
-def _keys(group: type[Settings], *fields: str, but: tuple[str, ...] = ()) -> list[str]:
-    return [group.key_of(field) for field in fields or group.model_fields if field not in but]
-
-
 # The learning rate, the length of the run, the data, and the machinery that results do not depend on.
-CHANGEABLE = frozenset(
-    [
-        *_keys(OptimizerSettings, "lr", "min_lr", "decay", "warmup_share", "warmup_iterations", "distributed"),
-        *_keys(OptimizerSettings, "decay_iterations"),
-        *_keys(LoraSettings, "adapter"),
-        *_keys(RunSettings, but=("seed", "stage")),
-        *_keys(DisaggregationSettings),
-        *_keys(ServerSettings),
-        *_keys(AgentSettings, "tool_timeout", "episode_timeout", "parallel_calls"),
-        *(key for key in _keys(AgentSettings) if ".python_" in key),
-        *_keys(RewardSettings, "judge_url", "judge_key_variable", "judge_timeout"),
-        *_keys(DataSettings),
-        *_keys(LayoutSettings),
-        *_keys(EngineSettings, but=("dtype",)),
-        *_keys(ModelSettings, but=("bf16", "freeze_tower", "freeze_projector", "routing_replay")),
-        *_keys(BatchSettings, "share_prompt", "longest_samples_per_pass", "token_budgets"),
-        *_keys(BatchSettings, "update_tokens", "logprob_tokens", "reference_tokens"),
-        *_keys(RewardSettings, "timeout", "max_failure_share", "cores", "concurrency"),
-        *_keys(FilterSettings, "streaming"),
-        *_keys(LossSettings, "mismatch_limit"),
-    ]
-)
-
-
-# Those of them that change how much memory a device needs.
+CHANGEABLE = {
+    *(key for group in ("disaggregation", "servers", "data", "layout") for key in keys_of(group)),
+    *keys_of("optimizer", "lr min_lr decay decay_iterations warmup_share warmup_iterations distributed"),
+    *keys_of("lora", "adapter"),
+    *keys_of("run", but="seed stage"),
+    *keys_of("agent", "tool_timeout episode_timeout parallel_calls"),
+    *PYTHON_KEYS,
+    *keys_of("reward", "judge_url judge_key_variable judge_timeout timeout max_failure_share cores concurrency"),
+    *keys_of("engine", but="dtype"),
+    *keys_of("model", but="bf16 freeze_tower freeze_projector routing_replay"),
+    *keys_of("batch", "share_prompt longest_samples_per_pass token_budgets"),
+    *keys_of("batch", "update_tokens logprob_tokens reference_tokens"),
+    *keys_of("filter", "streaming"),
+    *keys_of("loss", "mismatch_limit"),
+}
+# The changeable keys that affect how much memory a device needs.
 _MEMORY_KEYS = (
-    *_keys(LayoutSettings, but=("automatic",)),
-    *_keys(DisaggregationSettings, "colocated"),
-    *_keys(OptimizerSettings, "distributed"),
-    *_keys(ModelSettings, "recompute", "recompute_method", "recompute_layers"),
-    *_keys(DataSettings, "max_prompt_tokens", "multimodal"),
-    *_keys(BatchSettings, "share_prompt"),
-    *_keys(EngineSettings, "memory_share", "offload_optimizer", "offload_gradients", "offload_parameters"),
+    *keys_of("layout", but="automatic"),
+    *keys_of("disaggregation", "colocated"),
+    *keys_of("optimizer", "distributed"),
+    *keys_of("model", "recompute recompute_method recompute_layers"),
+    *keys_of("data", "max_prompt_tokens multimodal"),
+    *keys_of("batch", "share_prompt"),
+    *keys_of("engine", "memory_share offload_optimizer offload_gradients offload_parameters"),
 )
 
 

@@ -1,6 +1,6 @@
 """All settings together, and what follows from several of them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -19,7 +19,7 @@ from mm_rl.platform.detect import platform_name
 from mm_rl.platform.memory import CHUNK_LOGITS, SLEEP_LEVELS
 
 Purpose = Literal["update", "logprob", "reference"]
-"""Of a pass of the trainer."""
+"""What one of the actor's passes computes."""
 Changes = dict[tuple[str, str], object]
 """New values by group of settings and field."""
 
@@ -48,7 +48,7 @@ class Config(BaseModel):
     """The dotted keys that the recipe and its overrides set."""
     planned: Planned = Planned()
     stages: dict[str, "Config"] = {}
-    """Of a recipe that chains several runs, in order."""
+    """The runs that the recipe chains, in order."""
 
     def changed(self, changes: Changes) -> "Config":
         """A copy with other values, which are not checked again."""
@@ -56,6 +56,11 @@ class Config(BaseModel):
         for (group, field), value in changes.items():
             groups.setdefault(group, {})[field] = value
         return self.model_copy(update={name: getattr(self, name).model_copy(update=groups[name]) for name in groups})
+
+    def with_defaults(self, keys: Iterable[str]) -> "Config":
+        """A copy in which these recipe keys have their defaults."""
+        fields = map(FIELD_OF.__getitem__, keys)
+        return self.changed({(group, field): GROUPS[group].model_fields[field].default for group, field in fields})
 
     def by_key(self) -> Mapping[str, Any]:
         """Every setting under its dotted recipe key, as plain JSON values."""
@@ -80,17 +85,17 @@ class Config(BaseModel):
 
     @property
     def placement(self) -> Placement:
-        keys, sharing, served = self.layout, self.disaggregation, bool(self.servers.addresses)
+        keys, mode, served = self.layout, self.disaggregation, bool(self.servers.addresses)
         actor = TrainLayout(keys.ranks, keys.tp, keys.pp, keys.cp, keys.ep, keys.sequence_parallel, keys.stage_layers)
-        ranks = 1 if served else keys.ranks if sharing.colocated else keys.engine_ranks
+        ranks = 1 if served else keys.ranks if mode.colocated else keys.engine_ranks
         rollout = EngineLayout(ranks, keys.engine_tp, keys.engine_ep, served)
         trains, generates = self.run.stage != "eval", self.run.stage != "sft"
         return Placement(
             actor if trains else None,
             rollout if generates else None,
-            colocated=trains and generates and sharing.colocated and not served,
-            staleness=0 if sharing.colocated else sharing.max_staleness,
-            partial_rollout=sharing.partial_rollout,
+            colocated=trains and generates and mode.colocated and not served,
+            staleness=0 if mode.colocated else mode.max_staleness,
+            partial_rollout=mode.partial_rollout,
         )
 
     @property
@@ -147,5 +152,14 @@ GROUPS: dict[str, type[Settings]] = {
     for name, field in Config.model_fields.items()
     if isinstance(field.annotation, type) and issubclass(field.annotation, Settings)
 }
-SETTING_KEYS = tuple(group.key_of(name) for group in GROUPS.values() for name in group.model_fields)
 FIELD_OF = {group.key_of(field): (name, field) for name, group in GROUPS.items() for field in group.model_fields}
+SETTING_KEYS = tuple(FIELD_OF)
+
+
+def keys_of(group: str, fields: str = "", but: str = "") -> list[str]:
+    """The recipe keys of a group's fields, or of all its fields. Both lists of fields are separated by spaces."""
+    settings = GROUPS[group]
+    return [settings.key_of(field) for field in fields.split() or settings.model_fields if field not in but.split()]
+
+
+PYTHON_KEYS = [key for key in keys_of("agent") if ".python_" in key]

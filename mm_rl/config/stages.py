@@ -1,4 +1,4 @@
-"""Stages: a supervised one, and a recipe's `stages`, which chain several runs."""
+"""The settings of an SFT stage, and a recipe's `stages`, which chain several runs."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -6,35 +6,27 @@ from pathlib import Path
 from typing import Any
 
 from mm_rl.config.limits import MOST_STAGES
-from mm_rl.config.schema import GROUPS, Config
+from mm_rl.config.schema import Config, keys_of
 from mm_rl.errors import InputError
 
 STAGES = "stages"
-RL_GROUPS = ("disaggregation", "filter", "reward", "loss", "engine", "sampling", "agent", "servers")
-KEPT_IN_SFT = {"sampling": ("max_tokens",)}
-RL_BATCH_FIELDS = ("samples_per_prompt", "prompts_per_step", "epochs", "shuffle")
+_RL_GROUPS = ("disaggregation", "filter", "reward", "loss", "engine", "agent", "servers")
+RL_KEYS = (
+    *(key for group in _RL_GROUPS for key in keys_of(group)),
+    *keys_of("sampling", but="max_tokens"),
+    *keys_of("batch", "samples_per_prompt prompts_per_step epochs shuffle"),
+)
 
 
-def as_supervised(groups: dict[str, Any]) -> dict[str, Any]:
-    """Without the settings of RL, which a chain's stages may share with it."""
-    plain = {
-        name: GROUPS[name]().model_copy(
-            update={field: getattr(groups[name], field) for field in KEPT_IN_SFT.get(name, ())}
-        )
-        for name in RL_GROUPS
-    }
-    # They do not act in SFT, but `mm-rl eval` reads them from its run.
-    plain["reward"] = groups["reward"].model_copy(update={"overlong_enabled": False})
-    batch = {field: GROUPS["batch"].model_fields[field].default for field in RL_BATCH_FIELDS}
-    return (
-        groups
-        | plain
-        | {"data": groups["data"].for_supervised_training(), "batch": groups["batch"].model_copy(update=batch)}
-    )
+def as_supervised(config: Config) -> Config:
+    """The config with the RL settings at their defaults, since a chain's SFT stage inherits them."""
+    # The reward settings do not act in SFT, but `mm-rl eval` reads them from its run.
+    plain = config.with_defaults(set(RL_KEYS) - set(keys_of("reward", but="overlong_enabled")))
+    return plain.model_copy(update={"data": config.data.for_supervised_training()})
 
 
 def sort_overrides(overrides: Iterable[str], stages: Any, origin: str) -> tuple[list[str], dict[str, list[str]]]:
-    """Those for all stages, and each stage's own."""
+    """Split the overrides into those for all stages and each stage's own."""
     if not isinstance(stages, Mapping) or not all(isinstance(own, Mapping | None) for own in stages.values()):
         raise InputError(f"{STAGES} in {origin} must give each stage a name, and below it the sections that differ.")
     if len(stages) > MOST_STAGES:

@@ -52,7 +52,7 @@ def open_dataset(settings: DataSettings, tokenizer: Any) -> Dataset:
         rows = open_rows(path, settings, validation=True, tokenizer=tokenizer)
         if not len(rows):
             raise InputError(f"{path} has no rows. Correct megatron_training.val_data_path.")
-        validation.append(_Part(name, rows, range(len(rows))[: settings.max_held_out_rows]))
+        validation.append(_Part(name, rows, range(len(rows))[: settings.max_validation_rows]))
     training_fraction, validation_fraction = settings.split_shares
     for file in settings.files:
         rows = open_rows(file.path, settings, tokenizer=tokenizer)
@@ -61,7 +61,7 @@ def open_dataset(settings: DataSettings, tokenizer: Any) -> Dataset:
         if not first_cut:
             raise InputError(f"{file.path} leaves no rows to train on. Check the file and megatron_training.split.")
         training.append(_Part(file.path, rows, range(first_cut)[: settings.max_rows]))
-        validation.append(_Part("valid", rows, range(first_cut, second_cut)[: settings.max_held_out_rows]))
+        validation.append(_Part("valid", rows, range(first_cut, second_cut)[: settings.max_validation_rows]))
     if validation_fraction and settings.files and not any(part.indices for part in validation[-len(settings.files) :]):
         raise InputError(
             f"megatron_training.split ({settings.split}) leaves no row for validation. Raise its second weight."

@@ -12,6 +12,7 @@ import psutil
 
 from mm_rl.cluster.ray_cluster import Launch
 from mm_rl.config.files import read_mapping
+from mm_rl.config.model_file import read_model_file
 from mm_rl.config.roles import RolloutConfig
 from mm_rl.config.schema import Config
 from mm_rl.data.dataset import Dataset, open_dataset
@@ -56,6 +57,8 @@ def check_inputs(config: Config, warn: Callable[[str], None], trains: bool = Tru
     size = device_size(config, reported_memory(platform.name))
     config = settle_layout(config, model, size)
     check_layout(config, model)
+    for warning in read_model_file(config.model.file).warnings if config.model.file else ():
+        warn(warning)
     in_use = memory_in_use(config, reported_memory(platform.name, "used"))
     config = choose_defaults(config, model, size, in_use)
     # An idle NPU already reports a few GiB in use.

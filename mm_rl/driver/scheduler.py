@@ -118,7 +118,7 @@ class RolloutScheduler:
         """Whose rows the workers start to load when a batch ends."""
         self._pending: deque[Pending[StepOutput]] = deque()
         self._calls, self._idle, self._gave_work = 0, False, False
-        self._lag = -(-config.run.grading_lag // _STEPS_PER_CALL)
+        self._lag = -(-config.run.reward_lag // _STEPS_PER_CALL)
         self._generating: set[GroupRequest] = set()
         self._scoring: list[tuple[int, Sampled, Future[list[Reward]]]] = []
 

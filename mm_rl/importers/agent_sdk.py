@@ -35,7 +35,7 @@ def read_agent_config(
     translate_verl_run(verl, draft)
     _repeated(verl, rollout, draft)
     _without_effect(source, verl, rollout, draft)
-    account_for_the_rest(verl)
+    account_for_the_rest(verl, draft)
     source.refuse_the_rest()
     return source, draft
 
@@ -97,17 +97,17 @@ def _agent(source: Foreign, draft: Draft) -> None:
         draft.set("seq_length", length, "data_loader.seq_length")
         draft.set("is_multimodal", False, "so that seq_length cuts the prompts")
     elif source.given(cut):
-        source.without_effect[cut] = "max_prompt_length bounds the prompts"
+        source.without_effect[cut] = "max_prompt_length limits the prompts"
 
 
 def _placement(source: Foreign, draft: Draft) -> None:
     engine, rollout = source.within(_INFER + "engine_kwargs."), source.within(_TRAIN + "rollout_config.")
-    apart = source.choice(_TRAIN + "work_mode", {"one_step_off": True, "hybrid": False}, "hybrid")
+    disaggregated = source.choice(_TRAIN + "work_mode", {"one_step_off": True, "hybrid": False}, "hybrid")
     tp = draft.carry("infer_tensor_parallel_size", engine, "tensor_parallel_size", int, 1)
     if engine.get("enable_expert_parallel", bool, False):
         draft.set("infer_expert_parallel_size", tp, "enable_expert_parallel, within one replica")
     engine.skip("expert_parallel_size", "layout: experts are spread over one replica's ranks, not over several")
-    if not apart:
+    if not disaggregated:
         memory = f"verl_conf.{ROLLOUT}gpu_memory_utilization"
         draft.set("gpu_memory_utilization", source.get(memory, float), "rollout.gpu_memory_utilization")
         engine.skip("data_parallel_size *_server*", "feature off: work_mode is hybrid")
@@ -148,7 +148,7 @@ def _servers(engine: Foreign, draft: Draft, ranks: int) -> None:
 
 
 def _repeated(verl: Foreign, rollout: Foreign, draft: Draft) -> None:
-    """Settings that the services each get a copy of."""
+    """Check the settings of which each service gets a copy."""
     why = "the trainer's own setting is another"
     for name in ("n_samples_per_prompt", "global_batch_size", "train_iters"):
         rollout.only(name, (draft.value(name) or 0,), why)
@@ -179,16 +179,14 @@ def _without_effect(source: Foreign, verl: Foreign, rollout: Foreign, draft: Dra
     )
     source.skip(f"{_AGENT}*.tool_url", "the Python tool runs on the trainer's node")
     source.skip(f"{_AGENT}*.tokenizer", "the agent uses the trainer's tokenizer")
-    source.skip("*.validate_num_samples *.validate_n_samples", "validation answers each held-out row once")
+    source.skip("*.validate_num_samples *.validate_n_samples", "validation answers each validation row once")
     transport = "transport: whole groups travel by reference, and a batch's episodes all run at once"
     source.skip("*.n_parallel_agents *.dataset_additional_keys", transport)
     rollout.skip("actor_rollout_dispatch_size data_optimized", transport)
     verl.skip("extras.init_num_group_batches extras.max_queue_size extras.data_loader.num_workers", transport)
-    lag = "max_staleness bounds the lag, and the rollout always waits for the weights that are due"
+    lag = "max_staleness limits the lag, and the rollout always waits for the weights that are due"
     rollout.skip("enable_version_control wait_available_weight_timeout use_on_policy", lag)
-    verl.only(
-        "async_training.compute_prox_log_prob", (False,), "the old log-probs come from one version of the weights"
-    )
+    verl.only("async_training.compute_prox_log_prob", (False,), "the old log-probs come from one weight version")
     verl.skip("async_training.* extras.delta extras.weight_save_dir", lag)
     rollout.skip("weight_save_dir *_parallel_size", "a copy of another key, for AgentSDK's own weight transfer")
     engine_keys = "*_parallel_size gpu_memory_utilization temperature top_p top_k enforce_eager max_*"

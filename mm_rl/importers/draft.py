@@ -1,4 +1,4 @@
-"""A native recipe in the making, with a comment for each line."""
+"""The native recipe that an importer builds, with a comment for each line."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from mm_rl.config.loading import as_literal
+from mm_rl.config.loading import as_literal, nest
 from mm_rl.config.schema import SETTING_KEYS
 from mm_rl.importers.foreign import Foreign
 
@@ -28,7 +28,7 @@ class Line:
 
 @dataclass
 class Draft:
-    """Keys are named without their section."""
+    """The recipe's lines and notes. The methods name keys without their section."""
 
     lines: dict[str, Line] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -47,20 +47,13 @@ class Draft:
         return line.value if line else None
 
     def carry(self, name: str, source: Foreign, names: str, kind: Any, default: Any = None) -> Any:
-        """Takes a setting over. `default` is the other framework's, where it differs from ours."""
+        """Copy a foreign setting to the key `name`. `default` is the other framework's, where it differs from ours."""
         value, origin = source.get(names, kind, default), source.given(names)
         self.set(name, value, short(origin) if origin else f"the default of {short(names.split()[0])}")
         return value
 
     def text(self, heading: str) -> str:
-        tree: dict[str, Any] = {}
-        for key, line in self.lines.items():
-            *sections, leaf = key.split(".")
-            node = tree
-            for section in sections:
-                node = node.setdefault(section, {})
-            node[leaf] = line
-        return "\n".join([f"# {heading}", *_written(tree, "")]) + "\n"
+        return "\n".join([f"# {heading}", *_written(nest(self.lines), "")]) + "\n"
 
 
 def short(name: str) -> str:

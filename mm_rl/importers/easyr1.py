@@ -9,7 +9,7 @@ from mm_rl.errors import InputError
 from mm_rl.importers import hydra
 from mm_rl.importers.draft import Draft
 from mm_rl.importers.foreign import Foreign, Secrets
-from mm_rl.importers.shell import gaps
+from mm_rl.importers.shell import unknowns
 from mm_rl.importers.verl import RunKeys, carry_group_size, translate_run
 from mm_rl.importers.verl_actor import carry_betas, carry_ranks, excludes_image_encoder
 
@@ -31,7 +31,7 @@ _WITHOUT_EFFECT = {
         "worker.actor.strategy worker.actor.ulysses_size worker.ref.strategy worker.*.offload.* "
         "worker.*.fsdp.enable_* worker.*.fsdp.use_orig_params worker.*.fsdp.fsdp_size"
     ),
-    "memory: a token budget bounds each pass, and the update does not depend on it": (
+    "memory: a token budget limits each pass, and the update does not depend on it": (
         "worker.actor.micro_batch_size_per_device_* worker.actor.dynamic_batching"
     ),
     "kernel: sequences are always packed, and kernels chosen by the platform": (
@@ -72,7 +72,7 @@ def read_launch(
 
 def _find_config(name: str, script: Path) -> Path:
     """A script is started from the repository's root, which is usually one of its parent folders."""
-    if why := gaps.explain(name):
+    if why := unknowns.explain(name):
         raise InputError(f"config {why}, or add config=FILE to the command.")
     for folder in (Path(), *user_path(script).resolve().parents):
         if (path := folder / user_path(name)).is_file():

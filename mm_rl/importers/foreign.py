@@ -10,16 +10,17 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from mm_rl.config.limits import MOST_OVERRIDES
+from mm_rl.config.loading import nest
 from mm_rl.errors import InputError
 from mm_rl.importers.hydra import typed
-from mm_rl.importers.shell import gaps
+from mm_rl.importers.shell import unknowns
 
 _NAME = re.compile(r"(?i:(api|access|private)[-_]?key|secret|passw(or)?d|credential|(auth|hf|hub)_token)|_(KEY|TOKEN)$")
 # What names a column or a tokenizer's token.
 _HARMLESS_NAME = re.compile(r"(PROMPT|IMAGE|VIDEO|ANSWER|RESPONSE|INPUT|LABEL|FN)_KEY$|(EOS|BOS|PAD)_TOKEN$")
 _LOOK = r"\b(?:sk-[\w-]{16,}|hf_[A-Za-z0-9]{24,})|(?<=://)[^/\s@]+(?=@)"
 _SHORTEST = 8
-"""Local servers take any word for a key, such as `ollama`, which may also be their host's name."""
+"""Shorter values are not hidden: local servers take any word for a key, such as their host's name `ollama`."""
 
 
 def names_a_secret(name: str) -> bool:
@@ -76,11 +77,11 @@ class Foreign:
         return view
 
     def given(self, names: str) -> str | None:
-        """The first of these that has a value."""
+        """The first of these names that has a value."""
         return next((name for name in names.split() if self._values.get(self._prefix + name) is not None), None)
 
     def is_null(self, name: str) -> bool:
-        """Whether it is set to null, which may mean something else than leaving it out."""
+        """Whether the key is set to null, which may mean something else than leaving it out."""
         return self._prefix + name in self._values and self.raw(name) is None
 
     def unread(self) -> list[str]:
@@ -101,7 +102,7 @@ class Foreign:
                 self.without_effect[self._prefix + other] = f"{name} decides"
         value = self.raw(name)
         text = "".join(map(str, value)) if isinstance(value, list) else str(value)
-        if why := gaps.explain(text):
+        if why := unknowns.explain(text):
             self.fault(name, f"{why}, or add {name}=VALUE to the command")
         elif self._secrets.hide(text) != text:
             self.fault(name, "holds a key or a password, which no recipe may. Remove that from it")
@@ -116,22 +117,16 @@ class Foreign:
 
     def mapping(self, sections: str) -> dict[str, Any]:
         """All that stands under these sections, nested and typed, for passing on as it is."""
-        tree: dict[str, Any] = {}
+        flat: dict[str, Any] = {}
         for section in sections.split():
             self.only(section, (), "it must be a map, as in {name: value}")
-            for key in self.unread():
-                if key.startswith(start := f"{self._prefix}{section}."):
-                    *path, leaf = key.removeprefix(start).split(".")
-                    if any(map(str.isdecimal, (*path, leaf))):  # flattening has made the two look alike
-                        self.refuse(
-                            key.removeprefix(self._prefix), "write numbered keys and lists of maps in the recipe"
-                        )
-                        continue
-                    node = tree
-                    for part in path:
-                        node = node.setdefault(part, {})
-                    node[leaf] = self.get(key.removeprefix(self._prefix), Any)
-        return tree
+            start = f"{self._prefix}{section}."
+            for name in [key.removeprefix(start) for key in self.unread() if key.startswith(start)]:
+                if any(map(str.isdecimal, name.split("."))):  # flattening has made the two look alike
+                    self.refuse(f"{section}.{name}", "write numbered keys and lists of maps in the recipe")
+                else:
+                    flat[name] = self.get(f"{section}.{name}", Any)
+        return nest(flat)
 
     def choice(self, names: str, options: Mapping[str, Any], default: str) -> Any:
         """What the setting's value stands for."""
@@ -145,6 +140,7 @@ class Foreign:
         return options[default]
 
     def skip(self, names: str, reason: str) -> list[str]:
+        """List these keys as without effect, and return those that were given."""
         found = self._take(names)
         self.without_effect |= dict.fromkeys(found, reason)
         return found
@@ -153,7 +149,7 @@ class Foreign:
         self.only(names, (), why)
 
     def only(self, names: str, allowed: tuple[Any, ...], why: str) -> None:
-        """For keys whose other values ask for something that mm_rl does not do."""
+        """Accept these keys with an allowed value only, since other values ask for what mm_rl does not do."""
         for name in self._take(names):
             value = self._values[name]
             if value not in (None, "", [], {}) and not any(_equal(value, option) for option in allowed):

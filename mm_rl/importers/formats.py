@@ -83,7 +83,7 @@ def _read(path: Path) -> str:
 
 
 def _kind(text: str) -> str:
-    """By the content, since these files are often renamed."""
+    """The kind of a file by its content, since these files are often renamed."""
     code = re.sub(r"(?m)^[ \t]*#.*", "", text)
     modules = re.findall(r"(?:-m|python\S{,16})[\s\\'\"]+([\w$}{./]+)", code)
     if re.search(r"(?m)^[^\w\n]*(verl_conf|train_instances)\W?\s*:", code):
@@ -105,7 +105,7 @@ def _kind(text: str) -> str:
 
 
 def _check(recipe: str, draft: Draft) -> None:
-    """The checks speak of native keys, so each message also says where those came from."""
+    """Check the recipe. The checks name native keys, so each message also says where those came from."""
     try:
         build_config(OmegaConf.to_container(OmegaConf.create(recipe)))  # type: ignore[arg-type]
     except InputError as error:

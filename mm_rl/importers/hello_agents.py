@@ -10,7 +10,7 @@ from mm_rl.config.limits import Budget
 from mm_rl.errors import InputError
 from mm_rl.importers.draft import Draft
 from mm_rl.importers.foreign import Foreign, Secrets, names_a_secret
-from mm_rl.importers.shell import gaps
+from mm_rl.importers.shell import unknowns
 
 TRAINING_VARIABLE = r"(?:RL|SFT|GRPO|REWARD)_\w+"
 _PLACEHOLDER = re.compile(r"your[-_ ].*|<.*>|x{3,}|\.{3}|none|null|todo", re.IGNORECASE)
@@ -48,7 +48,7 @@ def _variables(text: str, arguments: Sequence[str], environment: Mapping[str, st
 
     class Known(dict[str, str | None]):
         def get(self, name: str, default: str | None = None) -> str | None:  # type: ignore[override]
-            return super().get(name) or environment.get(name) or default or gaps.unset(name)
+            return super().get(name) or environment.get(name) or default or unknowns.unset(name)
 
     values, budget = Known(), Budget("it")
     for content in (text, *arguments):
@@ -79,7 +79,7 @@ def _model_and_data(source: Foreign, draft: Draft) -> None:
     name = source.get("RL_DATASET_NAME", str, "openai/gsm8k")
     if PurePosixPath(name).suffix.lower() in (".jsonl", ".json", ".parquet", ".csv", ".tsv"):
         draft.set("data_path", name, "RL_DATASET_NAME")
-        draft.set("split", "90,10,0", "one file has no test split, so its last tenth is held out")
+        draft.set("split", "90,10,0", "one file has no test split, so its last tenth is for validation")
         source.skip("RL_DATASET_CONFIG RL_DATASET_SPLIT", "RL_DATASET_NAME is a file")
     else:
         if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
@@ -91,7 +91,7 @@ def _model_and_data(source: Foreign, draft: Draft) -> None:
             source.fault("RL_DATASET_SPLIT", "must be a split's plain name. RL_MAX_SAMPLES takes its first rows")
         draft.set("data_path", name if split == "train" else f"{name}@{split}", "RL_DATASET_NAME, _CONFIG and _SPLIT")
         if re.match(r"val|dev|eval|test", split, re.IGNORECASE):
-            draft.set("split", "90,10,0", "the held-out split is trained on, so its last tenth is kept apart")
+            draft.set("split", "90,10,0", "the validation split is trained on, so its last tenth is kept apart")
             draft.notes.append(f"Training reads the {split} split, so the evaluations take its last tenth instead.")
         else:
             draft.set("val_data_path", name, "its validation or test split")
@@ -106,7 +106,7 @@ def _model_and_data(source: Foreign, draft: Draft) -> None:
 
 
 def _layout(source: Foreign, draft: Draft, count_devices: Callable[[], int]) -> int:
-    """Returns the number of ranks."""
+    """Translate the devices' settings, and return the number of ranks."""
     ranks = 1
     if source.get("DISTRIBUTED_TRAINING", bool, False):
         strategies = {name: name for name in ("ddp", "fsdp", *(f"deepspeed_zero{stage}" for stage in (1, 2, 3)))}
@@ -215,7 +215,7 @@ def _rewards(source: Foreign, stage: Draft) -> None:
     stage.set("verifier_weight", [1.0, _JUDGE_WEIGHT], "the judge cannot outweigh a right answer")
     stage.carry("judge_model", source, "LLM_MODEL_ID", str)
     stage.carry("judge_timeout", source, "LLM_TIMEOUT", float)
-    stage.set("num_cpus_for_local_task", 8, "requests to the judge at once")
+    stage.set("verifier_concurrency", 8, "requests to the judge at once")
     stage.notes.append(
         "LLM_* became a judge reward: every GRPO response is sent to that endpoint. Export LLM_API_KEY before you "
         "train, as the recipe does not hold it. For no judge, import with --ignore 'LLM_*'."

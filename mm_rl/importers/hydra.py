@@ -10,7 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from mm_rl.config.limits import MOST_OVERRIDES, Budget, check_overrides, counted_references
 from mm_rl.errors import InputError
-from mm_rl.importers.shell import gaps
+from mm_rl.importers.shell import unknowns
 
 OVERRIDE = re.compile(r"(?:\+{0,2}([A-Za-z_][\w.@/-]*)=(.*))|~([A-Za-z_][\w.]*)(?:=.*)?", re.DOTALL)
 
@@ -25,7 +25,7 @@ class _Loader(yaml.BaseLoader):
 
 
 def typed(value: Any) -> Any:
-    """As Hydra reads it, for a key whose type is not known here."""
+    """The value as Hydra reads it, for a key whose type is not known here."""
     if isinstance(value, list):
         return list(map(typed, value))
     if not isinstance(value, _Bare):
@@ -38,7 +38,7 @@ def typed(value: Any) -> Any:
 
 
 def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
-    """By dotted key. A list stays a value unless it holds maps, whose keys then go on with `.0`, `.1` and so on."""
+    """The tree's values by dotted key. A list of maps gives the keys `.0`, `.1` and so on; other lists stay whole."""
     if isinstance(tree, list) and any(isinstance(item, dict) for item in tree):
         tree = dict(enumerate(tree))
     if not isinstance(tree, dict):
@@ -47,7 +47,7 @@ def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def overridden(values: Mapping[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
-    """Scalars stay text, as the reader of each key knows its type."""
+    """The values after the overrides. Scalars stay text, as the reader of each key knows its type."""
     values = dict(values)
     check_overrides(overrides := list(overrides))
     for override in overrides:
@@ -66,7 +66,7 @@ def overridden(values: Mapping[str, Any], overrides: Iterable[str]) -> dict[str,
 
 
 def _value(name: str, text: str) -> Any:
-    if gaps.explain(text) or not text.startswith(("[", "{")):
+    if unknowns.explain(text) or not text.startswith(("[", "{")):
         return _unquoted(text)
     try:
         # YAML wants a space after a map's colon, and quotes around a reference.
@@ -85,12 +85,14 @@ def _unquoted(text: str) -> str | None:
 
 
 def resolved(values: Mapping[str, Any]) -> dict[str, Any]:
-    """With each `${...}` replaced. Hydra's working directory is the one that the recipe will run in."""
-    referring = [name for name, value in values.items() if "${" in str(value) and not gaps.first_unknown(_text(value))]
+    """The values with each `${...}` replaced. Hydra's working directory is the one that the recipe will run in."""
+    referring = [
+        name for name, value in values.items() if "${" in str(value) and not unknowns.first_unknown(_text(value))
+    ]
     if not referring:
         return dict(values)
     tree, found, name = OmegaConf.create(), dict(values), ""
-    known = {name: _plain(value) for name, value in values.items() if not gaps.first_unknown(_text(value))}
+    known = {name: _plain(value) for name, value in values.items() if not unknowns.first_unknown(_text(value))}
     try:
         with counted_references(known, "it") as counted:
             for name, value in counted.items():
@@ -112,7 +114,7 @@ def _text(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """For OmegaConf. A reference to a number gives a number, unless that would change its digits."""
+    """The value for OmegaConf. A reference to a number gives a number, unless that would change its digits."""
     if isinstance(value, list):
         return list(map(_plain, value))
     if isinstance(value, _Bare) and str(typed(value)).lower() == value.lower():

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from mm_rl.importers.draft import NEVER, Draft
 from mm_rl.importers.foreign import Foreign
-from mm_rl.importers.shell import gaps
+from mm_rl.importers.shell import unknowns
 from mm_rl.importers.verl_actor import translate_actor
 from mm_rl.importers.verl_tables import ROLLOUT, account_for_the_rest
 
@@ -31,7 +31,7 @@ class RunKeys:
     kept: str = "trainer.max_actor_ckpt_to_keep"
     folder: str = "trainer.default_local_dir"
     names: tuple[str, str] = ("verl_examples", "gsm8k")
-    """Of the project and the experiment."""
+    """The default names of the project and the experiment."""
 
 
 def translate_verl(source: Foreign, draft: Draft, entry: str) -> None:
@@ -44,7 +44,7 @@ def translate_verl(source: Foreign, draft: Draft, entry: str) -> None:
     _engine(source, draft)
     _placement(source, draft, entry)
     translate_verl_run(source, draft)
-    account_for_the_rest(source)
+    account_for_the_rest(source, draft)
     # Last, so that the arguments which mm_rl sets itself are not passed on.
     draft.set("engine_kwargs", source.mapping(_VLLM) or None, "rollout.engine_kwargs.vllm")
 
@@ -67,7 +67,7 @@ def _data(source: Foreign, draft: Draft) -> None:
     draft.set("data_columns", columns or None, "data.*_key")
     for name, key in (("max_samples", "data.train_max_samples"), ("max_val_samples", "data.val_max_samples")):
         if (count := source.get(key, int, -1)) > 0:
-            draft.set(name, count, f"{key}; the first rows of each file, where verl draws them at random")
+            draft.set(name, count, f"{key}; the first rows of each file, where verl picks them at random")
     if not source.get("data.shuffle", bool, True):
         draft.set("no_shuffle", True, "data.shuffle")
     draft.carry("seed", source, "data.seed", int)
@@ -82,7 +82,7 @@ def _data(source: Foreign, draft: Draft) -> None:
 
 
 def _named(paths: list[str]) -> dict[str, str]:
-    """By the part of the paths that tells them apart."""
+    """The paths, each named by the part that tells it from the others."""
     files = list(map(PurePosixPath, paths))
     for names in ([file.stem for file in files], [file.parent.name for file in files]):
         if len(set(names)) == len(paths) and all(names):
@@ -106,19 +106,15 @@ def _batch(source: Foreign, draft: Draft, streams: bool) -> None:
         groups = draft.carry("filter_groups_train_batch_size", source, "data.train_batch_size", int, 1024)
         draft.carry("global_batch_size", source, "data.gen_batch_size", int, groups)
         draft.carry("filter_groups_max_batches", source, "algorithm.filter_groups.max_num_gen_batches", int)
-        _filter_metric(source, draft)
+        key, scores = "algorithm.filter_groups.metric", ("acc", "score", "seq_reward", "seq_final_reward")
+        source.only(key, scores, "the filter sees only the verifier's score")
+        if (metric := source.raw(key)) in scores and metric != "score":
+            draft.notes.append(f"The filter sees the verifier's score before any penalty, in place of {metric}.")
     else:
         prompts = draft.carry("global_batch_size", source, "data.train_batch_size", int, 1024)
         source.only("data.gen_batch_size", (prompts,), "without the group filter, all that is generated is trained on")
     source.skip("algorithm.filter_groups.*", "feature off: the group filter is off, or refills by itself")
     carry_group_size(source, draft, f"{ROLLOUT}n rollout.n")
-
-
-def _filter_metric(source: Foreign, draft: Draft) -> None:
-    key, scores = "algorithm.filter_groups.metric", ("acc", "score", "seq_reward", "seq_final_reward")
-    source.only(key, scores, "the filter sees only the verifier's score")
-    if source.raw(key) in scores and source.raw(key) != "score":
-        draft.notes.append(f"The filter sees the verifier's score before any penalty, in place of {source.raw(key)}.")
 
 
 def carry_group_size(source: Foreign, draft: Draft, names: str) -> None:
@@ -137,7 +133,7 @@ def _rewards(source: Foreign, draft: Draft, usual_manager: str) -> None:
             f"{_spellings(_CUSTOM, 'name')} {_spellings(_CUSTOM, 'reward_kwargs.*')}",
             "feature off: custom_reward_function has no path",
         )
-        draft.set("verifier_function", ["by_data_source"], "as verl, but math_dapo and aime* are graded by value")
+        draft.set("verifier_function", ["by_data_source"], "as verl, but math_dapo and aime* are compared by value")
         files = draft.value("data_path")
         if all("gsm8k" in PurePosixPath(file).parts for file in (files if isinstance(files, list) else [files])):
             draft.set("verifier_routes", {"default": "gsm8k"}, "for rows that name no data_source")
@@ -167,14 +163,8 @@ def _engine(source: Foreign, draft: Draft) -> None:
     tp = draft.carry("infer_tensor_parallel_size", source, ROLLOUT + "tensor_model_parallel_size", int)
     if source.get(ROLLOUT + "expert_parallel_size", int, 1) > 1:
         draft.set("infer_expert_parallel_size", tp, "rollout.expert_parallel_size, within one replica")
-    for name, kind in (
-        ("gpu_memory_utilization", float),
-        ("enforce_eager", bool),
-        ("max_num_seqs", int),
-        ("max_num_batched_tokens", int),
-        ("max_model_len", int),
-        ("dtype", str),
-    ):
+    sizes = dict.fromkeys(("max_num_seqs", "max_num_batched_tokens", "max_model_len"), int)
+    for name, kind in {"gpu_memory_utilization": float, "enforce_eager": bool, **sizes, "dtype": str}.items():
         draft.carry(name, source, f"{_VLLM}.{name} {ROLLOUT}{name}", kind)
     bucket = "update_weights_bucket_megabytes"
     draft.carry("sync_bucket_mib", source, f"{ROLLOUT}checkpoint_engine.{bucket} {ROLLOUT}{bucket}", int)
@@ -197,12 +187,9 @@ def _placement(source: Foreign, draft: Draft, entry: str) -> None:
 
 
 def note_stale_samples(draft: Draft) -> None:
-    if draft.value("max_staleness") and not (
-        draft.value("importance_weight_cap") or draft.value("use_engine_logprobs")
-    ):
-        draft.notes.append(
-            "Stale samples get importance weights, capped at 2, where the original leaves them as they are."
-        )
+    corrected = draft.value("importance_weight_cap") or draft.value("use_engine_logprobs")
+    if draft.value("max_staleness") and not corrected:
+        draft.notes.append("Stale samples get importance weights, capped at 2, which the original does not apply.")
 
 
 def translate_verl_run(source: Foreign, draft: Draft) -> None:
@@ -252,4 +239,4 @@ def _folder(source: Foreign, draft: Draft, keys: RunKeys) -> None:
 
 
 def _without_stamps(folder: str) -> str:
-    return re.sub(r"[-_]+(?=/|$)", "", gaps.without_gaps(folder))
+    return re.sub(r"[-_]+(?=/|$)", "", unknowns.known_part(folder))

@@ -13,7 +13,7 @@ _IMAGE_ENCODER = re.compile(r"[.*^]*(visual|vision_tower|vision_model)[\\.*$]*")
 
 
 def translate_actor(source: Foreign, draft: Draft) -> None:
-    """After the batch, since the group filter decides which algorithm this is."""
+    """Call this after the batch's keys are read, since the group filter decides which algorithm this is."""
     _model(source, draft)
     _policy_loss(source, draft)
     _kl_terms(source, draft)
@@ -58,10 +58,12 @@ def _model(source: Foreign, draft: Draft) -> None:
         source.skip(f"{MODEL}lora_alpha {MODEL}target_modules {MODEL}exclude_modules", "feature off: lora_rank is 0")
     if source.get(MODEL + "lora.rank", int, 0) <= 0:
         source.skip(MODEL + "lora.*", "feature off: lora.rank is 0")
-    for role in (_MEGATRON, REFERENCE + "megatron."):
-        if source.get(role + "use_dist_checkpointing", bool, False):
-            why = "the weights come from model.path, which is the same only if this is a conversion of it"
-            source.refuse(role + "dist_checkpointing_path", why)
+    if True in [source.get(f"{role}megatron.use_dist_checkpointing", bool) for role in (ACTOR, REFERENCE)]:
+        source.skip("*.megatron.dist_checkpointing_path", "weights: taken for a conversion of model.path")
+        draft.notes.append(
+            "The weights come from model.path. If dist_checkpointing_path holds other weights than a conversion "
+            "of those, export them with verl's model_merger and set actor_config.load to the result."
+        )
     modes = f"{ACTOR}router_replay.mode {_MEGATRON}router_replay.mode"
     replay = source.choice(modes, {"disabled": None, "R2": "trainer", "R3": "engine"}, "disabled")
     draft.set("routing_replay", replay, "router_replay.mode")
@@ -145,8 +147,8 @@ def _optimizer(source: Foreign, draft: Draft) -> None:
     styles = f"{section}warmup_style {section}lr_scheduler_type {section}lr_decay_style"
     draft.carry("lr_decay_style", source, styles, str)
     draft.carry("min_lr", source, section + "min_lr", float)
-    if share := source.get(section + "min_lr_ratio", float):
-        draft.set("min_lr", share * rate, "actor.optim.min_lr_ratio x lr")
+    if ratio := source.get(section + "min_lr_ratio", float):
+        draft.set("min_lr", ratio * rate, "actor.optim.min_lr_ratio x lr")
 
 
 def carry_betas(source: Foreign, draft: Draft, key: str) -> None:
@@ -206,18 +208,17 @@ def _passes(source: Foreign, draft: Draft) -> None:
     if draft.carry("use_dynamic_bsz", source, ACTOR + "use_dynamic_bsz", bool):
         prompt = source.get("data.max_prompt_length", int, 512)
         longest = prompt + source.get("data.max_response_length", int, 512)
-        usual, sharers = source.get(budgets["update"], int, 16384), draft.value("context_parallel_size") or 1
+        usual, cp = source.get(budgets["update"], int, 16384), draft.value("context_parallel_size") or 1
         for purpose, key in budgets.items():
-            tokens = source.get(key, int, usual) * sharers
+            tokens = source.get(key, int, usual) * cp
             origin = short(key) if tokens >= longest else f"{short(key)}, raised to one longest sample"
             draft.set(f"{purpose}_max_packing_token_size", max(tokens, longest), origin)
         source.skip(sizes, "feature off: use_dynamic_bsz is true")
     else:
         if not draft.carry("micro_batch_size", source, ACTOR + "ppo_micro_batch_size_per_gpu", int):
-            per_rank = source.get(ACTOR + "ppo_micro_batch_size", int, 0) // max(
-                draft.value("actor_resource.num_npus"), 1
-            )
+            ranks = max(draft.value("actor_resource.num_npus"), 1)
+            per_rank = source.get(ACTOR + "ppo_micro_batch_size", int, 0) // ranks
             draft.set("micro_batch_size", per_rank or None, "actor.ppo_micro_batch_size over the ranks")
-        source.skip(sizes, "micro_batch_size bounds every kind of pass")
+        source.skip(sizes, "micro_batch_size limits every kind of pass")
         source.skip(" ".join(budgets.values()), "feature off: use_dynamic_bsz is false")
     source.skip("*.log_prob_use_dynamic_bsz", "the actor's use_dynamic_bsz decides for every kind of pass")

@@ -8,7 +8,7 @@ from mm_rl.errors import InputError
 from mm_rl.importers import easyr1, hydra
 from mm_rl.importers.draft import Draft
 from mm_rl.importers.foreign import Foreign, Secrets, names_a_secret
-from mm_rl.importers.shell import gaps
+from mm_rl.importers.shell import unknowns
 from mm_rl.importers.shell.walk import Call, Walk
 from mm_rl.importers.verl import translate_verl
 
@@ -39,10 +39,8 @@ def read_script(
     if trainer == "main":
         source, draft = easyr1.read_launch([*settings, *overrides], path, True, secrets, ignored)
     else:
-        source, draft = (
-            Foreign(hydra.resolved(hydra.overridden({}, [*settings, *overrides])), secrets, ignored),
-            Draft(),
-        )
+        values = hydra.resolved(hydra.overridden({}, [*settings, *overrides]))
+        source, draft = Foreign(values, secrets, ignored), Draft()
         translate_verl(source, draft, entry=f"{trainer} {config_name}")
         source.refuse_the_rest()
     _account_for_the_shell(walk, launch, source, draft)
@@ -86,7 +84,7 @@ def _split_flags(words: list[str], line: int, own_arguments: Sequence[str]) -> t
             config_name = value if flag in _FLAGS[-2:] else config_name
         elif hydra.OVERRIDE.fullmatch(word):
             settings.append(word)
-        elif why := gaps.explain(flag):
+        elif why := unknowns.explain(flag):
             raise InputError(f"the command at line {line} {why}.")
         elif word not in own_arguments:
             after = f"after {settings[-1].partition('=')[0]}" if settings else "before the first setting"
@@ -96,7 +94,7 @@ def _split_flags(words: list[str], line: int, own_arguments: Sequence[str]) -> t
             )
     if not BUILT_IN_CONFIG.fullmatch(config_name):
         raise InputError(
-            f"--config-name {gaps.without_gaps(config_name)} is a file of settings that the script does not show. "
+            f"--config-name {unknowns.known_part(config_name)} is a file of settings that the script does not show. "
             "Write its settings into the command, and name ppo_trainer."
         )
     return config_name, settings
@@ -112,12 +110,12 @@ def _account_for_the_shell(walk: Walk, launch: Call, source: Foreign, draft: Dra
         draft.notes.append(f"Read from this shell's environment: {', '.join(inherited)}.")
     others = [call for call in walk.calls if call is not launch]
     if sourced := [call.words[1] for call in others if call.words[0] in ("source", ".") and call.words[1:]]:
-        files = ", ".join(dict.fromkeys(map(gaps.without_gaps, sourced)))
+        files = ", ".join(dict.fromkeys(map(unknowns.known_part, sourced)))
         draft.notes.append(f"Not read: {files}. Source what the devices need before you train.")
         if absent := sorted(walk.variables.absent):
             draft.notes.append(
                 f"Taken as unset: {', '.join(absent)}. If those files set any, export it and import again."
             )
-    programs = (PurePosixPath(gaps.without_gaps(call.words[0])).name for call in others)
+    programs = (PurePosixPath(unknowns.known_part(call.words[0])).name for call in others)
     if programs_left := [name for name in dict.fromkeys(programs) if name not in ("source", "")]:
         draft.notes.append(f"Not run: the script's other commands ({', '.join(programs_left)}).")

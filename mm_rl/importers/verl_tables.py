@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mm_rl.importers.draft import Draft
 from mm_rl.importers.foreign import Foreign
 
 ACTOR, MODEL = "actor_rollout_ref.actor.", "actor_rollout_ref.model."
@@ -14,6 +15,7 @@ def _under(section: str, names: str) -> str:
     return " ".join(section + name for name in names.split()) + " "
 
 
+_TOOL_FILES = f"{ROLLOUT}multi_turn.*_path data.tool_config_path"
 # Keys, the values that ask for nothing, and why others cannot be honoured.
 _ONLY: list[tuple[str, tuple[Any, ...], str]] = [
     (
@@ -62,14 +64,12 @@ _ONLY: list[tuple[str, tuple[Any, ...], str]] = [
     (f"{ACTOR}load_weight {REFERENCE}load_weight", (True,), "training starts from the model's weights"),
     (ROLLOUT + "do_sample", (True,), "greedy responses would all be alike"),
     (ROLLOUT + "multi_turn.enable", (False,), "verl's tool classes do not run here; see agent_config.tools"),
-    # A row's agent_name starts these, whatever multi_turn.enable and default_agent_loop say.
     (
-        _under(ROLLOUT, "agent.agent_loop_config_path agent.custom_async_server.path multi_turn.*_path")
-        + "data.tool_config_path",
+        _under(ROLLOUT, "agent.agent_loop_config_path agent.custom_async_server.path"),
         (),
-        "verl's agent loops and tool classes do not run here; see agent_config.tools",
+        "verl's agent loops do not run here; see agent_config.tools",
     ),
-    (ROLLOUT + "multi_turn.max_*_turns", (1,), "without tools there is one turn; see agent_config.tools"),
+    (_TOOL_FILES, (), "verl's tool classes do not run here; see agent_config.tools"),
     (ROLLOUT + "repetition_penalty", (1.0,), "a penalty would make the engine's policy differ from the trainer's"),
     (ROLLOUT + "agent.default_agent_loop", ("single_turn_agent",), "verl's agents do not run here"),
     (ROLLOUT + "over_sample_rate", (0.0,), "dropping the slowest responses would favour short ones"),
@@ -100,7 +100,7 @@ _WITHOUT_EFFECT = {
         + _under("data.", "custom_cls.* sampler.* datagen.*")
         + f"{MODEL}mtp.* *sandbox_fusion.* skip.*"
     ),
-    "layout: the reference shares the actor's layout, and is parked between its passes": REFERENCE + "*",
+    "layout: the reference shares the actor's layout, and is offloaded between its passes": REFERENCE + "*",
     "layout: experts are not split by TP, and stages are even and not interleaved": (
         _under(ACTOR, "megatron.expert_tensor_parallel_size megatron.virtual_pipeline_model_parallel_size")
         + _under(_TRANSFORMER, "num_layers_in_*_pipeline_stage account_for_*_in_pipeline_split context_parallel*")
@@ -109,7 +109,7 @@ _WITHOUT_EFFECT = {
         _under(ROLLOUT, "data_parallel_size pipeline_model_parallel_size nnodes n_gpus_per_node")
         + "rollout.nnodes rollout.n_gpus_per_node"
     ),
-    "memory: trainer and engine always take turns on a shared device": (
+    "memory: trainer and engine always alternate on a shared device": (
         _under(ACTOR, "megatron.*_offload optim.override_optimizer_config.*offload* optim.*.overlap_cpu_*")
         + _under(ROLLOUT, "free_cache_engine multi_stage_wake_up")
     ),
@@ -156,7 +156,11 @@ _WITHOUT_EFFECT = {
 }
 
 
-def account_for_the_rest(source: Foreign) -> None:
+def account_for_the_rest(source: Foreign, draft: Draft) -> None:
+    # A row's agent_name starts verl's tools even by default, so only an explicit switch says that they are unwanted.
+    switched_off = str(source.raw(ROLLOUT + "multi_turn.enable")).lower() == "false"
+    if switched_off and source.skip(_TOOL_FILES, "feature off: multi_turn.enable is false"):
+        draft.notes.append("No tool is called, even for rows whose agent_name would start verl's tool agent.")
     for names, allowed, why in _ONLY:
         source.only(names, allowed, why)
     for engine in ("sglang", "trtllm"):

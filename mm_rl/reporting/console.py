@@ -25,7 +25,7 @@ _FIGURES = (
     ("train/accuracy", "accuracy", percent),
     ("val/accuracy", "validation", percent),
     ("train/loss", "loss", "{:.3f}".format),
-    ("val/loss", "held-out loss", "{:.3f}".format),
+    ("val/loss", "validation loss", "{:.3f}".format),
     ("response_length/mean", "length", "{:.0f}".format),
     ("e2e_tps", "tokens/s", number),
 )
@@ -34,7 +34,7 @@ _FIGURES = (
 class RunDisplay:
     def __init__(self, total_iterations: int) -> None:
         self.total = total_iterations
-        self._out, self._err = _Outlet(sys.stdout), _Outlet(sys.stderr)
+        self._out, self._err = _SafeStream(sys.stdout), _SafeStream(sys.stderr)
         self._done: int | None = None
         self._latest: dict[str, float] = {}
         self._seconds: deque[float] = deque(maxlen=_PACE_WINDOW)
@@ -60,12 +60,12 @@ class RunDisplay:
         """Take in the lines of `read_metrics`, to show position and time left before the next iteration ends."""
         for metrics in earlier:
             self._take(metrics)
-        self._redraw()
+        self._refresh()
 
     def status(self, text: str) -> None:
         """Name the present phase. Only a terminal shows it."""
         self._phase = " ".join(printable(text).split())
-        self._redraw()
+        self._refresh()
 
     def note(self, text: str) -> None:
         self._print(printable(text), self._out)
@@ -75,7 +75,7 @@ class RunDisplay:
 
     def iteration(self, metrics: Mapping[str, float]) -> None:
         self._take(metrics)
-        self._redraw()
+        self._refresh()
         # On a terminal only validations stay on the screen, where they form a short learning curve.
         if not self._live or "val/accuracy" in metrics or "val/loss" in metrics:
             self._print(self._line(metrics), self._out)
@@ -99,14 +99,14 @@ class RunDisplay:
             parts.append(f"took {duration(metrics['timing/all'])}")
         return "  ".join(parts if self._live else parts + self._time_left())
 
-    def _print(self, text: str, outlet: "_Outlet", style: str = "") -> None:
+    def _print(self, text: str, stream: "_SafeStream", style: str = "") -> None:
         if self._live:
             self._live.console.print(Text(text, style=style), soft_wrap=True)
         else:
-            outlet.write(text + "\n")
-            outlet.flush()
+            stream.write(text + "\n")
+            stream.flush()
 
-    def _redraw(self) -> None:
+    def _refresh(self) -> None:
         if self._live:
             self._live.update(self._render(), refresh=True)
 
@@ -131,7 +131,7 @@ class RunDisplay:
         return Group(*rows)
 
 
-class _Outlet:
+class _SafeStream:
     """A text stream whose failures do not reach the run: a closed pipe, a lost terminal, a full disk."""
 
     def __init__(self, stream: TextIO) -> None:

@@ -117,7 +117,7 @@ _PHASES = {
 _SECTIONS = {
     "Learning": [
         _Panel("Accuracy", {"train/accuracy": "training", "val/accuracy": "validation"}, percent),
-        _Panel("Loss on the answers", {"train/loss": "training", "val/loss": "held out"}),
+        _Panel("Loss on the answers", {"train/loss": "training", "val/loss": "validation"}),
         _Panel(
             "Reward",
             {"reward/mean": "all groups", "val/reward": "validation", "dapo/score/mean": "kept groups"},
@@ -136,7 +136,7 @@ _SECTIONS = {
         ),
         _Panel("Entropy", {"actor/entropy": "per token"}),
         _Panel(
-            "Log-prob gap between engine and trainer",
+            "Train-rollout mismatch in log-probs",
             {"rollout/logprob_gap_mean": "mean", "rollout/logprob_gap_max": "largest"},
         ),
     ],
@@ -145,10 +145,10 @@ _SECTIONS = {
         _Panel("How episodes ended", {"episode/outcome/*": "*"}, percent),
         _Panel("Calls that failed", {"episode/tool_error_share": "share"}, percent),
     ],
-    "Data and grading": [
+    "Data and rewards": [
         _Panel("Score by verifier", {"*_rewards/mean": "*"}, from_zero=False),
         _Panel("Further reward figures", {"reward/extra/*": "*"}, from_zero=False),
-        _Panel("Grading failures", {"reward/timeouts": "time-outs", "reward/errors": "errors"}),
+        _Panel("Reward failures", {"reward/timeouts": "time-outs", "reward/errors": "errors"}),
         _Panel("Responses cut at the length limit", {"response_length/clip_ratio": "share"}, percent),
         _Panel("Prompt length in tokens", {"prompt_length/mean": "mean", "prompt_length/max": "longest"}),
         _Panel("Rows left out", {"data/bad_rows": "unreadable", "data/dropped_rows": "too long"}),
@@ -216,8 +216,8 @@ def headlines(series: Series) -> list[tuple[str, str, str]]:
     return cards
 
 
-def grading_failures(series: Series) -> tuple[int, int]:
-    """The run's time-outs and errors."""
+def reward_failures(series: Series) -> tuple[int, int]:
+    """How many of the run's rewards timed out, and how many raised an error."""
     return round(_total(series, "reward/timeouts")), round(_total(series, "reward/errors"))
 
 

@@ -19,8 +19,8 @@ from mm_rl.files import remove_partials, write_atomically
 
 METRICS_FILE, REPORT_FILE, FOLDER = "metrics.jsonl", "report.html", "rollouts"
 FORMAT_VERSION = 1
-THUMBNAIL_SIDE = 448
-THUMBNAILS_PER_GROUP = 8
+THUMBNAIL_SIDE, THUMBNAILS = 448, 8
+"""The longer side of a thumbnail, and how many a group or a turn may have."""
 _NAME = re.compile(r"iter_([0-9]{7,})\.json")
 
 
@@ -34,7 +34,7 @@ class LoggedTurn:
 @dataclass(frozen=True)
 class LoggedSample:
     response: str
-    """With its special tokens."""
+    """The response's text, with its special tokens."""
     length: int
     score: float
     reward: float
@@ -42,7 +42,7 @@ class LoggedSample:
     failure: str | None
     outcome: str | None = None
     turns: Sequence[LoggedTurn] = ()
-    """Of an episode."""
+    """The turns of an episode with tools."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class LoggedGroup:
     answer: Any
     kept: bool
     images: list[Image.Image]
-    """At their original size."""
+    """The prompt's images, at their original size."""
     resized_sizes: list[tuple[int, int]]
     """(width, height) of each image as the model saw it."""
     samples: list[LoggedSample]
@@ -112,7 +112,7 @@ def write_rollouts(run_folder: Path, iteration: int, groups: Sequence[LoggedGrou
 
 
 def read_rollouts(path: Path) -> list[StoredGroup]:
-    """Raises ValueError where the file is damaged or of another format."""
+    """The groups in a rollout file. Raises ValueError where the file is damaged or of another format."""
     record = json.loads(path.read_bytes())
     if not isinstance(record, dict) or not isinstance(record.get("groups"), list):
         raise ValueError("it has no list of groups")
@@ -122,38 +122,22 @@ def read_rollouts(path: Path) -> list[StoredGroup]:
 
 
 def _stored(group: LoggedGroup) -> dict[str, Any]:
-    return {
-        "origin": group.origin,
-        "data_source": group.data_source,
-        "prompt": group.prompt,
-        "answer": group.answer,
-        "kept": bool(group.kept),
-        **({} if group.weight_version is None else {"weight_version": group.weight_version}),
-        "images": [
-            {
-                "size": image.size,
-                "resized_size": [int(side) for side in resized],
-                "thumbnail": _thumbnail(image) if index < THUMBNAILS_PER_GROUP else None,
-            }
-            for index, (image, resized) in enumerate(zip(group.images, group.resized_sizes, strict=True))
-        ],
-        "samples": [
-            {
-                "response": sample.response,
-                "length": int(sample.length),
-                "score": float(sample.score),
-                "reward": float(sample.reward),
-                "correct": bool(sample.correct),
-                "failure": sample.failure,
-            }
-            | ({"outcome": sample.outcome, "turns": list(map(_stored_turn, sample.turns))} if sample.outcome else {})
-            for sample in group.samples
-        ],
-    }
+    images = [
+        {"size": image.size, "resized_size": resized, "thumbnail": _thumbnail(image) if index < THUMBNAILS else None}
+        for index, (image, resized) in enumerate(zip(group.images, group.resized_sizes, strict=True))
+    ]
+    stored = vars(group) | {"images": images, "samples": list(map(_stored_sample, group.samples))}
+    left_out = ("resized_sizes", "weight_version") if group.weight_version is None else ("resized_sizes",)
+    return {name: value for name, value in stored.items() if name not in left_out} | {"kept": bool(group.kept)}
+
+
+def _stored_sample(sample: LoggedSample) -> dict[str, Any]:
+    stored = vars(sample) | {"turns": list(map(_stored_turn, sample.turns)), "correct": bool(sample.correct)}
+    return {name: value for name, value in stored.items() if sample.outcome or name not in ("outcome", "turns")}
 
 
 def _stored_turn(turn: LoggedTurn) -> dict[str, Any]:
-    thumbnails = list(map(_thumbnail, turn.images[:THUMBNAILS_PER_GROUP]))
+    thumbnails = list(map(_thumbnail, turn.images[:THUMBNAILS]))
     return {"speaker": turn.speaker, "text": turn.text, "thumbnails": thumbnails}
 
 

@@ -56,6 +56,7 @@ class Stage:
 
 
 def stages(folder: Path) -> list[Stage]:
+    """A few groups each from an early, a middle and the latest iteration."""
     files = list(rollout_files(folder).items())
     if not files:
         return []
@@ -90,20 +91,20 @@ def _shown(group: StoredGroup) -> ShownGroup:
     # A box names no image, so it goes on the first.
     (width, height), (seen_width, seen_height) = images[0].size, images[0].resized_size
     expected = _rectangles(answer, 1, 1)
-    drawn = []
+    boxed = []
     for sample in samples:
         # Two points in a geometry proof read like a box, so something else must say that boxes are meant.
         text = sample.response if expected or _BOX_MARKER.search(sample.response) else ""
-        drawn.append((sample, _rectangles(text, width / seen_width, height / seen_height)))
-    return ShownGroup(group, answer, images, expected, drawn)
+        boxed.append((sample, _rectangles(text, width / seen_width, height / seen_height)))
+    return ShownGroup(group, answer, images, expected, boxed)
 
 
 def _both_kinds(samples: list[StoredSample]) -> list[StoredSample]:
-    """Right, wrong and ungraded responses in turn, so that a rare kind is not cut off."""
+    """Right, wrong and failed responses alternately, so that a rare kind is not cut off."""
     kinds: list[list[StoredSample]] = [[], [], []]
     for sample in samples:
         kinds[2 if sample.failure else 0 if sample.correct else 1].append(sample)
-    return [sample for turn in zip_longest(*kinds) for sample in turn if sample][:MAX_SAMPLES]
+    return [sample for trio in zip_longest(*kinds) for sample in trio if sample][:MAX_SAMPLES]
 
 
 def _rectangles(text: str, x_scale: float, y_scale: float) -> list[Rectangle]:
@@ -130,7 +131,7 @@ def write_report(folder: Path) -> Path:
         written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
         latest=lines[-1] if lines else {},
         headlines=figures.headlines(series),
-        failures=figures.grading_failures(series),
+        failures=figures.reward_failures(series),
         sections=figures.sections(series),
         phases=figures.time_by_phase(series),
         sources=figures.sources(series),

@@ -14,7 +14,7 @@ from mm_rl.errors import InputError
 from mm_rl.reporting.terminal import is_finite
 
 _PROJECT = "mm_rl"
-# One hiccup should not cost a long run its curves, and a dead tracker should not warn for ever.
+# One failure should not cost a long run its curves, and a dead tracker should not warn for ever.
 _FAILURES_IN_A_ROW = 3
 
 

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mm_rl.errors import InputError, RunError
 from mm_rl.reporting.terminal import printable
@@ -22,13 +22,13 @@ _LEAVING_SECONDS = 30
 class AgentHost:
     def __init__(self, program: str = __name__) -> None:
         self._program = program
-        # One thread: the calls take turns, and the process lives as long as the thread that started it.
+        # One thread: the calls queue, and the process lives as long as the thread that started it.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="agent")
         self._process: ChildProcess | None = None
         self._answering = threading.Event()
 
     def invoke(self, question: dict[str, Any]) -> Future[dict[str, Any]]:
-        """The future fails with InputError or RunError."""
+        """Queue a question. The future may fail with InputError or RunError."""
         return self._thread.submit(self._invoke, question)
 
     def release(self) -> Future[None]:
@@ -36,7 +36,7 @@ class AgentHost:
         return self._thread.submit(self._release)
 
     def close(self) -> None:
-        """Does not wait for an answer. The caller has cancelled the futures of calls that have not begun."""
+        """Stop without waiting for an answer. The caller has cancelled the calls that have not begun."""
         if self._answering.is_set() and (process := self._process):
             process.interrupt()
         self.release()
@@ -52,7 +52,7 @@ class AgentHost:
                     process.send(question)
                     break
                 self._release()
-            message = process.receive(math.inf)  # the recipe's own limits bound an episode
+            message = process.receive(math.inf)  # the recipe's own limits end an episode
         except OSError:
             self._process = None
             raise RunError(f"The agent's process {process.stop()}. The next call starts it again.") from None
@@ -75,10 +75,6 @@ class AgentHost:
             process.stop()
 
 
-if TYPE_CHECKING:
-    from mm_rl.config.schema import Config
-
-
 def main(descriptor: int, parent: int) -> None:
     answer_questions(descriptor, parent, _config, _agent)
 
@@ -86,7 +82,7 @@ def main(descriptor: int, parent: int) -> None:
 def answer_questions(
     descriptor: int, parent: int, config_of: Callable[[dict[str, Any]], Any], agent_of: Callable[[Any], Any]
 ) -> None:
-    """Keeps an agent for as long as the questions lead to the same settings, which name its weights."""
+    """The child's loop. It keeps an agent while the questions lead to the same settings, which name its weights."""
     requests, send = connect(descriptor, parent)
     loaded = agent = None
     with contextlib.suppress(EOFError, ConnectionError), contextlib.ExitStack() as stack:
@@ -109,7 +105,7 @@ def answer_questions(
             send(reply)
 
 
-def _config(question: dict[str, Any]) -> "Config":
+def _config(question: dict[str, Any]) -> Any:
     from mm_rl.checkpoint.run_folder import weights_in
     from mm_rl.config.evaluating import evaluation_config
     from mm_rl.config.files import read_mapping
@@ -122,7 +118,7 @@ def _config(question: dict[str, Any]) -> "Config":
     return evaluation_config(recipe, weights, [], None, question["overrides"])
 
 
-def _agent(config: "Config") -> Any:
+def _agent(config: Any) -> Any:
     from mm_rl.driver.evaluation import Agent
 
     return Agent(config, lambda text: print(f"warning: {printable(text)}", file=sys.stderr))

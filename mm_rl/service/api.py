@@ -29,7 +29,7 @@ _CLOSING_SECONDS = 5
 
 
 def serve(host: str, port: int, runs: Runs, agent: AgentHost) -> None:
-    """Until SIGTERM or Ctrl-C."""
+    """Serve until SIGTERM or Ctrl-C."""
     # Taken out, so that no run, reward or tool inherits it.
     token = os.environ.pop(TOKEN_VARIABLE, None)
     check_exposure(host, token)
@@ -39,7 +39,7 @@ def serve(host: str, port: int, runs: Runs, agent: AgentHost) -> None:
             build_app(runs, agent, token),
             log_level="warning",
             ws="none",
-            http="h11",  # it bounds the address and the headers at 64 KiB, and httptools does not
+            http="h11",  # it limits the address and the headers at 64 KiB, and httptools does not
             proxy_headers=False,
             timeout_graceful_shutdown=_CLOSING_SECONDS,
         )
@@ -168,6 +168,7 @@ def _fault(fault: dict[str, Any]) -> str:
 
 
 def render_page(schema: dict[str, Any]) -> str:
+    """The OpenAPI schema as a page without scripts, which works where there is no internet."""
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"kind": _kind, "prose": _prose}
     return environment.from_string(Path(__file__).with_name("page.html.jinja").read_text()).render(api=schema)

@@ -13,6 +13,8 @@ from mm_rl.errors import InputError
 
 
 class Refusal(Exception):
+    """A request that is well formed but cannot be met."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -52,7 +54,7 @@ class Guard:
                     _keep_browsers_out(headers)
                 elif scope["path"] not in (PAGE, SCHEMA):  # a browser cannot send a token, and these hold no secret
                     _check_token(headers, self._token)
-                length = self._admit(_check_body(headers, scope["path"]))
+                length = self._reserve(_check_body(headers, scope["path"]))
             except Refusal as refusal:
                 challenge = {"WWW-Authenticate": "Bearer"} if refusal.status == 401 else None
                 app = JSONResponse({"error": str(refusal)}, refusal.status, challenge)
@@ -61,8 +63,8 @@ class Guard:
         finally:
             self._bytes_in_progress -= length
 
-    def _admit(self, length: int) -> int:
-        """Calls to the agent take turns, and each holds its body while it waits."""
+    def _reserve(self, length: int) -> int:
+        """Count a body against the total. Calls to the agent queue, and each holds its body while it waits."""
         if self._bytes_in_progress + length > _ALL_BODIES_MIB << 20:
             raise Refusal(429, f"The requests in progress would hold over {_ALL_BODIES_MIB} MiB. Try again later.")
         self._bytes_in_progress += length
@@ -102,7 +104,7 @@ def _keep_browsers_out(headers: Headers) -> None:
 
 
 def _check_body(headers: Headers, path: str) -> int:
-    """Returns the body's length."""
+    """Check the body's length and type, and return the length."""
     if "transfer-encoding" in headers:
         raise Refusal(411, "Send the body whole, with a Content-Length.")
     length = int(headers.get("content-length", 0))  # the server has checked its form

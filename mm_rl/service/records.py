@@ -9,37 +9,37 @@ from mm_rl.errors import InputError
 from mm_rl.files import write_atomically
 
 FORMAT_VERSION = 1
-ORDER, ENDING, RECIPE, LOG, LOCK = "order.json", "ending.json", "recipe.yaml", "output.log", "running.lock"
+REQUEST, ENDING, RECIPE, LOG, LOCK = "order.json", "ending.json", "recipe.yaml", "output.log", "running.lock"
 
-Wish = Literal["run", "pause", "cancel"]
+Action = Literal["run", "pause", "cancel"]
 
 
 @dataclass(frozen=True)
-class Order:
-    """Written by the service alone."""
+class RunRequest:
+    """What the caller asked for. Only the service writes it."""
 
     created: str
     working_folder: str
     overrides: list[str]
     run_folder: str
-    wish: Wish
+    wish: Action
 
 
 @dataclass(frozen=True)
 class Ending:
-    """How the latest start ended. Written by its keeper alone."""
+    """How the latest start ended. Only its supervisor writes it."""
 
     exit_code: int
-    """Negative for a signal."""
+    """The exit code, or minus the signal that ended the run."""
     error: str | None
 
 
-def write_record(path: Path, record: Order | Ending) -> None:
+def write_record(path: Path, record: RunRequest | Ending) -> None:
     write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **asdict(record)}, indent=1).encode())
 
 
-def read_order(folder: Path) -> Order:
-    return _read(folder / ORDER, Order)
+def read_request(folder: Path) -> RunRequest:
+    return _read(folder / REQUEST, RunRequest)
 
 
 def read_ending(folder: Path) -> Ending | None:

@@ -22,14 +22,14 @@ from mm_rl.files import write_atomically
 from mm_rl.reporting.history import read_metrics
 from mm_rl.service import records
 from mm_rl.service.guard import Refusal
-from mm_rl.service.records import Order, Wish, read_ending, read_order, write_record
+from mm_rl.service.records import Action, RunRequest, read_ending, read_request, write_record
 from mm_rl.service.shapes import Run, State
 
 TRAIN = (sys.executable, "-m", "mm_rl", "train")
 _SUPERVISOR = (sys.executable, "-m", "mm_rl.service.supervisor")
-_ACTIVE: dict[Wish, State] = {"run": "running", "pause": "pausing", "cancel": "cancelling"}
+_ACTIVE: dict[Action, State] = {"run": "running", "pause": "pausing", "cancel": "cancelling"}
 _STOPPED_AS_ASKED = (130, -signal.SIGTERM, signal.SIGTERM)
-"""By the loop, which saves. During start-up there is nothing to save: by default, or by the handler that Ray sets."""
+"""The exit codes after SIGTERM: the loop's, which saves, and during start-up the default's or Ray's handler's."""
 
 
 class Runs:
@@ -72,36 +72,37 @@ class Runs:
             # A copy, so that a resume does not depend on what has become of the file.
             write_atomically(folder / records.RECIPE, OmegaConf.to_yaml(mapping).encode())
             created = datetime.now(UTC).isoformat(timespec="milliseconds")
-            self._launch(folder, Order(created, str(Path.cwd()), overrides, str(run_folder), "run"))
+            self._launch(folder, RunRequest(created, str(Path.cwd()), overrides, str(run_folder), "run"))
             return self.describe(name)
 
     def pause(self, name: str) -> Run:
-        with self._changing:
-            folder = self._in_state(name, "paused", "running", "pausing", "paused")
-            write_record(folder / records.ORDER, replace(read_order(folder), wish="pause"))
-            return self.describe(name)
+        return self._ask(name, "pause", "paused", "running", "pausing", "paused")
 
     def resume(self, name: str) -> Run:
         with self._changing:
             folder = self._in_state(name, "resumed", "running", "paused", "failed")
             if self._state(folder)[0] in ("paused", "failed"):
-                order = read_order(folder)
-                self._check_room(Path(order.run_folder))
-                self._launch(folder, replace(order, wish="run"))
+                request = read_request(folder)
+                self._check_room(Path(request.run_folder))
+                self._launch(folder, replace(request, wish="run"))
             return self.describe(name)
 
     def cancel(self, name: str) -> Run:
+        return self._ask(name, "cancel", "cancelled", *_ACTIVE.values(), "paused", "failed", "cancelled")
+
+    def _ask(self, name: str, action: Action, participle: str, *allowed: State) -> Run:
+        """Record the action, which the run's supervisor then takes."""
         with self._changing:
-            folder = self._in_state(name, "cancelled", *_ACTIVE.values(), "paused", "failed", "cancelled")
-            write_record(folder / records.ORDER, replace(read_order(folder), wish="cancel"))
+            folder = self._in_state(name, participle, *allowed)
+            write_record(folder / records.REQUEST, replace(read_request(folder), wish=action))
             return self.describe(name)
 
     def describe(self, name: str) -> Run:
         folder = self._find(name)
-        (state, error), order = self._state(folder), read_order(folder)
+        (state, error), request = self._state(folder), read_request(folder)
         iteration = next((line["iteration"] for line in reversed(self.metrics(name))), None)
         return Run(
-            id=name, state=state, iteration=iteration, folder=order.run_folder, created=order.created, error=error
+            id=name, state=state, iteration=iteration, folder=request.run_folder, created=request.created, error=error
         )
 
     def describe_all(self) -> list[Run]:
@@ -112,7 +113,7 @@ class Runs:
 
     def metrics(self, name: str) -> list[dict[str, Any]]:
         try:
-            return read_metrics(Path(read_order(self._find(name)).run_folder))
+            return read_metrics(Path(read_request(self._find(name)).run_folder))
         except PermissionError:  # the run fails for the same reason, and says so
             return []
 
@@ -120,7 +121,7 @@ class Runs:
         return records.log_tail(self._find(name)).splitlines()[-lines:]
 
     def _folders(self) -> list[Path]:
-        return [order.parent for order in self._folder.glob(f"*/{records.ORDER}")]
+        return [request.parent for request in self._folder.glob(f"*/{records.REQUEST}")]
 
     def _find(self, name: str) -> Path:
         if (folder := self._folder / name) not in self._folders():
@@ -135,9 +136,9 @@ class Runs:
         return folder
 
     def _state(self, folder: Path) -> tuple[State, str | None]:
-        """With the reason, for a run that failed."""
+        """A run's state, and the reason if it failed."""
         with self._changing, (folder / records.LOCK).open("a") as lock:
-            wish = read_order(folder).wish
+            wish = read_request(folder).wish
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -159,21 +160,21 @@ class Runs:
     def _check_room(self, run_folder: Path) -> None:
         active = self.active()
         for name in active:
-            if Path(read_order(self._folder / name).run_folder).resolve() == run_folder.resolve():
+            if Path(read_request(self._folder / name).run_folder).resolve() == run_folder.resolve():
                 raise Refusal(409, f"The run {name} is using {run_folder}. Set actor_config.save to another folder.")
         if len(active) >= self._limit:
             raise Refusal(409, f"The devices are taken by {', '.join(active)}. Pause a run, or raise --max-runs.")
 
-    def _launch(self, folder: Path, order: Order) -> None:
+    def _launch(self, folder: Path, request: RunRequest) -> None:
         with (folder / records.LOCK).open("a") as lock, (folder / records.LOG).open("ab") as log:
-            # Taken here and handed on, so that the run is never seen stopped before it has begun.
+            # Taken here and passed on, so that the run is never seen stopped before it has begun.
             fcntl.flock(lock, fcntl.LOCK_EX)
             (folder / records.ENDING).unlink(missing_ok=True)
-            write_record(folder / records.ORDER, order)
+            write_record(folder / records.REQUEST, request)
             supervisor = [*_SUPERVISOR, str(folder), str(lock.fileno()), str(self._grace)]
             process = subprocess.Popen(
-                [*supervisor, *self._command, str(folder / records.RECIPE), *order.overrides],
-                cwd=order.working_folder,
+                [*supervisor, *self._command, str(folder / records.RECIPE), *request.overrides],
+                cwd=request.working_folder,
                 env=os.environ | {"PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -34,7 +34,7 @@ class _Request(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _plain_text(cls, values: Any) -> Any:
-        """Also bounds the size. JSON can hold characters that no path, argument or UTF-8 file can."""
+        """Limit the size, and refuse the characters that JSON can hold but no path, argument or UTF-8 file can."""
         # Only images may be large, so they count as values and not by their length.
         counted = values
         if isinstance(values, dict) and isinstance(images := values.get("images"), list):

@@ -12,16 +12,18 @@ class AgentSettings(Settings):
     describe_tools: bool = key(AGENT + "describe_tools", True, "List the tools and the form of a call in the prompt")
     max_turns: PositiveInt = key(AGENT + "max_turns", 5, "The model's turns; calls in the last one are not run")
     turn_tokens: PositiveInt | None = key(
-        AGENT + "max_turn_tokens", None, "Tokens of one turn; `max_tokens` bounds all turns and results together"
+        AGENT + "max_turn_tokens", None, "Tokens of one turn; `max_tokens` limits all turns and results together"
     )
     result_tokens: PositiveInt = key(AGENT + "max_result_tokens", 1024, "A tool's text is cut in the middle to this")
-    tool_timeout: PositiveFloat = key(AGENT + "tool_timeout", 60.0, "Seconds for one call; beyond, the episode ends")
+    tool_timeout: PositiveFloat = key(
+        AGENT + "tool_timeout", 60.0, "Seconds for one call; a slower call ends the episode"
+    )
     episode_timeout: PositiveFloat = key(
         AGENT + "episode_timeout", 3600.0, "Seconds after which an episode gets no further turn"
     )
-    parallel_calls: PositiveInt = key(AGENT + "max_parallel_calls", 16, "Calls that run at once")
+    parallel_calls: PositiveInt = key(AGENT + "max_parallel_calls", 16, "Tool calls that run at once")
     python_timeout: PositiveFloat = key(
-        AGENT + "python_timeout", 12.0, "Seconds for the Python tool's code; beyond, the model gets an error"
+        AGENT + "python_timeout", 12.0, "Seconds for the Python tool's code; slower code gives the model an error"
     )
     python_memory_mib: PositiveInt = key(
         AGENT + "python_memory_mib", 1024, "Memory of one Python call, with all its processes and files"

@@ -21,10 +21,10 @@ class DataSettings(Settings):
         MEGATRON + "data_path", (), "Training data: a path, or a list of paths or of `{path, weight}`"
     )
     validation_sets: dict[str, str] = key(
-        MEGATRON + "val_data_path", {}, "Held-out data: a path, or a map of name to path"
+        MEGATRON + "val_data_path", {}, "Validation data: a path, or a map of name to path"
     )
     split: str = key(
-        MEGATRON + "split", "100,0,0", "Weights that cut each file into training, held-out and unused rows"
+        MEGATRON + "split", "100,0,0", "Weights that cut each file into training, validation and unused rows"
     )
     keep_file_order: bool = key(MEGATRON + "no_shuffle", False, "Read rows in file order, not in a new order each pass")
     columns: dict[Literal["prompt", "answer", "images", "data_source"], str] = key(
@@ -48,7 +48,9 @@ class DataSettings(Settings):
         MEGATRON + "chat_template_kwargs", {}, "Variables of the chat template, such as `enable_thinking`"
     )
     max_rows: PositiveInt | None = key(MEGATRON + "max_samples", None, "Train on each file's first so many rows")
-    max_held_out_rows: PositiveInt | None = key(MEGATRON + "max_val_samples", None, "The same for each held-out set")
+    max_validation_rows: PositiveInt | None = key(
+        MEGATRON + "max_val_samples", None, "Validate on each set's first so many rows"
+    )
     multimodal: bool = key(RL + "is_multimodal", True, "False declares a text run: a row with an image is bad")
     text_prompt_cut: PositiveInt | None = key(
         MEGATRON + "seq_length", None, "In a text run, prompts are cut to their first so many tokens"
@@ -62,10 +64,10 @@ class DataSettings(Settings):
     min_pixels: PositiveInt | None = key(RL + "min_pixels", None, "Least image area; default: the processor's")
     max_pixels: PositiveInt | None = key(RL + "max_pixels", None, "Greatest image area; default: the processor's")
     max_bad_share: float = key(
-        RL + "max_bad_row_share", 0.01, "Share of rows that may be unreadable and skipped", ge=0, lt=1
+        RL + "max_bad_row_share", 0.01, "Fraction of rows that may be unreadable and skipped", ge=0, lt=1
     )
     max_dropped_share: float = key(
-        RL + "max_dropped_row_share", 0.2, "Share of rows that may be dropped as too long", ge=0, lt=1
+        RL + "max_dropped_row_share", 0.2, "Fraction of rows that may be dropped as too long", ge=0, lt=1
     )
     loader_threads: NonNegativeInt = key(ACTOR + "num_workers", 2, "Threads per rank that decode images; 0 is one")
 
@@ -78,7 +80,7 @@ class DataSettings(Settings):
 
     @property
     def supervised(self) -> bool:
-        """Rows then also give the text to learn, which may be their last message."""
+        """In SFT, rows also give the text to learn, which may be their last message."""
         return self._supervised
 
     @field_validator("files", mode="before")
@@ -102,6 +104,6 @@ class DataSettings(Settings):
 
     @property
     def split_shares(self) -> tuple[float, float]:
-        """The shares of each file that are trained on and held out."""
+        """The shares of each file that are for training and for validation."""
         weights = [float(part) for part in self.split.split(",")] + [0.0]
         return weights[0] / sum(weights), weights[1] / sum(weights)

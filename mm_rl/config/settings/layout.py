@@ -23,7 +23,9 @@ class LayoutSettings(Settings):
         ACTOR + "auto_layout", False, "The planner chooses the parallel sizes and recompute that the recipe leaves out"
     )
     rollout_ranks: PositiveInt | None = key(
-        RL + "rollout_resource.num_npus", None, "Without `use_integrated_worker`: the engine's ranks; default: as many"
+        RL + "rollout_resource.num_npus",
+        None,
+        "Without `use_integrated_worker`: the engines' ranks; default: the actor's",
     )
     engine_ep: PositiveInt = key(
         GENERATE + "infer_expert_parallel_size", 1, "Above 1, a replica's ranks each hold whole experts"
@@ -44,12 +46,16 @@ class LayoutSettings(Settings):
 
 
 class DisaggregationSettings(Settings):
-    """Rollout beside training"""
+    """Disaggregated rollout"""
 
-    colocated: bool = key(RL + "use_integrated_worker", True, "Trainer and engine share each device and take turns")
+    colocated: bool = key(
+        RL + "use_integrated_worker", True, "The actor and the engine share each device, and run alternately"
+    )
     max_staleness: NonNegativeInt = key(
-        RL + "max_staleness", 1, "Otherwise: updates by which a sample's weights may lag; 0 runs the two in turn"
+        RL + "max_staleness", 1, "If disaggregated: iterations by which a sample's weights may lag; 0 is on-policy"
     )
     partial_rollout: bool = key(
-        RL + "partial_rollout", False, "New weights do not wait for the batch: unfinished responses go on under them"
+        RL + "partial_rollout",
+        False,
+        "Sync weights during generation; unfinished responses continue under the new ones",
     )

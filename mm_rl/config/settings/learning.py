@@ -26,9 +26,9 @@ class BatchSettings(Settings):
     longest_samples_per_pass: PositiveInt = key(
         ACTOR + "micro_batch_size",
         1,
-        "Bound of a pass, in longest samples. On a device, planned unless this or one of the next four is set",
+        "Size of a pass, in longest samples. On a device, the planner sizes passes unless one of these keys is set",
     )
-    token_budgets: bool = key(RL + "use_dynamic_bsz", False, "Bound passes by the three keys below instead")
+    token_budgets: bool = key(RL + "use_dynamic_bsz", False, "Size passes by the three `*_max_packing_token_size` keys")
     update_tokens: PositiveInt = key(RL + "update_max_packing_token_size", 8192, "Tokens per training pass")
     logprob_tokens: PositiveInt = key(RL + "actor_max_packing_token_size", 8192, "Tokens per old-log-prob pass")
     reference_tokens: PositiveInt = key(RL + "ref_max_packing_token_size", 8192, "Tokens per reference pass")
@@ -65,7 +65,9 @@ class LossSettings(Settings):
     )
     divide_by_std: bool = key(RL + "norm_adv_by_std", True, "Divide advantages by their group's standard deviation")
     token_level: bool = key(RL + "token_level_loss", True, "Mean over a mini-batch's tokens; false: over its samples")
-    clip_higher: bool = key(RL + "clip_higher_enable", True, "Use the two clips below, not `clip_ratio`")
+    clip_higher: bool = key(
+        RL + "clip_higher_enable", True, "Use `clip_ratio_low` and `clip_ratio_high`, not `clip_ratio`"
+    )
     clip_low: float = key(RL + "clip_ratio_low", 0.2, "The ratio is clipped at 1 minus this", gt=0, le=1)
     clip_high: PositiveFloat = key(RL + "clip_ratio_high", 0.28, "The ratio is clipped at 1 plus this")
     clip: PositiveFloat = key(RL + "clip_ratio", 0.2, "Both clips, without clip-higher")
@@ -74,14 +76,16 @@ class LossSettings(Settings):
     )
     entropy_weight: float = key(RL + "entropy_coeff", 0.0, "Weight of the entropy bonus")
     kl_weight: float = key(RL + "init_kl_coef", 0.0, "Weight of the KL term against the initial weights", ge=0)
-    kl_estimator: KlEstimator = key(RL + "kl_penalty", "low_var_kl", "Its estimator; with `+`, the gradient is k2's")
+    kl_estimator: KlEstimator = key(
+        RL + "kl_penalty", "low_var_kl", "The KL term's estimator; with `+`, the gradient is k2's"
+    )
     reward_kl_weight: float = key(RL + "reward_kl_coef", 0.0, "Weight of a sample's summed KL in its reward", ge=0)
-    reward_kl_estimator: KlEstimator = key(RL + "reward_kl_penalty", "kl", "Its estimator")
+    reward_kl_estimator: KlEstimator = key(RL + "reward_kl_penalty", "kl", "The estimator of the KL in the reward")
     skip_zero_advantage: bool = key(
         RL + "skip_zero_advantage", True, "Without KL and entropy terms, run no pass on samples that have no advantage"
     )
     rollout_as_old: bool = key(
-        RL + "use_engine_logprobs", False, "Take the engine's log-probs as the old ones, which saves their pass"
+        RL + "use_engine_logprobs", False, "Take the rollout log-probs as the old ones, which saves their pass"
     )
     importance_cap: float | None = key(
         RL + "importance_weight_cap",
@@ -90,7 +94,9 @@ class LossSettings(Settings):
         ge=1,
     )
     mismatch_limit: PositiveFloat | None = key(
-        RL + "logprob_gap_limit", None, "Greatest mean log-prob gap between engine and trainer; default: by precision"
+        RL + "logprob_gap_limit",
+        None,
+        "Greatest train-rollout mismatch, as a mean over log-probs; default: by precision",
     )
 
     @property
@@ -121,8 +127,10 @@ class OptimizerSettings(Settings):
     decay_iterations: PositiveInt | None = key(
         ACTOR + "lr_decay_iters", None, "Iterations that the schedule spans, warm-up included; default: the run's"
     )
-    warmup_share: float = key(ACTOR + "lr_warmup_fraction", 0.0, "Share of the schedule that warms up", ge=0, lt=1)
-    warmup_iterations: NonNegativeInt = key(ACTOR + "lr_warmup_iters", 0, "Or so many iterations")
+    warmup_share: float = key(ACTOR + "lr_warmup_fraction", 0.0, "Fraction of the schedule that warms up", ge=0, lt=1)
+    warmup_iterations: NonNegativeInt = key(
+        ACTOR + "lr_warmup_iters", 0, "Iterations that warm up, in place of `lr_warmup_fraction`"
+    )
     weight_decay: float = key(ACTOR + "weight_decay", 0.01, "Decay of matrices; norms and biases have none", ge=0)
     max_grad_norm: float = key(ACTOR + "clip_grad", 1.0, "Limit of the gradient's global norm; 0 is none", ge=0)
     beta1: float = key(ACTOR + "adam_beta1", 0.9, "Adam's first moment decay", ge=0, lt=1)

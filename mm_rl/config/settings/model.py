@@ -58,7 +58,7 @@ class ModelSettings(Settings):
 
     @property
     def kernel_wishes(self) -> dict[str, bool | None]:
-        """By the fields of `Kernels`. None leaves the choice to the platform."""
+        """The recipe's choice for each field of `Kernels`. None leaves the choice to the platform."""
         return {
             "rms_norm": self.fused_norm,
             "swiglu": self.fused_swiglu,

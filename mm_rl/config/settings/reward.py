@@ -1,4 +1,4 @@
-"""Settings of grading."""
+"""Settings of rewards and verifiers."""
 
 from typing import Any
 
@@ -23,14 +23,20 @@ class RewardSettings(Settings):
     function_kwargs: dict[str, Any] = key(RL + "reward_kwargs", {}, "Keyword arguments for your own reward functions")
     timeout: PositiveFloat = key(RL + "verifier_timeout", 10.0, "Seconds that one verifier may take for one response")
     max_failure_share: float = key(
-        RL + "max_verifier_failure_share", 0.5, "Share of an iteration's gradings that may fail or time out", ge=0, le=1
+        RL + "max_verifier_failure_share",
+        0.5,
+        "Fraction of an iteration's rewards that may fail or time out",
+        ge=0,
+        le=1,
     )
-    cores: PositiveFloat = key(RL + "num_cpus_for_local_task", 1.0, "Grading processes, rounded up")
+    cores: PositiveFloat = key(RL + "num_cpus_for_local_task", 1.0, "Reward processes, rounded up")
     concurrency: PositiveInt = key(
-        RL + "verifier_concurrency", 64, "Responses that `llm_judge` and `async` functions grade at once", le=4096
+        RL + "verifier_concurrency", 64, "Responses that `llm_judge` and `async` functions score at once", le=4096
     )
     overlong_enabled: bool = key(RL + "overlong_buffer_enable", False, "Penalise responses near the length limit")
-    overlong_limit: PositiveInt | None = key(RL + "rollout_max_tokens", None, "The limit; must equal `max_tokens`")
+    overlong_limit: PositiveInt | None = key(
+        RL + "rollout_max_tokens", None, "The penalty's length limit; must equal `max_tokens`"
+    )
     overlong_buffer: PositiveInt = key(RL + "overlong_buffer", 512, "Tokens before the limit where the penalty starts")
     overlong_factor: float = key(RL + "overlong_buffer_penalty_factor", 1.0, "The penalty at the limit", ge=0)
     length_coefficient: float = key(
@@ -40,11 +46,11 @@ class RewardSettings(Settings):
     judge_url: str | None = key(
         RL + "judge_base_url", None, "For `llm_judge`: an OpenAI-compatible endpoint, as `http://host:8000/v1`"
     )
-    judge_model: str | None = key(RL + "judge_model", None, "The model to ask there")
+    judge_model: str | None = key(RL + "judge_model", None, "The judge's model at that endpoint")
     judge_key_variable: str = key(
         RL + "judge_api_key_env", "LLM_API_KEY", "The environment variable that holds the endpoint's key, if it has one"
     )
-    judge_timeout: PositiveFloat = key(RL + "judge_timeout", 60.0, "Seconds for one verdict, retries included")
+    judge_timeout: PositiveFloat = key(RL + "judge_timeout", 60.0, "Seconds to judge one response, retries included")
     judge_instructions: str | None = key(
         RL + "judge_instructions", None, "What the judge is to score; default: agreement with the row's answer"
     )

@@ -61,7 +61,7 @@ class EngineSettings(Settings):
     max_batched_tokens: PositiveInt | None = key(
         GENERATE + "max_num_batched_tokens", None, "Tokens per engine step; default: 2048"
     )
-    memory_share: float = key(GENERATE + "gpu_memory_utilization", 0.8, "Share of the device's memory", gt=0, le=1)
+    memory_share: float = key(GENERATE + "gpu_memory_utilization", 0.8, "Fraction of the device's memory", gt=0, le=1)
     eager: bool | None = key(
         GENERATE + "enforce_eager",
         None,
@@ -112,9 +112,9 @@ class SamplingSettings(Settings):
     temperature: float = key(SAMPLING + "temperature", 1.0, "Divides the logits, in training too", ge=0.01)
     top_p: float = key(SAMPLING + "top_p", 1.0, "Sample from the likeliest tokens of this total mass", gt=0, le=1)
     top_k: int = key(SAMPLING + "top_k", -1, "Sample from this many likeliest tokens; -1 or 0: all", ge=-1)
-    min_p: float = key(SAMPLING + "min_p", 0.0, "Skip tokens below this share of the likeliest one's", ge=0, le=1)
+    min_p: float = key(SAMPLING + "min_p", 0.0, "Skip tokens below this fraction of the likeliest one's", ge=0, le=1)
     ignore_eos: bool = key(SAMPLING + "ignore_eos", False, "Always sample `max_tokens` tokens")
-    seed: NonNegativeInt = key(SAMPLING + "seed", 1234, "Roots a distinct stream per draw and sample")
+    seed: NonNegativeInt = key(SAMPLING + "seed", 1234, "Seed from which each group's samples get their random streams")
 
     @property
     def truncates(self) -> bool:
@@ -133,7 +133,7 @@ class ServerSettings(Settings):
     weights_folder: str | None = key(
         GENERATE + "weights_dir", None, "Where the servers read each version's weights; default: `weights/` in `save`"
     )
-    keep_weights: PositiveInt = key(GENERATE + "keep_last_weights", 2, "Newest versions to keep there")
+    keep_weights: PositiveInt = key(GENERATE + "keep_last_weights", 2, "Newest versions to keep in `weights_dir`")
     retries: NonNegativeInt = key(GENERATE + "server_retries", 5, "Further tries of a failed request")
     timeout: PositiveFloat = key(
         GENERATE + "server_timeout", 1800.0, "Seconds that a request may take, or that no server may be usable"

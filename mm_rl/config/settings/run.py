@@ -28,7 +28,7 @@ class RunSettings(Settings):
     epochs: PositiveFloat | None = key(
         MEGATRON + "train_epochs",
         None,
-        "Without `train_iters`: the run is so many passes over the rows long",
+        "Without `train_iters`: the run's length in passes over the rows",
     )
     seed: NonNegativeInt = key(MEGATRON + "seed", 1234, "Seed of the data order and the mini-batch order")
     save_interval: PositiveInt = key(MEGATRON + "save_interval", 50, "Iterations between checkpoints")
@@ -43,11 +43,11 @@ class RunSettings(Settings):
     reproducible: bool = key(
         RL + "guarantee_order",
         True,
-        "Act on grades and tool results by engine step; false: as they arrive, the default with tools, servers, "
+        "Act on rewards and tool results by engine step; false: as they arrive, the default with tools, servers, "
         "a judge or an `async` reward",
     )
-    grading_lag: PositiveInt = key(
-        RL + "grading_lag_steps", 24, "With `guarantee_order`, engine steps that pass before a grade is waited for"
+    reward_lag: PositiveInt = key(
+        RL + "grading_lag_steps", 24, "With `guarantee_order`, engine steps that pass before a reward is waited for"
     )
     max_restarts: NonNegativeInt = key(
         RL + "max_restarts", 3, "Restarts after a dead or hung worker, counted since the last checkpoint"

@@ -10,7 +10,7 @@ from typing import Any
 
 from mm_rl.config.limits import MOST_CHARACTERS
 from mm_rl.errors import InputError
-from mm_rl.importers.shell import gaps
+from mm_rl.importers.shell import unknowns
 from mm_rl.importers.shell.syntax import end_of
 
 _PLAIN = re.compile(r"\$([A-Za-z_]\w*|[\d@*#?!$])")
@@ -31,10 +31,9 @@ class Variables:
     """Every variable is an array, and `@` holds the arguments. An unset one is empty."""
     read: set[str] = field(default_factory=set)
     inherited: set[str] = field(default_factory=set)
-    """Those read from the environment."""
-
+    """The variables read from the environment."""
     absent: set[str] = field(default_factory=set)
-    """Those that were read before anything had set them."""
+    """The variables read before anything had set them."""
     spent: int = 0
     """Characters read and made so far."""
 
@@ -51,11 +50,11 @@ class Variables:
     def _values(self, name: str) -> list[str]:
         self.read.add(name)
         if name.isdecimal():
-            return self.own["@"][int(name) - 1 : int(name)] if int(name) else [gaps.unknown("the-script's-path")]
+            return self.own["@"][int(name) - 1 : int(name)] if int(name) else [unknowns.unknown("the-script's-path")]
         if name in ("@", "*", "#"):
             return [str(len(self.own["@"]))] if name == "#" else self.own["@"]
         if name in ("?", "!", "$", "RANDOM", "BASH_SOURCE"):
-            return [gaps.unknown(f"${{{name}}}")]
+            return [unknowns.unknown(f"${{{name}}}")]
         if name not in self.own and name in self.environment:
             self.inherited.add(name)
             return [self.environment[name]]
@@ -67,26 +66,26 @@ class Variables:
         """The arguments that a word gives. Patterns are not matched against files."""
         parts = list(self._parts(word))
         text = "".join(re.sub(r"[ \t\n]+", _BREAK, part) if splits else part for part, splits in parts)
-        kept = [piece.translate(_UNSHIELD) for piece in text.split(_BREAK) if gaps.as_bash_has_it(piece)]
+        kept = [part.translate(_UNSHIELD) for part in text.split(_BREAK) if unknowns.as_bash_has_it(part)]
         return kept or ([text] if word.startswith(("'", '"')) and "@" not in word else [])
 
     def text(self, word: str) -> str:
-        """As on the right of an assignment."""
+        """A word's value as on the right of an assignment, without splitting."""
         return "".join(part for part, _ in self._parts(word)).translate(_UNSHIELD)
 
     def number(self, expression: str) -> str:
         def value(name: re.Match[str]) -> str:
-            return f"({(self.values(name.group()) or [gaps.unset(name.group())])[0]})"
+            return f"({(self.values(name.group()) or [unknowns.unset(name.group())])[0]})"
 
-        pieces = re.split("([\0\1][^\0\1]*[\0\1])", self.text(expression))
-        filled = "".join(pieces) if len(pieces) > 1 else re.sub(r"\b[A-Za-z_]\w*", value, pieces[0])
-        if gaps.explain(filled):
-            return gaps.first_unknown(filled) or filled
+        parts = re.split("([\0\1][^\0\1]*[\0\1])", self.text(expression))
+        filled = "".join(parts) if len(parts) > 1 else re.sub(r"\b[A-Za-z_]\w*", value, parts[0])
+        if unknowns.explain(filled):
+            return unknowns.first_unknown(filled) or filled
         result = _evaluate(filled)
-        return gaps.unknown("$((...))") if result is None else str(result)
+        return unknowns.unknown("$((...))") if result is None else str(result)
 
     def _parts(self, word: str, quoted: bool = False) -> Iterator[tuple[str, bool]]:
-        """Pieces of text, and whether each is split at white space."""
+        """The parts of a word, and whether each is split at white space."""
         position = length = 0
         while position < len(word):
             char, start = word[position], position
@@ -98,7 +97,7 @@ class Variables:
                 position = end_of(word, start)
                 part = word[start + 1 : position - 1]
                 if char == '"':
-                    part = "".join(piece for piece, _ in self._parts(part, quoted=True))
+                    part = "".join(inner for inner, _ in self._parts(part, quoted=True))
             elif char == "`":
                 position = end_of(word, start)
                 part = _output_of(word[start + 1 : position - 1])
@@ -124,49 +123,49 @@ class Variables:
             content = self._parameter(content[1:], quoted)  # the name that this one holds
         form = _BRACED.fullmatch(content)
         if not form or (form[5] and not form[4]):
-            return gaps.unknown("${...}")
+            return unknowns.unknown("${...}")
         count, name, index, operation, operand = form.groups()
         values, index = self.values(name), index or (name if name in ("@", "*") else "0")
         if index not in ("@", "*"):
             if (place := self.integer(index)) is None:
-                return gaps.unknown("${...}")
+                return unknowns.unknown("${...}")
             values, index = values[place:][:1] if place >= -len(values) else [], "0"
         if operation == ":":
             return self._slice(name, values, index, operand)
         text = (" " if index == "*" else _BREAK).join(values)
-        plain = gaps.as_bash_has_it(text)
+        plain = unknowns.as_bash_has_it(text)
         if count:
-            return gaps.first_unknown(text) or str(len(plain if index.isdecimal() else values))
+            return unknowns.first_unknown(text) or str(len(plain if index.isdecimal() else values))
         if operation and operation[-1] in "-=+?":
             present = bool(plain) if operation[0] == ":" else bool(values)
             if operation[-1] == "+":
                 return self._operand(operand, quoted) if present else ""
             if present or operation[-1] == "?":
-                return text if present else gaps.unset(name)
+                return text if present else unknowns.unset(name)
             # The user's cure for an unknown default is to set this variable.
-            text = gaps.blame(self._operand(operand, quoted), f"${name}")
+            text = unknowns.with_cause(self._operand(operand, quoted), f"${name}")
             if operation[-1] == "=":
                 self.own[name] = [text.translate(_UNSHIELD)]
             return text
         if not values:
-            return gaps.unset(name) if index.isdecimal() else ""
-        if not operation or gaps.explain(text):
+            return unknowns.unset(name) if index.isdecimal() else ""
+        if not operation or unknowns.explain(text):
             return text
         return (" " if index == "*" else _BREAK).join(self._edited(value, operation, operand) for value in values)
 
     def integer(self, expression: str) -> int | None:
         found = expression if re.fullmatch(r"\d{1,9}", expression) else self.number(expression.strip() or "0")
-        return None if gaps.explain(found) else int(found)
+        return None if unknowns.explain(found) else int(found)
 
-    def _slice(self, name: str, values: list[str], index: str, bounds: str) -> str:
+    def _slice(self, name: str, values: list[str], index: str, span: str) -> str:
         """`${name:offset:length}`, of an array's items or of one value's characters."""
-        offset, limited, length = bounds.partition(":")
+        offset, limited, length = span.partition(":")
         start, count = self.integer(offset), self.integer(length)
         if start is None or count is None or (count < 0 and index != "0"):
-            return gaps.unknown("${...}")
-        if index == "0" and (not values or gaps.explain(values[0])):
-            return values[0] if values else gaps.unset(name)
-        if doubt := values[1:] == [] and gaps.first_unknown(*values):
+            return unknowns.unknown("${...}")
+        if index == "0" and (not values or unknowns.explain(values[0])):
+            return values[0] if values else unknowns.unset(name)
+        if doubt := values[1:] == [] and unknowns.first_unknown(*values):
             return doubt  # it may stand for any number of items
         items = list(values[0]) if index == "0" else self.values("0") * (name in ("@", "*")) + values
         start = start if start >= 0 else len(items) + start
@@ -182,7 +181,7 @@ class Variables:
         if operation[0] == "/":
             old, new = (self.text(part) for part in [*re.split(r"(?<!\\)/", operand, maxsplit=1), ""][:2])
             if not old or re.search(r"[*?\[]|^[#%]", old):
-                return gaps.unknown("${...}")
+                return unknowns.unknown("${...}")
             self.spend(len(new) * (text.count(old) if operation == "//" else 1))
             return text.replace(old, new, -1 if operation == "//" else 1)
         pattern, lengths = self.text(operand), range(len(text) + 1)
@@ -196,9 +195,9 @@ class Variables:
 
 
 def _output_of(command: str) -> str:
-    """Only the program is named, as its arguments may hold a secret."""
+    """The mark for a command's output. It names only the program, as the arguments may hold a secret."""
     program = re.match(r"\s*([\w.-]*)", command)[1]  # type: ignore[index]
-    return "." if program == "pwd" else gaps.unknown(f"$({program}...)")
+    return "." if program == "pwd" else unknowns.unknown(f"$({program}...)")
 
 
 def _quotient(a: int, b: int) -> int:
@@ -226,7 +225,7 @@ _OPERATIONS: dict[type, Callable[..., Any]] = {
 
 
 def _evaluate(expression: str) -> int | None:
-    """Of an expression in numbers alone; None where it has no value or an operator that is not read."""
+    """The value of an expression in numbers alone; None where it has no value or an operator that is not read."""
     try:
         return _value(ast.parse(" ".join(expression.split()), mode="eval").body)
     except (SyntaxError, ValueError, KeyError, ZeroDivisionError, MemoryError):

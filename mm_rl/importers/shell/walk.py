@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from mm_rl.errors import InputError
-from mm_rl.importers.shell import gaps
+from mm_rl.importers.shell import unknowns
 from mm_rl.importers.shell.expansion import Variables
 from mm_rl.importers.shell.syntax import Case, Command, For, Function, Group, If, Simple, While, parse, tokens
 
 Status = bool | str
 """Success, failure, or the mark of the unknown thing that decides it."""
 
-_ORDERS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
 def negation(status: Status) -> Status:
@@ -22,7 +22,7 @@ def negation(status: Status) -> Status:
 
 
 def holds(words: list[str], patterns: bool) -> Status:
-    """With `patterns`, the right side of a comparison is one."""
+    """The result of `[ ]` or `[[ ]]`. With `patterns`, the right side of a comparison is a pattern."""
     for joints, decisive in ((("||", "-o"), True), (("&&", "-a"), False)):
         for place, word in enumerate(words):
             if word in joints and "(" not in words:
@@ -31,9 +31,9 @@ def holds(words: list[str], patterns: bool) -> Status:
                 return decisive if decisive in sides else doubts[0] if doubts else not decisive
     if words[:1] == ["!"]:
         return negation(holds(words[1:], patterns))
-    if doubt := gaps.first_unknown(*words):
+    if doubt := unknowns.first_unknown(*words):
         return doubt
-    match [gaps.as_bash_has_it(word) for word in words]:
+    match [unknowns.as_bash_has_it(word) for word in words]:
         case []:
             return False
         case [text] | ["-n", text]:
@@ -42,11 +42,11 @@ def holds(words: list[str], patterns: bool) -> Status:
             return not text
         case [left, "=" | "==" | "!=" as sign, right]:
             return (fnmatchcase(left, right) if patterns else left == right) != (sign == "!=")
-        case [left, sign, right] if sign in _ORDERS and all(
+        case [left, sign, right] if sign in _COMPARISONS and all(
             side.removeprefix("-").isdecimal() for side in (left, right)
         ):
-            return bool(_ORDERS[sign](int(left), int(right)))
-    return gaps.unknown("[...]")
+            return bool(_COMPARISONS[sign](int(left), int(right)))
+    return unknowns.unknown("[...]")
 
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[([^\]]+)\])?(\+?)=(.*)", re.DOTALL)
@@ -83,7 +83,7 @@ class Walk:
         except _Leave as way:
             if way.args[0] not in ways:
                 raise
-            return gaps.unknown(way.args[0])
+            return unknowns.unknown(way.args[0])
 
     def _run(self, commands: list[Command]) -> Status:
         status: Status = True
@@ -105,11 +105,11 @@ class Walk:
                 branch = then if status else otherwise
                 return self._run(branch) if branch or not keeps_status else status
             case Case(subject, arms):
-                if doubt := gaps.first_unknown(text := variables.text(subject)):
+                if doubt := unknowns.first_unknown(text := variables.text(subject)):
                     complete = any("*" in patterns for patterns, _ in arms)
                     return self._either([body for _, body in arms] + [[]] * (not complete), doubt)
                 for patterns, body in arms:
-                    if any(fnmatchcase(gaps.as_bash_has_it(text), variables.text(pattern)) for pattern in patterns):
+                    if any(fnmatchcase(unknowns.as_bash_has_it(text), variables.text(pattern)) for pattern in patterns):
                         return self._run(body)
             case For() | While():
                 self._loop(command)
@@ -170,7 +170,7 @@ class Walk:
         if index:
             place = self.variables.integer(index)
             if place is None or not 0 <= place <= len(before):
-                values = [gaps.unknown(f"{name}[...]")]
+                values = [unknowns.unknown(f"{name}[...]")]
             else:
                 item = "".join(before[place : place + 1] if adds else []) + self.variables.text(value)
                 values = [*before[:place], item, *before[place + 1 :]]
@@ -187,7 +187,7 @@ class Walk:
             return holds([self.variables.text(word) for word in rest[:-1]], patterns=True)
         if first.startswith("(("):
             if counter := re.match(r"\(\(\W*(\w+)\s*(?:\+\+|--|[-+*/]?=(?!=))", first):
-                self.variables.own[counter[1]] = [gaps.unknown("((...))")]
+                self.variables.own[counter[1]] = [unknowns.unknown("((...))")]
             return holds([self.variables.number(first[2:-2]), "-ne", "0"], patterns=False)
         if first in _DECLARATIONS or all(map(_ASSIGNMENT.fullmatch, words)):
             for word in filter(_ASSIGNMENT.fullmatch, words):
@@ -214,7 +214,7 @@ class Walk:
                 steps = self.variables.integer("".join(count) or "1")
                 if steps is not None and not 0 <= steps <= len(own["@"]):
                     return False
-                own["@"] = [gaps.unknown("shift")] if steps is None else self.variables.values("@")[steps:]
+                own["@"] = [unknowns.unknown("shift")] if steps is None else self.variables.values("@")[steps:]
             case ["set", "--", *arguments]:
                 own["@"] = arguments
             case ["set", *arguments] if arguments and not arguments[0].startswith(("-", "+")):
@@ -222,14 +222,14 @@ class Walk:
             case ["unset", *names]:
                 own |= {name: [] for name in names}
             case ["read" | "mapfile" | "readarray" | "let" as name, *names] | ["printf" as name, "-v", *names]:
-                own |= {re.split(r"\W", word)[0]: [gaps.unknown(name)] for word in names}
-                return gaps.unknown(name)
+                own |= {re.split(r"\W", word)[0]: [unknowns.unknown(name)] for word in names}
+                return unknowns.unknown(name)
             case [name, *arguments] if name in self._functions:
                 outer, own["@"] = own["@"], arguments
                 status = self._until_left(self._functions[name], "return")
                 self.variables.own["@"] = outer
                 return status
-            case ["eval", *texts] if not gaps.first_unknown(*texts):
+            case ["eval", *texts] if not unknowns.first_unknown(*texts):
                 return self._run(parse(" ".join(texts)))
             case [*_, "bash" | "sh", "-c" | "-lc", text]:
                 return self._run([Group(parse(text), subshell=True)])
@@ -237,5 +237,5 @@ class Walk:
                 pass
             case _:
                 self.calls.append(Call(words, line))
-                return gaps.unknown("the-result-of-a-command")
+                return unknowns.unknown("the-result-of-a-command")
         return True

@@ -11,6 +11,9 @@ from support.material import ROOT
 from support.published_sizes import write_published_config
 
 from mm_rl import load_config
+from mm_rl.config.inert import ALWAYS_INERT
+from mm_rl.config.model_file import read_model_file
+from mm_rl.config.schema import SETTING_KEYS
 
 PAGE = ROOT / "docs/configuration.md"
 
@@ -103,8 +106,6 @@ def test_keys_that_mindspeed_ships_with_odd_values_have_no_effect(with_model_fil
     ("content", "message"),
     [
         ({"decoder": {"hidden_sise": 5120}}, "Did you mean text_decoder.hidden_size?"),
-        ({"decoder": {"hidden_dropout": 0.1}}, "dropout would make"),
-        ({"decoder": {"rope_scaling": {"type": "yarn", "factor": 4}}}, "only the HF config can scale"),
         ({"text_decodr": {"num_layers": 2}}, "Did you mean text_decoder.num_layers?"),
         ({"decoder": {"untie_embeddings_and_output_weights": False}}, "but True by the HF config"),
         ({"decoder": {"mrope_section": [32, 16, 16]}}, "but [16, 24, 24] by the HF config"),
@@ -115,3 +116,14 @@ def test_keys_that_mindspeed_ships_with_odd_values_have_no_effect(with_model_fil
 )
 def test_a_wrong_model_file(with_model_file, content, message):
     assert message in refusal_of("plan", *with_model_file(**content))
+
+
+@pytest.mark.parametrize("entry", [{"hidden_dropout": 0.1}, {"fp16": True}, {"rope_scaling": {"factor": 4}}])
+def test_a_value_that_is_not_applied_loads_with_a_warning(entry, tmp_path):
+    (path := tmp_path / "model.json").write_text(json.dumps({"text_decoder": entry | {"attention_dropout": 0}}))
+    (warning,) = read_model_file(str(path)).warnings
+    assert f"text_decoder.{next(iter(entry))}" in warning
+
+
+def test_no_setting_is_listed_as_always_without_effect():
+    assert not ALWAYS_INERT.keys() & set(SETTING_KEYS)

@@ -26,7 +26,8 @@ RECIPES = {
     "resolvers": (recipe(doubling(": " + "x" * 9000, ": ${oc.select:.@}${oc.select:.@}", 8)), "characters"),
     "computed keys": (recipe(["k: a", "a: " + "x" * 90000, "b: " + "${.${.k}}" * 20]), "characters"),
     "a circle of lists": (recipe(["a: ['${..b}', '${..b}']", "b: ['${..a}', '${..a}']"]), "too deep|has no value"),
-    "decoded text": (recipe(["a: x", "b: ${oc.decode:${.a}}"]), "may only read"),
+    "decoded text": (recipe(doubling(": " + "x" * 9000, r": ${oc.decode:'\${.@}\${.@}'}", 8)), "characters"),
+    "created lists": (recipe(doubling(": x", r""": ${oc.create:'["\${..@}","\${..@}"]'}""", 14)), "past the limit"),
     "aliased lists": (recipe(["z: &a0 [1]", *(f"b{n}: &a{n + 1} [*a{n}, *a{n}]" for n in range(15))]), "10,000 values"),
     "aliased text": (recipe(["a: &a " + "x" * 90000, "b: [" + "*a," * 20 + "]"]), "characters"),
     "depth": ("a: " + "[" * 100 + "]" * 100, "32 levels"),
@@ -83,6 +84,8 @@ def test_counting_changes_no_value(monkeypatch):
         "n": 3, "k": "n", "list": [1, {"a": "${n}"}], "copy": "${list}", "joined": "${n}${k}-${list[1].a}}",
         "computed": "${${k}}", "escaped": r"\${n} \\${n}", "default": "${oc.select:absent,'}${n}'}",
         "decoded": "${oc.decode:${oc.env:RANK_OF_TEST}}", "none": None, "to_none": "${none}", "wide": "\U0001f600${n}",
+        "text": "[1, 2]", "decoded_key": "${oc.decode:${text}}", "decoded_text": r"${oc.decode:'[\${n}, 2]'}",
+        "created": "${oc.create:{a: ${n}}}", "created_text": "${oc.create:${text}}", "nothing": "${oc.decode:null}",
     }  # fmt: skip
     with counted_references(tree, "it") as counted:
         found = OmegaConf.to_container(OmegaConf.create(counted), resolve=True)

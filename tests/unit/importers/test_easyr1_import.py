@@ -3,6 +3,7 @@
 import pytest
 from support.importing import imported, values_of
 
+from mm_rl.data.readers.locate import open_rows
 from mm_rl.errors import InputError
 
 CONFIG = """
@@ -102,3 +103,12 @@ def test_every_key_that_would_train_another_job_is_named_at_once(tmp_path):
 def test_a_config_that_is_not_found_is_never_replaced_by_defaults(tmp_path):
     with pytest.raises(InputError, match=r"its config absent\.yaml is not found"):
         launched(tmp_path, "config=absent.yaml")
+
+
+def test_image_paths_start_in_image_dir(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder, name in (("rows", "train.jsonl"), ("images", "a.png")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / name).write_text('{"problem": "<image>How many?", "answer": "1", "images": ["a.png"]}')
+    _, config = launched(tmp_path, "data.image_dir=images data.format_prompt=null")
+    assert list(open_rows("rows/train.jsonl", config.data)[0].images) == [tmp_path / "images/a.png"]

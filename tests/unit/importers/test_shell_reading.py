@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from mm_rl.errors import InputError
-from mm_rl.importers.shell import gaps
+from mm_rl.importers.shell import unknowns
 from mm_rl.importers.shell.walk import Walk
 
 ENVIRONMENT = {"HOME": "/home/u", "NNODES": "4", "EMPTY": ""}
@@ -85,7 +85,7 @@ def test_the_arguments_are_those_that_bash_passes(name, tmp_path):
     run = subprocess.run(["bash", "-c", program, "-", *ARGUMENTS], env=environment, cwd=tmp_path, capture_output=True)
     wanted = [call.split("\0")[:-1] for call in run.stdout.decode().split("\1")[:-1]]
     assert wanted
-    assert [list(map(gaps.as_bash_has_it, words)) for words in launches(SCRIPTS[name])] == wanted
+    assert [list(map(unknowns.as_bash_has_it, words)) for words in launches(SCRIPTS[name])] == wanted
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_the_arguments_are_those_that_bash_passes(name, tmp_path):
 )
 def test_what_only_running_would_tell_is_marked(script, cause):
     [[value]] = launches(f'{script}\nlaunch "x=$x"')
-    assert cause in gaps.explain(value)
+    assert cause in unknowns.explain(value)
 
 
 def test_a_guard_leaves_the_values_known():

@@ -166,9 +166,7 @@ def test_the_script_takes_its_arguments_and_environment_and_is_not_run(tmp_path)
         ("trainer.resume_mode=resume_path", "Use auto or disable"),
         (f"{R}agent.agent_loop_config_path=loops.yaml", "agent_loop_config_path cannot be honoured"),
         (f"{R}multi_turn.tool_config_path=tools.yaml", "tool_config_path cannot be honoured"),
-        (f"{R}multi_turn.max_assistant_turns=6", "there is one turn"),
         (f"{M}lora.adapter_path=a", "Megatron's adapter files are not read"),
-        (f"{A}megatron.use_dist_checkpointing=True {A}megatron.dist_checkpointing_path=sft", "come from model.path"),
         (f"{R}name=sglang +{R}engine_kwargs.sglang.quantization=fp8", "quantization is not a key"),
         (f"+{A}fsdp_config.mixed_precision.param_dtype=fp16", "training is in bf16 or fp32"),
         ("algorithm.filter_groups.enable=True algorithm.filter_groups.metric=style", "only the verifier's score"),
@@ -191,6 +189,19 @@ def test_the_script_takes_its_arguments_and_environment_and_is_not_run(tmp_path)
 def test_refusals(settings, message, tmp_path):
     with pytest.raises(InputError, match=message):
         imported(f"{LEAST} {settings}", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "note"),
+    [
+        (f"{R}multi_turn.enable=False {R}multi_turn.tool_config_path=tools.yaml", "No tool is called"),
+        (f"{A}megatron.use_dist_checkpointing=True {A}megatron.dist_checkpointing_path=m", "come from model.path"),
+    ],
+)
+def test_a_path_that_is_not_read_gets_a_note(settings, note, tmp_path):
+    result, config = imported(f"{LEAST} {settings} {R}multi_turn.max_assistant_turns=6", tmp_path)
+    assert note in " ".join(result.notes)
+    assert config.by_key() == imported(LEAST, tmp_path)[1].by_key()
 
 
 def test_variables_that_a_sourced_file_may_set_are_named(tmp_path):

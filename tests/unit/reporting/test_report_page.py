@@ -121,7 +121,7 @@ def test_rare_kinds_of_response_are_shown(tmp_path):
     text = page_of(tmp_path, replace(GROUP, samples=[wrong] * 14 + [SAMPLE, replace(wrong, failure="timeout")])).text
     assert "1 of 16 right" in text
     assert "right reward 0.75 · score 1 · 5 tokens Answer: 4" in text
-    assert "grading: timeout" in text
+    assert "reward: timeout" in text
 
 
 @pytest.mark.parametrize("answer", [[100, 40, 300, 240], "[100, 40, 300, 240]", {"bbox_2d": [100, 40, 300, 240]}])

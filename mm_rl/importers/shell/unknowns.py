@@ -1,4 +1,4 @@
-"""What reading cannot know is marked inside the text, and is an error only where a setting needs it."""
+"""Marks in a text for values that only running the script would give. A setting that holds one is an error."""
 
 import re
 
@@ -19,7 +19,7 @@ def first_unknown(*texts: str) -> str | None:
     return found.group() if found else None
 
 
-def blame(text: str, cause: str) -> str:
+def with_cause(text: str, cause: str) -> str:
     return _UNKNOWN.sub(lambda _: unknown(cause), text)
 
 
@@ -27,7 +27,7 @@ def as_bash_has_it(text: str) -> str:
     return _UNSET.sub("", text)
 
 
-def without_gaps(text: str) -> str:
+def known_part(text: str) -> str:
     return _UNKNOWN.sub("", as_bash_has_it(text))
 
 
