@@ -27,7 +27,7 @@ _LONGEST_PATH = 1024
 _PROMPT_PART = re.compile(
     r"(?:prompt|message|conversation|problem|question|query|instruction|input|context|passage|paragraph|article"
     r"|document|table|hint|caption|premise|hypothesis|system(?:prompt|message)?|history|tool|function"
-    r"|(?:answer)?(?:choice|option)|candidate)s?(?:text|[a-j]|\d+)?|[a-e]"
+    r"|(?:answer)?(?:choice|option)|candidate|body|story|statement|stem|scenario|code)s?(?:text|[a-j]|\d+)?|[a-e]"
 )
 # Prose in these columns is for the verifier, or describes the row.
 _NOT_FOR_THE_MODEL = re.compile(

@@ -37,7 +37,7 @@ _PRINTED_CHAT = re.compile(
     re.S,
 )
 _PRINTED_PAIRS = re.compile(
-    rf"""\s*[\[(]\s*(?:[\[(]\s*["'](?:{"|".join(_ROLES)})["']\s*,|\w*Message\().*[\])][\s,]*[\])]\s*""", re.S | re.I
+    rf"""\s*[\[(][\[(\s]*(?:["'](?:{"|".join(_ROLES)})["']\s*,|\w*Message\().*["'\]),]\s*[\])]\s*""", re.S | re.I
 )
 
 
@@ -82,6 +82,9 @@ class MessageReader:
             )
         if _PRINTED_PAIRS.fullmatch(text):
             raise CellError("the prompt is a printed list of pairs or objects. Write each message as {role, content}.")
+        items = _listed(structured(text))
+        if any(isinstance(item, dict) and not item.keys().isdisjoint(_TEXT_KEYS) for item in items):
+            self._warn("the prompt is read as text, but may be printed messages. Give each a role and a content.")
         return text
 
     def _message(self, turn: Record) -> dict[str, str]:

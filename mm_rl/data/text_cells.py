@@ -29,16 +29,17 @@ _COMMAND_IN_MATH = re.compile(r"\n(?:eq?|eg|u|ot|i|mid)(?![a-z).:])|\t(?:anh?|o|
 # Excel's errors in any language, LibreOffice's, a column too narrow, and the nulls of pandas and databases.
 _MISSING = re.compile(
     r"#[¡¿]?[A-ZÀ-ÞА-Я][A-ZÀ-ÞА-Я/0_.]+[!?]|#(?:N/[ABD]|NA|NV|Н/Д|GETTING_DATA)|Err:\d{3}|#{5,}"  # noqa: RUF001
-    r"|-?(?:NaN|nan|NAN)|NaT|<NA>|NULL|null|\\N"
+    r"|-?(?:NaN|nan|NAN)|NaT|<NA>|NULL|null|\\N|\[object Object\]"
 )
 _MAYBE_MISSING = ("NA", "N/A", "n/a", "None")
 
 # GSM8K's last line. MetaMathQA repeats the result below it.
 _MARKED = re.compile(r"(?<!#)####(?!#)\s*+(?P<result>[^\n#]{1,200})(?:\n\s*+The answer is[^\n]{1,200})?\Z")
 _MARKED_EARLIER = re.compile(r"^#### *\$?-?\d[\d,./]*$", re.MULTILINE)
-_NUMBER = re.compile(r"(?P<sign>-?)(?:\\?\$|[€£¥₹])? ?(?P<digits>-?(?:\d+(?:,\d{2,3})*,\d{3}|\d*)(?:\.\d+)?)")
+_NUMBER = re.compile(r"(?P<sign>-?)(?:\\?\$|[€£¥₹])? ?(?P<digits>-?(?:[1-9]\d*(?:,\d{2,3})*,\d{3}|\d*)(?:\.\d+)?)")
 _MAYBE_HEADING = re.compile(r"(?!(?:yes|no|true|false)\Z)[^\W\d_]{2}(?:[^\W\d_]|[ :'-])*", re.IGNORECASE)
 _WHOLE_FLOAT = re.compile(r"-?(0|[1-9]\d{0,14})\.0")
+_BOX_JOINT = re.compile(r"(?<=\})(?:[\s$]|\\[()])*+(,? ?(?:and|or)|,)(?:[\s$]|\\[()])*+\Z")
 _BRACES = re.compile(r"\\.|[{}]")
 
 
@@ -127,10 +128,22 @@ def _result_of_solution(text: str) -> str:
     """A `solution` may be the bare answer, or the working that leads to it."""
     if "<answer>" in text and text.endswith("</answer>"):
         text = text.removesuffix("</answer>").rpartition("<answer>")[2].strip()
-    _, box, rest = text.rpartition("\\boxed{")
+    before, answer = _last_box(text)
+    # `\boxed{1} and \boxed{2}` is one answer with two values.
+    while joint := _BOX_JOINT.search(before, max(0, len(before) - 40)):
+        rest, earlier = _last_box(before)
+        if not before.endswith(f"\\boxed{{{earlier}}}", 0, joint.start()):
+            break
+        before, answer = rest, f"{earlier} {joint[1]} {answer}".replace(" ,", ",")
+    return text if answer is None else answer.strip()
+
+
+def _last_box(text: str) -> tuple[str, str | None]:
+    """The text before the last box, and the box's content; None if no box closes."""
+    before, box, rest = text.rpartition("\\boxed{")
     depth = 1
     for brace in _BRACES.finditer(rest if box else ""):
         depth += {"{": 1, "}": -1}.get(brace.group(), 0)
         if not depth:
-            return rest[: brace.start()].strip()
-    return text
+            return before, rest[: brace.start()]
+    return "", None

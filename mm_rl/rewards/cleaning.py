@@ -42,7 +42,7 @@ _LEAD_IN = re.compile(
     r"(?![a-zA-Z' ]*\b(?:is|are|was|be) )|答案[是为]?:? ?"
 )
 _DENIAL = re.compile(
-    r"(?i)\b(?:(?:can)?not|no|never|n?either|wrong|incorrect|impossible|false|if|unless|or|maybe|may|might|could"
+    r"(?i)\b(?:(?:can)?not|no|none|nothing|never|n?either|wrong|incorrect|impossible|false|if|unless|or|maybe|may|might|could"
     r"|half|twice|than)\b|n't"
 )
 _ROUGHLY = re.compile(r"^(?:(?i:about|approximately|approx\.?|exactly) |[≈=] ?)")
@@ -55,7 +55,9 @@ def _script(mark: str) -> Callable[[re.Match[str]], str]:
 
 _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"(?<=[\w)])\*\*(?=[-(\d])", "^"),
-    (r"(?<=\d)(?:\{,\}|,\\! ?)(?=\d{3}(?!\d))", ""),
+    # `{,}` is a decimal comma unless it can separate thousands, or items in brackets.
+    (r"^([^(\[{]*?)(?<![\d.])(?:(0)\{,\}|(\d+)\{,\}(?!\d{3}(?!\d)))(?=\d++(?!\{,\}|[.,]\d))", r"\1\2\3."),
+    (r"(?<=\d)(?<!\b0)(?:\{,\}|,\\! ?)(?=\d{3}(?!\d))", ""),
     # A dollar sign is a currency if it is escaped, or if no second one makes it a math delimiter.
     (r"\\\$|^([^$]*)(?<!\\)\$(?= ?-?[\d.][^$]*$)", "\\1\uff04"),
     (r"\$|\*\*|(?<!\\)\\[()\[\]!]|\\(?:(?:display|text)style|left|right|[bB]igg?[lr]?)(?![a-zA-Z])", ""),

@@ -24,8 +24,13 @@ _MAX_NESTING = 10
 """The parser's time grows steeply with depth, and a model stuck in a loop opens many brackets."""
 _MAX_ITEMS = 64
 _RANGE = re.compile(r"(?:from )?([$€£]?\d[\d.,]*%?) ?(?:--?|to|—) ?([$€£]?\d.*)")
+# Only after a zero: `3,4` may offer two answers.
+_DECIMAL_COMMA = re.compile(r"^([-$€]?0),(?=\d++(?![,.]))")
 _REMARK = re.compile(r"(.+?)(?:\. ([A-Z][A-Za-z' ,]+ [A-Za-z' ,.!]+)| \(([A-Za-z' ,.]{4,})\))")
-_YES_OR_NO = re.compile(r"(?i)(yes|no|true|false)(?:!|[,.] (?!.*\b(?:yes|no|true|false|or|maybe|but|wait)\b).*)")
+_YES_OR_NO = re.compile(
+    r"(?i)(?!(?:yes|true).*(?:\bnot\b|n't))(yes|no|true|false)"
+    r"(?:!|[,.] (?!.*\b(?:yes|no|true|false|or|maybe|but|wait|(?:un)?known?|(?:un)?sure|tell|idea)\b).*)"
+)
 _WORD = re.compile(r"[^\W\dA-Z_]{3}|^(?:[A-Z][a-z]{2}|[A-Z]{3,}|(?i:no|up|on|in|ok|us|uk|tv))$")
 
 
@@ -179,6 +184,7 @@ def _same_choice(wanted: Choice, given: str) -> bool:
 
 
 def _same_quantity(wanted: Quantity, reference: str, lowest_terms: bool, given: str) -> bool:
+    given = _DECIMAL_COMMA.sub(r"\1.", given)
     found = Quantity(given) if parse_number(given) else split_quantity(given, expect_unit=bool(wanted.words))
     if found.words and not wanted.words:
         wanted = split_quantity(reference, expect_unit=True)

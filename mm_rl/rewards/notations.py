@@ -47,7 +47,7 @@ _GREEK = rf"\\(?:var)?(?i:{'|'.join(GREEK)})(?![a-zA-Z])"
 # Series are not among the commands, as sympy generates and runs Python code to evaluate one.
 _COMMAND = re.compile(rf"\\(?:{_COMMANDS})(?![a-zA-Z])|{_GREEK}")
 _NOT_ARITHMETIC = re.compile(
-    r"[^a-zA-Z0-9 .+*/^_!|°(){}\[\]#-]|\.(?!\d)|\.\d+\.|!!"
+    r"[^a-zA-Z0-9 .+*/^_!|°(){}\[\]#-]|\.(?!\d)|\.\d+\.|!!|\^\d+\^"
     r"|(?<![_^])\d [\d.]|\d ?_|° ?\d|[a-zA-Z] ?\d|(?<![\d.])0\d"  # `1 2`, `52_8`, `30°15`, `H2O`, `1 in 6`, `03`
     r"|^\(?[\d./]+ ?([A-Za-z]*)°?(?: ?- ?[\d./]+ ?\1°?)+\)?$"  # ranges: `2-5`, `1/4-1/2`, `10k-20k`
     r"|^\d+(?:/\d+){2,}$|^\(\d+\) ?\d+-\d+$"  # dates and phone numbers
@@ -55,6 +55,8 @@ _NOT_ARITHMETIC = re.compile(
     r"|(?<![a-zA-Z_{])(?!abc)(?=[a-zA-Z]*[aeiou])(?:[a-zA-Z]{4}|[A-Za-z][a-z]{2}(?= |$))"  # words
     r"|(?:^| )(?:is|in|of|to|on|or|no|it|up)(?: |$)"
 )
+# The `d` of `dy/dx` is no factor, and must not cancel.
+_DERIVATIVE = re.compile(r"(?<![a-zA-Z])(d|\\[dD]elta)(?:\^\{?\d\}?)? ?\\?[a-zA-Z]* ?(?:\} ?\{|/) ?\1 ?[a-zA-Z\\]")
 _CHEMICAL = re.compile(r"(?:(?:[A-Z][a-z]?|[()])(?:_\d|_\{\d+\})?){2,}")
 _PRODUCT_OF_LETTERS = re.compile(r"[a-zA-Z]|abc?|[b-df-hj-np-tv-z]{2,3}|xyz?|[a-z][A-Z]")
 NAME = re.compile(
@@ -131,7 +133,8 @@ def is_arithmetic(text: str) -> bool:
     """Whether cleaned text is one expression, made only of numbers, variables and known operations."""
     if text.isalpha():  # as products of letters, `listen` would equal `silent`
         return bool(_PRODUCT_OF_LETTERS.fullmatch(text))
-    return bool(text) and not _NOT_ARITHMETIC.search(_COMMAND.sub("#", text.replace("#", "?")))
+    masked = _COMMAND.sub("#", text.replace("#", "?"))
+    return bool(text) and not _NOT_ARITHMETIC.search(masked) and not _DERIVATIVE.search(text)
 
 
 def has_variables(text: str) -> bool:

@@ -24,6 +24,7 @@ _CHANGES_VALUE = re.compile(
     r"|myriad|millone|excluding|except|without|gross|score|grand|mil|mille|sixe"
     r"|or|and|not|no|nor|never|but|if|unless|maybe|perhap|possibly|probably|either|wrong|incorrect|false|actually|wait"
     r"|plu|minu|negative|squared|cubed|doubled?|tripled?|halved|twice|factorial|root|inverse|reciprocal|power"
+    r"|pair|couple|duo|twin|trio|triplet|quadruplet?|quartet|quintet|square|cube|radical|logarithm|opposite|complement"
     r"|mod|modulo|base|percent\w*"
     r"|more|les|fewer|least|most|than|over|under|above|below|before|after|ago|earlier|later|max|maximum|minimum"
     r"|(?:in|de)creased?|los|lose|debt|gain|up|down|left|right|(?:north|south)?(?:east|west)|north|south|(?:counter)?clockwise"

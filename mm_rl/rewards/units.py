@@ -105,6 +105,8 @@ def split_quantity(text: str, *, expect_unit: bool = False) -> Quantity:
     spelled, is_spaced = _TOKEN.findall(tail), tail[0] == " "
     if spelled[1:] == ["left"] and _name(spelled[0]) not in _UNIT_NAMES:  # `3 eggs left`, unlike `3 units left`
         tail = tail if re.match("step|space|block|square|place", spelled[0]) else spelled[0]
+    if spelled[0] == "more" and spelled[1:] and not value.endswith("%"):  # `3 more eggs`, unlike `3 more`
+        tail = tail.replace("more", "", 1)
     for pattern, replacement in _REWRITES:
         tail = pattern.sub(replacement, tail)
     tokens = _TOKEN.findall(tail)

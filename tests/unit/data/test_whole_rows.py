@@ -453,3 +453,23 @@ def test_a_template_may_touch_the_question_but_not_cut_it(read, tmp_path, templa
 def test_csv_answers_regain_their_types(rows):
     text = 'problem,answer\nA,15.0\nB,"[""cat"", ""kitten""]"\nC,"[1, 2]"\nD,15.50\n'
     assert [row.answer for row in rows("a.csv", text)] == ["15", ["cat", "kitten"], "[1, 2]", "15.50"]
+
+
+@pytest.mark.parametrize(
+    ("solution", "answer"),
+    [
+        (r"So $\boxed{1}$ and $\boxed{\frac{1}{2}}$.", r"1 and \frac{1}{2}"),
+        (r"\boxed{1}, \boxed{2}, or \boxed{3}", "1, 2, or 3"),
+        (r"First \boxed{1}, then \frac{1}{2}, \boxed{3}", "3"),
+        ("Halve it.\n#### 0,500", "0,500"),
+    ],
+)
+def test_a_solution_keeps_its_whole_result(read, solution, answer):
+    assert read({"problem": "Q", "solution": solution}).answer == answer
+
+
+@pytest.mark.parametrize(
+    "cells", [{"body": "Bob is 5."}, {"problem": "[object Object]"}, {"problem": "[{'speaker': 'me', 'text': 'Q'}]"}]
+)
+def test_short_context_and_printed_objects_are_warned_of(read, cells):
+    assert len(read(GOOD | cells).warnings) == 1

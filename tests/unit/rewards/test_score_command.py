@@ -136,3 +136,9 @@ def test_bad_input_exits_with_2_before_any_grade(score, tmp_path, content, optio
     code, lines, messages = score(tmp_path / "rows.jsonl", *options)
     assert (code, lines) == (2, [])
     assert message in messages
+
+
+def test_rows_under_any_wrapper_key(score, tmp_path):
+    rows = [{"response": "Answer: 4", "answer": answer} for answer in "45"]
+    (tmp_path / "rows.json").write_text(json.dumps({"model": "m", "results": rows}))
+    assert [line["correct"] for line in score(tmp_path / "rows.json")[1]] == [True, False]
