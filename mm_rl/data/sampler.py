@@ -22,11 +22,11 @@ class Sampler:
     def __init__(self, sizes: Sequence[int], weights: Sequence[float] | None, shuffle: bool, seed: int) -> None:
         self._sizes = list(sizes) if weights else [sum(sizes)]
         self._shuffle, self._seed = shuffle, seed
-        shares = np.array(weights or [1.0]) / sum(weights or [1.0])
-        self._per_period = np.maximum(1, np.round(shares * _MIX_PERIOD)).astype(int)
+        fractions = np.array(weights or [1.0]) / sum(weights or [1.0])
+        self._per_period = np.maximum(1, np.round(fractions * _MIX_PERIOD)).astype(int)
         # Spacing each file's slots evenly keeps every range of positions close to the weights.
         slots = np.concatenate([np.arange(count) for count in self._per_period])
-        pools = np.repeat(np.arange(len(shares)), self._per_period)
+        pools = np.repeat(np.arange(len(fractions)), self._per_period)
         order = np.argsort((slots + 0.5) / self._per_period[pools], kind="stable")
         self._pools, self._slots = pools[order], slots[order]
         self._permutation = functools.lru_cache(2 * len(self._sizes))(self._make_permutation)

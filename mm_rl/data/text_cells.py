@@ -1,6 +1,7 @@
 """Reading a text cell: its final answer, and damage that an export caused (lost backslashes, missing values)."""
 
 import re
+from collections import deque
 from typing import Any
 
 from mm_rl.data.record import CellError, Record, Warn, structured
@@ -40,7 +41,8 @@ _NUMBER = re.compile(r"(?P<sign>-?)(?:\\?\$|[€£¥₹])? ?(?P<digits>-?(?:[1-9
 _MAYBE_HEADING = re.compile(r"(?!(?:yes|no|true|false)\Z)[^\W\d_]{2}(?:[^\W\d_]|[ :'-])*", re.IGNORECASE)
 _WHOLE_FLOAT = re.compile(r"-?(0|[1-9]\d{0,14})\.0")
 _BOX_JOINT = re.compile(r"(?<=\})(?:[\s$]|\\[()])*+(,? ?(?:and|or)|,)(?:[\s$]|\\[()])*+\Z")
-_BRACES = re.compile(r"\\.|[{}]")
+BOX = re.compile(r"\\boxed\s*\{")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 
 def lost_backslash(text: str) -> str | None:
@@ -128,22 +130,29 @@ def _result_of_solution(text: str) -> str:
     """A `solution` may be the bare answer, or the working that leads to it."""
     if "<answer>" in text and text.endswith("</answer>"):
         text = text.removesuffix("</answer>").rpartition("<answer>")[2].strip()
-    before, answer = _last_box(text)
+    before, answer = last_box(text)
     # `\boxed{1} and \boxed{2}` is one answer with two values.
     while joint := _BOX_JOINT.search(before, max(0, len(before) - 40)):
-        rest, earlier = _last_box(before)
+        rest, earlier = last_box(before)
         if not before.endswith(f"\\boxed{{{earlier}}}", 0, joint.start()):
             break
         before, answer = rest, f"{earlier} {joint[1]} {answer}".replace(" ,", ",")
     return text if answer is None else answer.strip()
 
 
-def _last_box(text: str) -> tuple[str, str | None]:
-    """The text before the last box, and the box's content; None if no box closes."""
-    before, box, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for brace in _BRACES.finditer(rest if box else ""):
-        depth += {"{": 1, "}": -1}.get(brace.group(), 0)
-        if not depth:
-            return before, rest[: brace.start()]
+def last_box(text: str) -> tuple[str, str | None]:
+    """The text before the last box, and the box's content; None if that box never closes."""
+    for opening in deque(BOX.finditer(text), maxlen=1):
+        if (end := closing_brace(text, opening.end())) is not None:
+            return text[: opening.start()], text[opening.end() : end]
     return "", None
+
+
+def closing_brace(text: str, start: int) -> int | None:
+    """Where the brace that is open at `start` closes."""
+    depth = 1
+    for brace in _BRACE.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace.group(), 0)
+        if depth == 0:
+            return brace.start()
+    return None

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable
 from functools import lru_cache
 
-from mm_rl.rewards.extraction import closing_brace
+from mm_rl.data.text_cells import closing_brace
 from mm_rl.rewards.units import LETTER_UNITS
 
 MAX_ANSWER_LENGTH = 1000

@@ -71,7 +71,7 @@ def _readings(given: str, reference: str) -> Iterator[str]:
     remark = _REMARK.fullmatch(given)
     # Words in brackets may be a unit, which must not hide from the reference's.
     if remark and (remark[2] or not split_quantity(reference).words):
-        words = re.findall(r"\w+", remark[2] or remark[3])
+        words = re.findall(r"\w+", re.sub("n't|cannot", " not", remark[2] or remark[3]))
         if not any(map(changes_value, words)):
             yield remark[1]
 

@@ -4,10 +4,9 @@ import re
 from collections import deque
 from typing import NamedTuple
 
+from mm_rl.data.text_cells import BOX, closing_brace
 from mm_rl.rewards.verifier import RewardInput
 
-_BOX = re.compile(r"\\boxed\s*\{")
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _SPACE = r"[\s$]|\\[()\[\] ,;]|\\q?quad|\\text\{"
 _BETWEEN_BOXES = re.compile(rf"(?:{_SPACE})*+(,? ?(?:or|and)|,)(?:{_SPACE}|\}}|[a-z] ?=)*+")
 _ANSWER_MARK = re.compile(r"answer[*_]{0,3}\s*[:\uff1a]", re.IGNORECASE)
@@ -29,27 +28,9 @@ class Found(NamedTuple):
     position: int
 
 
-def closing_brace(text: str, start: int) -> int | None:
-    """Where the brace that is open at `start` closes."""
-    depth = 1
-    for brace in _BRACE.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(brace.group(), 0)
-        if depth == 0:
-            return brace.start()
-    return None
-
-
-def last_box(text: str) -> Found | None:
-    r"""The content of the last `\boxed{}` and where it closes; None if it never does."""
-    for opening in deque(_BOX.finditer(text), maxlen=1):
-        if (end := closing_brace(text, opening.end())) is not None:
-            return Found(text[opening.end() : end], end)
-    return None
-
-
 def boxed_answer(text: str) -> Found | None:
     r"""The last box, with the boxes that a comma, `and` or `or` joins to it: `3 or 4` for `\boxed{3} or \boxed{4}`."""
-    openings = deque(_BOX.finditer(text), maxlen=_LOOK_BACK)
+    openings = deque(BOX.finditer(text), maxlen=_LOOK_BACK)
     if not openings or (position := closing_brace(text, openings[-1].end())) is None:
         return None
     later = openings.pop()

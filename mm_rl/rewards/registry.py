@@ -70,5 +70,5 @@ def _check_name(name: str, key: str) -> None:
     elif name not in BUILT_IN:
         known = [*BUILT_IN, ROUTER]
         nearest = difflib.get_close_matches(name.lower(), known, n=1)
-        cure = f"Did you mean {nearest[0]!r}?" if nearest else f"Use `file.py:function` or one of {', '.join(known)}."
-        raise InputError(f"{key}: there is no verifier {name!r}. {cure}")
+        fix = f"Did you mean {nearest[0]!r}?" if nearest else f"Use `file.py:function` or one of {', '.join(known)}."
+        raise InputError(f"{key}: there is no verifier {name!r}. {fix}")

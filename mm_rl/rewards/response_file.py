@@ -123,9 +123,10 @@ def _as_in_training(sample: RewardInput, record: Record, answer_column: str, fol
     own |= {name: sample.answer for name in own if plain_name(name) == plain_name(answer_column)}
     prompt_column = record.first_present(_PROMPT_COLUMNS) or "prompt"
     prompt, missing = record.get(prompt_column), dict[str, Any]()
+    image_cells = [record.get(name) for name in RECOGNISED["images"][0]]
     if is_empty(prompt):
         missing["prompt"] = "?"
-    elif (markers := as_text(prompt).count(IMAGE_MARKER)) and not _has_images(record, folder):
+    elif (markers := as_text(prompt).count(IMAGE_MARKER)) and not image_sources(image_cells, folder):
         missing["images"] = [b"?"] * markers
     if is_empty(sample.answer):
         missing[answer_column] = "?"
@@ -140,10 +141,6 @@ def _as_in_training(sample: RewardInput, record: Record, answer_column: str, fol
         extra_info=row.extra_info,
         columns={name: own[name] if name in missing else cell for name, cell in row.columns.items() if name in own},
     )
-
-
-def _has_images(record: Record, folder: Path) -> bool:
-    return any(image_sources(record.get(name), folder) for name in RECOGNISED["images"][0])
 
 
 def _group(record: Record, sample: RewardInput) -> str | None:

@@ -69,8 +69,8 @@ def _blobs(path: Path, skip: int, delimiter: str, numbers: list[str]) -> Iterato
             named = {name: cell for name, cell in zip_longest(header, cells, fillvalue="") if name}
             labels = (cell for name, cell in named.items() if numbers and plain_name(name) in numbers)
             if unclear := next(filter(_COMMA_NUMBER.fullmatch, labels), None):
-                cure = "Write decimals with a point, thousands without a mark, and pairs with a space after the comma."
-                yield refusal(f"the answer {unclear[:40]} is ambiguous in a file with semicolons. {cure}", line)
+                fix = "Write decimals with a point, thousands without a mark, and pairs with a space after the comma."
+                yield refusal(f"the answer {unclear[:40]} is ambiguous in a file with semicolons. {fix}", line)
             else:
                 warning = f"{_OPEN_QUOTE.format('several')} If they are rows: {_QUOTING}" if joined else ""
                 yield row_blob(json.dumps(named, ensure_ascii=False), line, warning or _unnamed(header, cells))

@@ -15,7 +15,7 @@ _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _FILE_END = re.compile(r"_packed_(?:input_ids|labels|attention_mask)_document(?:\.bin|\.idx)?$")
-_CURE = "Run the preprocessing again."
+_ADVICE = "Run the preprocessing again."
 
 
 def indexed_prefix(path: str) -> str | None:
@@ -39,7 +39,7 @@ class IndexedRows:
         self._settings = settings
         self._prompts, self._labels = _Sequences(prefix, "input_ids"), _Sequences(prefix, "labels")
         if len(self._prompts) != len(self._labels):
-            raise InputError(f"{prefix} has {len(self._prompts)} prompts but {len(self._labels)} labels. {_CURE}")
+            raise InputError(f"{prefix} has {len(self._prompts)} prompts but {len(self._labels)} labels. {_ADVICE}")
 
     def __len__(self) -> int:
         return len(self._prompts)
@@ -76,12 +76,12 @@ class _Sequences:
             self._offsets = np.memmap(index, "<i8", "r", _HEADER.size + 4 * count, (count,))
             self._size = self._tokens.stat().st_size
         except OSError as error:
-            cure = "with labels in dataset_additional_keys" if key == "labels" else "or copy the file here"
-            raise InputError(f"{error.filename}: {error.strerror}. Run the preprocessing again, {cure}.") from None
+            fix = "with labels in dataset_additional_keys" if key == "labels" else "or copy the file here"
+            raise InputError(f"{error.filename}: {error.strerror}. Run the preprocessing again, {fix}.") from None
         except (struct.error, ValueError, OverflowError) as error:
-            raise InputError(f"{index} is not a whole Megatron index of tokens ({error}). {_CURE}") from None
+            raise InputError(f"{index} is not a whole Megatron index of tokens ({error}). {_ADVICE}") from None
         if int(self._offsets[-1]) + int(self._lengths[-1]) * self._dtype.itemsize > self._size:
-            raise InputError(f"{self._tokens} is shorter than its index says. {_CURE}")
+            raise InputError(f"{self._tokens} is shorter than its index says. {_ADVICE}")
 
     def __len__(self) -> int:
         return len(self._lengths)
@@ -90,7 +90,7 @@ class _Sequences:
         start, length = int(self._offsets[index]), int(self._lengths[index])
         size = length * self._dtype.itemsize
         if min(start, size) < 0 or start + size > self._size:
-            raise RowError(f"{origin}: its index entry points outside {self._tokens}. {_CURE}")
+            raise RowError(f"{origin}: its index entry points outside {self._tokens}. {_ADVICE}")
         if size > MAX_ROW_BYTES:
             raise RowError(f"{origin}: {ROW_TOO_LARGE}")
         return np.fromfile(self._tokens, self._dtype, length, offset=start).tolist()

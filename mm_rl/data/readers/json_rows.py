@@ -212,5 +212,5 @@ def json_fault(error: ValueError) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return "a number is too long. Put it in quotes."
     near = error.doc[max(0, error.pos - 20) : error.pos + 20]
-    cure = "Double each backslash." if "escape" in error.msg else "Correct it, or remove the row."
-    return f"this is not valid JSON ({error.msg.removesuffix(' at')}, near {near!r}). {cure}"
+    fix = "Double each backslash." if "escape" in error.msg else "Correct it, or remove the row."
+    return f"this is not valid JSON ({error.msg.removesuffix(' at')}, near {near!r}). {fix}"

@@ -126,8 +126,8 @@ def read_score(returned: Any, keys: Sequence[str] = ("score", "overall"), logged
     values = returned if isinstance(returned, Mapping) else {keys[0]: returned}
     numbers, key = numbers_in(values), next((key for key in keys if key in values), keys[0])
     if key not in numbers:
-        cure = f"return a finite number, or a dict with one as `{key}`"
-        return Failure("error", f"returned {reprlib.repr(returned)}; {cure}")
+        fix = f"return a finite number, or a dict with one as `{key}`"
+        return Failure("error", f"returned {reprlib.repr(returned)}; {fix}")
     score = numbers.pop(key)
     correct = numbers.pop("correct", next((numbers[name] for name in ("acc", "accuracy") if name in numbers), score))
     return VerifierResult(score, correct > 0.5, numbers_in(logged) | numbers)

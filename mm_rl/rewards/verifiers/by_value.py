@@ -36,7 +36,7 @@ def base_acc(sample: RewardInput) -> VerifierResult:
 
 
 def math_verify_reward(sample: RewardInput) -> VerifierResult:
-    return VerifierResult.of(thinks_then_answers_in_box(sample.response) and _accepted(_boxed(sample), sample.answer))
+    return VerifierResult.of(thinks_then_answers_in_box(sample.response) and math_agent(sample).correct)
 
 
 def math_agent(sample: RewardInput) -> VerifierResult:

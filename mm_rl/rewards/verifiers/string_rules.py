@@ -4,8 +4,9 @@ import re
 from collections import deque
 
 from mm_rl.config.settings.reward import RewardSettings
+from mm_rl.data.text_cells import last_box
 from mm_rl.rewards.cleaning import MAX_ANSWER_LENGTH, clean
-from mm_rl.rewards.extraction import answer_text, last_box
+from mm_rl.rewards.extraction import answer_text
 from mm_rl.rewards.numerals import stands_alone
 from mm_rl.rewards.units import split_quantity
 from mm_rl.rewards.verifier import RewardInput, VerifierResult, references
@@ -42,9 +43,7 @@ def dapo_answer_line(sample: RewardInput) -> VerifierResult:
 
 
 def dapo_exact_box(sample: RewardInput) -> VerifierResult:
-    wanted = references(sample.answer)
-    box = last_box(sample.response[-100:])
-    return VerifierResult.of(box is not None and box.text in wanted, wrong_score=-1.0)
+    return VerifierResult.of(last_box(sample.response[-100:])[1] in references(sample.answer), wrong_score=-1.0)
 
 
 def _dapo_normalize(text: str) -> str:
