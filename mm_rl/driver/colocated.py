@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from mm_rl.driver.rollout_manager import RolloutManager
 from mm_rl.driver.run import Run
+from mm_rl.driver.statistics import RewardsFailed
 from mm_rl.errors import InputError
 from mm_rl.metrics import Metrics, timed
 from mm_rl.workers.actor import ActorGroup
@@ -42,14 +43,14 @@ def generating(actor: ActorGroup, rollout: RolloutGroup, sync: WeightSync, metri
         sync.update_weights(actor, rollout)
         actor.offload("parameters")
         rollout.wake("kv_cache")
-    bad_data = None
+    failure = None
     try:
         yield
-    except InputError as error:
-        # The workers are healthy, so the actor comes back and can be saved.
-        bad_data = error
+    except (InputError, RewardsFailed) as error:
+        # Bad data or a failing verifier leaves the workers healthy, so the actor comes back and can be saved.
+        failure = error
     with timed(metrics, "resharding_to_train"):
         rollout.sleep()
         actor.onload()
-    if bad_data:
-        raise bad_data
+    if failure:
+        raise failure
