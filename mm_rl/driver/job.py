@@ -75,12 +75,15 @@ def check_stage(config: Config, warn: Callable[[str], None]) -> RunContext:
     return check_inputs(with_kept_assets(config), warn)
 
 
-def run_stage(config: Config, signals: StopSignals) -> RunResult:
+def run_stage(config: Config, signals: StopSignals, checked: tuple[RunContext, list[str]] | None = None) -> RunResult:
+    """`checked` is the result of a `check_stage` that has just run, with its warnings."""
     if config.run.stage == "eval":
         return RunResult(evaluate_as_stage(for_scoring(config)), 0, "finished")
     with RunDisplay(config.run.iterations) as display:
         display.status("checking the model and the data")
-        context = check_stage(config, display.warn)
+        context, warnings = checked or (check_stage(config, display.warn), [])
+        for warning in warnings:
+            display.warn(warning)
         config = context.config
         display.total = config.run.iterations
         if config.layout.automatic:
@@ -182,11 +185,14 @@ def train(config: Config) -> RunResult:
 
 def _train_chain(config: Config) -> RunResult:
     """The result is the last training stage's, unless one is cut short."""
+    first = None
     for name, stage in config.stages.items():
+        warnings: list[str] = []
         try:
-            check_stage(stage, lambda _: None)
+            context = check_stage(stage, warnings.append)
         except InputError as error:
             raise InputError(f"In the stage {name}: {error}") from None
+        first = first or (context, warnings)
     result, trained = None, [stage for stage in config.stages.values() if stage.run.stage != "eval"]
     begun = [number for number, stage in enumerate(trained) if checkpoints_in(Path(stage.run.folder).expanduser())]
     signals = StopSignals()
@@ -196,7 +202,8 @@ def _train_chain(config: Config) -> RunResult:
             if stage in trained[: max(begun, default=0)] and Path(stage.run.folder, "hf").expanduser().is_dir():
                 print("It is left as it is, since a later stage has begun from its weights.")
                 continue
-            own = run_stage(stage, signals)
+            # A later stage is checked again, since its weights did not exist at first.
+            own = run_stage(stage, signals, first if number == 1 else None)
             # A signal in a stage's last iteration lets that stage finish.
             if own.ending == "interrupted" or (signals() and number < len(config.stages)):
                 return replace(own, ending="interrupted")
