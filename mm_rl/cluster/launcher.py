@@ -31,7 +31,7 @@ class ProcessSpec:
     """What sets `ranks`, for messages."""
     separate_disks: bool = False
     other_ranks: int = 0
-    """Of another group, with which these share the cores of a CPU."""
+    """The ranks of another group, with which these share the cores of a CPU."""
     uses_devices: bool = True
 
 

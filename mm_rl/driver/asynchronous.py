@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 from collections import deque
 from collections.abc import Callable
 
@@ -12,64 +13,72 @@ from mm_rl.driver.dynamic_sampling import Batch
 from mm_rl.driver.rollout_manager import RolloutManager
 from mm_rl.driver.run import Run
 from mm_rl.metrics import Metrics, spread_of, timed
-from mm_rl.workers.actor import ActorGroup
+from mm_rl.workers.actor import ActorGroup, Update
 from mm_rl.workers.rollout import RolloutGroup
 from mm_rl.workers.weight_sync import WeightSync
 
 
 def train_async(run: Run, manager: RolloutManager, actor: ActorGroup, rollout: RolloutGroup, sync: WeightSync) -> None:
-    ready: deque[tuple[Batch, Metrics]] = deque()
-    generated = run.progress.model_copy(deep=True)
-
     def sync_weights(metrics: Metrics) -> None:
         if rollout.weight_version != actor.weight_version:
             with timed(metrics, "resharding_to_infer"):
                 sync.update_weights(actor, rollout)
-
-    def generate(between_steps: Callable[[], None] = lambda: None) -> bool:
-        """Adds a batch to `ready`, unless a signal stops the run."""
-        batch = manager.collect(generated, metrics := Metrics(), between_steps)
-        if batch is not None:
-            ready.append((batch, metrics))
-            batch.advance(generated)
-        return batch is not None
-
-    def may_generate_ahead() -> bool:
-        """A batch begun now must be at most `max_staleness` iterations old when it is trained on."""
-        more = generated.iteration < run.config.run.iterations and not any(batch.starved for batch, _ in ready)
-        return more and len(ready) < run.config.placement.staleness
-
-    def train_on(batch: Batch, metrics: Metrics) -> None:
-        metrics |= spread_of("rollout/staleness", (actor.weight_version - one.weight_version for one in batch.groups))
-        update = actor.start_update(batch.groups, run.advantages(batch, metrics), batch.rewards)
-
-        def sync_if_done() -> None:
-            """Partial rollout calls this between engine steps, so unfinished responses go on under new weights."""
-            if update.done():
-                update.result()
-                sync_weights(metrics)
-
-        # Bad rows must not end the run amid an update. They are met again when their batch is due.
-        with contextlib.suppress(TooManySkips):
-            while may_generate_ahead() and not (ready and update.done()) and generate(sync_if_done):
-                pass
-        run.display.status("training")
-        metrics |= update.result()
-        sync_weights(metrics)
 
     def validate() -> Metrics:
         manager.drop_unfinished()
         sync_weights({})
         return manager.validate()
 
+    queue = _BatchQueue(run, manager)
     for metrics in run.iterations(validate):
         with timed(metrics, "all"):
             sync_weights(metrics)
-            if not (ready or generate()):
+            if not (queue.ready or queue.generate()):
                 return
-            batch, rollout_metrics = ready.popleft()
+            batch, rollout_metrics = queue.ready.popleft()
             if not run.accepts(batch):
                 return
-            metrics |= rollout_metrics
-            train_on(batch, metrics)
+            staleness = (actor.weight_version - group.weight_version for group in batch.groups)
+            metrics |= rollout_metrics | spread_of("rollout/staleness", staleness)
+            update = actor.start_update(batch.groups, run.advantages(batch, metrics), batch.rewards)
+            queue.generate_during(update, functools.partial(sync_weights, metrics))
+            run.display.status("training")
+            metrics |= update.result()
+            sync_weights(metrics)
         run.end_rl_iteration(batch, metrics)
+
+
+class _BatchQueue:
+    """The batches that wait for the actor, each with the metrics of its rollout."""
+
+    def __init__(self, run: Run, manager: RolloutManager) -> None:
+        self._config, self._manager, self._generated = run.config, manager, run.progress.model_copy(deep=True)
+        self.ready: deque[tuple[Batch, Metrics]] = deque()
+
+    def generate(self, between_steps: Callable[[], None] = lambda: None) -> bool:
+        """Adds a batch, unless a signal stops the run."""
+        batch = self._manager.collect(self._generated, metrics := Metrics(), between_steps)
+        if batch is not None:
+            self.ready.append((batch, metrics))
+            batch.advance(self._generated)
+        return batch is not None
+
+    def generate_during(self, update: Update, sync_weights: Callable[[], None]) -> None:
+        """Adds batches until there is no room, or the update is done and has a batch to follow it."""
+
+        def sync_if_done() -> None:
+            """Partial rollout calls this between engine steps, so unfinished responses go on under new weights."""
+            if update.done():
+                update.result()
+                sync_weights()
+
+        # Bad rows must not end the run amid an update. They are met again when their batch is due.
+        with contextlib.suppress(TooManySkips):
+            while self._has_room() and not (self.ready and update.done()) and self.generate(sync_if_done):
+                pass
+
+    def _has_room(self) -> bool:
+        """A batch begun now must be at most `max_staleness` iterations old when it is trained on."""
+        starved = any(batch.starved for batch, _ in self.ready)
+        more = self._generated.iteration < self._config.run.iterations and not starved
+        return more and len(self.ready) < self._config.placement.staleness

@@ -27,7 +27,7 @@ class Batch:
     scored: list[tuple[ScoredGroup, FilterResult]] = field(default_factory=list)
     kept: list[ScoredGroup] = field(default_factory=list)
     prompts_used: int = 0
-    """Skipped rows included."""
+    """The prompts up to the last accepted group, skipped rows included."""
     surplus: int = 0
     unkept_streak: Counter[str] = field(default_factory=Counter)
     starved: bool = False
@@ -91,7 +91,7 @@ class DynamicSampler:
         now = weight_version() if weight_version else 0
         abort = [request for request in self._window if request.weight_version < oldest]
         again = {request: replace(request, weight_version=now) for request in abort}
-        self._window = window = {again.get(d, d): None if d in again else done for d, done in self._window.items()}
+        self._window = window = {again.get(r, r): None if r in again else done for r, done in self._window.items()}
         submit, submitted = list(again.values()), len(window)
         while not self._is_complete(batch):
             if interrupted():

@@ -117,7 +117,7 @@ def _with_recorded_choice(context: RunContext, start: StartingPoint) -> RunConte
 
 
 def _write_recipe(config: Config, folder: RunFolder) -> None:
-    """As settled, but for the run's own copy of the tokenizer, which is no part of the recipe."""
+    """Writes the resolved recipe, without the run's own copy of the tokenizer, which is no part of the recipe."""
     if config.model.tokenizer == str(Path(config.run.folder).expanduser() / ASSETS):
         config = config.changed({("model", "tokenizer"): None})
     write_text(folder.path / "config.yaml", recipe_yaml(config))

@@ -82,6 +82,7 @@ def score_validation_rows(
         while done < rows:
             new = range(submitted, min(done + room, rows))
             submitted += len(new)
+            # The text is an input of the seeds, so changing it changes the scores.
             seeds = {n: derive_seed(seed, "held out", n) if samples else None for n in new}
             requests = [GroupRequest(n, n, samples or 1, seeds[n], validation=True) for n in new]
             for request, outcome in scheduler.advance(requests):

@@ -106,7 +106,7 @@ class Run:
 
     @contextlib.contextmanager
     def saving_at_the_end(self) -> Iterator[None]:
-        """Also where bad data or a failing verifier ends the loop."""
+        """Saves when the loop ends, also where bad data or a failing verifier ends it."""
         try:
             yield
         except (TooManySkips, RewardsFailed):

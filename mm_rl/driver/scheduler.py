@@ -115,7 +115,7 @@ class RolloutScheduler:
         self.rollout, self._context, self._config = rollout, context, config
         self.waits, self._step, self._needs = RewardWaits(config, warn), step, self._rewards.needs
         self.upcoming: Sequence[GroupRequest] = ()
-        """Whose rows the workers start to load when a batch ends."""
+        """The requests whose rows the workers start to load when a batch ends."""
         self._pending: deque[Pending[StepOutput]] = deque()
         self._calls, self._idle, self._gave_work = 0, False, False
         self._lag = -(-config.run.reward_lag // _STEPS_PER_CALL)

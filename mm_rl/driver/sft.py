@@ -12,33 +12,41 @@ from mm_rl.workers.actor import ActorGroup
 
 
 def train_sft(run: Run, actor: ActorGroup) -> None:
-    progress, size, warned_of_cuts = run.progress, run.config.groups_per_iteration, False
+    warned_of_cuts = False
     for metrics in run.iterations(lambda: _validation_loss(run, actor)):
-        examples: list[Sampled] = []
-        used = 0
         run.display.status("training")
         with timed(metrics, "all"):
-            # A skipped row is replaced by the next.
-            while numbers := range(used, used + size - len(examples)):
-                requests = [GroupRequest(n, run.rows.row_at(progress.data_position + n), 1, None) for n in numbers]
-                examples += _load(actor, requests, run.skips)
-                used = numbers.stop
-            metrics |= actor.update(examples, [np.ones(1)] * size)
-        progress.iteration += 1
-        progress.draws += used
-        progress.data_position += used
-        prompts, answers = [one.shape.prompt_length for one in examples], [one.shape.loss_tokens[0] for one in examples]
-        metrics |= spread_of("prompt_length", prompts) | spread_of("response_length", answers)
-        metrics["response_length/clip_ratio"] = cut = sum(one.truncated[0] for one in examples) / size
-        if cut and not warned_of_cuts:
+            examples, rows_used = _next_batch(run, actor)
+            metrics |= actor.update(examples, [np.ones(1)] * len(examples))
+        run.progress.iteration += 1
+        run.progress.draws += rows_used
+        run.progress.data_position += rows_used
+        metrics |= _batch_metrics(examples, metrics["timing/all"], len(actor.workers.ranks))
+        if metrics["response_length/clip_ratio"] and not warned_of_cuts:
             warned_of_cuts = True
             run.display.warn(f"Some answers lose their end at {run.config.sampling.key_of('max_tokens')}.")
-        metrics["e2e_tps"] = sum(prompts + answers) / len(actor.workers.ranks) / metrics["timing/all"]
         run.end_iteration(metrics)
 
 
+def _next_batch(run: Run, actor: ActorGroup) -> tuple[list[Sampled], int]:
+    """A full batch and the number of rows that it took, since a skipped row is replaced by the next."""
+    examples, used = list[Sampled](), 0
+    while numbers := range(used, used + run.config.groups_per_iteration - len(examples)):
+        requests = [GroupRequest(n, run.rows.row_at(run.progress.data_position + n), 1, None) for n in numbers]
+        examples += _load(actor, requests, run.skips)
+        used = numbers.stop
+    return examples, used
+
+
+def _batch_metrics(examples: Sequence[Sampled], seconds: float, ranks: int) -> Metrics:
+    prompts, answers = [one.shape.prompt_length for one in examples], [one.shape.loss_tokens[0] for one in examples]
+    lengths = spread_of("prompt_length", prompts) | spread_of("response_length", answers)
+    clipped = sum(one.truncated[0] for one in examples) / len(examples)
+    return lengths | {"response_length/clip_ratio": clipped, "e2e_tps": sum(prompts + answers) / ranks / seconds}
+
+
 def _validation_loss(run: Run, actor: ActorGroup) -> Metrics:
-    """The mean over all answers' tokens."""
+    """The loss on the validation rows, as the mean over all answers' tokens."""
     rows, size = range(len(run.context.dataset.validation)), run.config.groups_per_iteration
     logprob, tokens = 0.0, 0
     for first in rows[::size]:

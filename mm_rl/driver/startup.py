@@ -41,12 +41,12 @@ class Console(Protocol):
 @dataclass(frozen=True)
 class Workers:
     processes: Processes
-    """The actor's."""
+    """The actor's processes."""
     actor: ActorGroup
     rollout: RolloutGroup | None
     sync: WeightSync | None
     peak_flops: float
-    """Of all devices together."""
+    """The matrix FLOP/s of all devices together."""
 
 
 def with_fallbacks(context: RunContext, start: Callable[[RunContext], _Result], warn: Callable[[str], None]) -> _Result:
@@ -63,7 +63,7 @@ def with_fallbacks(context: RunContext, start: Callable[[RunContext], _Result], 
 
 
 def process_specs(config: Config, environment: dict[str, str], logs: Path) -> list[ProcessSpec]:
-    """One where all workers share their processes; else the actor's, and then the rollout's."""
+    """One spec where all workers share their processes; else the actor's, and then the rollout's."""
     actor, rollout, apart = config.placement.actor, config.placement.rollout, config.placement.rollout_only_ranks
     base = ProcessSpec(0, environment, logs, config.run.worker_timeout, separate_disks=config.run.separate_disks)
     base, specs = replace(base, ranks_key=config.layout.key_of("ranks")), []
@@ -106,7 +106,7 @@ def build_workers(
         _check_same_data(context, actor.workers.call(ActorWorker.open_data).result(starting=True))
     elif placement.colocated:
         actor.offload(*ACTOR_STATE)
-        # vLLM makes its communicators, and then refuses to start unless its whole share is free.
+        # vLLM makes its communicators, and then refuses to start unless all of its gpu_memory_utilization is free.
         _check_room(config, model, actor, lambda total: round(config.engine.memory_share * total) + GIB)
         rollout, sync = build_rollout(context, processes[1], console.warn), InProcessSync()
         engine_bytes = rollout.sleep()
@@ -175,7 +175,7 @@ def _check_room(config: Config, model: Architecture, actor: ActorGroup, needed_o
 
 
 def _try_largest_passes(config: Config, model: Architecture, actor: ActorGroup, console: Console) -> None:
-    """So that a lack of memory shows at start-up, and not hours into the run."""
+    """Runs the largest passes once, so that a lack of memory shows at start-up and not hours into the run."""
     for purpose in passes_of(config) if config.run.try_worst_case else enlarged_passes(config):
         console.status("trying the largest batch")
         fullest = fullest_micro_batches(config, model.decoder, purpose)

@@ -93,7 +93,7 @@ class Engine:
         return [(int(output.request_id), self._responses(output)) for output in self._vllm.step() if output.finished]
 
     def image_features(self, prompt: Prompt) -> Tensor | None:
-        """Of a prompt that has run, if they are kept and in the trainer's precision."""
+        """The encoder's output for a prompt that has run, if it is kept and in the trainer's precision."""
         if self._features is None or not prompt.images or (self._dtype == torch.bfloat16) != self._config.model.bf16:
             return None
         kept = [one for image in prompt.images if (one := self._features.get(self._hash(image))) is not None]

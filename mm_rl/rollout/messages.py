@@ -25,9 +25,9 @@ class GroupRequest:
     """None for a greedy response."""
     validation: bool = False
     weight_version: int = 0
-    """The engines' when the group was submitted, with partial rollout."""
+    """With partial rollout, the engines' weight version when the group was submitted."""
     given_row: Row | None = field(default=None, compare=False)
-    """In place of a row of the data."""
+    """A row to use in place of the data's, for the service."""
 
     def replica(self, layout: EngineLayout) -> int:
         return self.number % layout.replicas
@@ -35,7 +35,7 @@ class GroupRequest:
 
 @dataclass(frozen=True)
 class Transcript:
-    """An episode, for reading."""
+    """An episode as text, for metrics and the report."""
 
     outcome: EpisodeOutcome
     turns: list[str | ToolResult]

@@ -69,7 +69,7 @@ class _Running:
 
 
 class Replica:
-    """What the engine gets, and at which step, depends on the calls alone and never on the clock.
+    """One engine's queue. What the engine gets at each step depends on the driver's calls alone, never on the clock.
 
     So the ranks of one replica stay in step without talking, and a run can be repeated exactly.
     """
@@ -94,12 +94,12 @@ class Replica:
         self._waiting: dict[GroupRequest, Future[_Loaded]] = {}
         self._running: dict[GroupRequest, _Running] = {}
         self._requests: dict[int, tuple[GroupRequest, int | None]] = {}
-        """Each request's request, and in an episode its sample."""
+        """By the engine's request number: the group, and in an episode its sample."""
         self._request_numbers = itertools.count()
         self._needs = frozenset[str]()
 
     def load_ahead(self, rows: Iterable[int]) -> None:
-        """Start on training rows that are about to be requested."""
+        """Starts loading the training rows that are about to be requested."""
         self._ahead = {
             row: self._ahead.get(row) or self._loader.submit(self._load, GroupRequest(0, row, 0, None)) for row in rows
         }

@@ -26,7 +26,7 @@ WakeTag = Literal["weights", "kv_cache"]
 class RolloutWorker:
     engine: "Engine"
     servers: "ServedEngine"
-    """In place of `engine`, with external servers."""
+    """Set in place of `engine` when the recipe names external servers."""
 
     def __init__(self, process: WorkerProcess, config: RolloutConfig, tools: Sequence[dict[str, Any]]) -> None:
         """Leaves the engine awake and without weights. `tools` are the schemas that prompts describe."""
@@ -56,7 +56,7 @@ class RolloutWorker:
         self.replica = Replica(generator, self._dataset, encoder, config, publish, environment)
 
     def data_sizes(self) -> tuple[list[int], list[int]]:
-        """Of the data files as this node sees them."""
+        """The rows of each data file, as this node sees them."""
         return self._dataset.training.sizes, self._dataset.validation.sizes
 
     def warnings(self) -> list[str]:
@@ -97,7 +97,7 @@ class RolloutGroup:
     def __init__(self, workers: WorkerGroup[RolloutWorker], config: RolloutConfig) -> None:
         self.workers, self.config = workers, config
         self.weight_version: int | None = None
-        """The actor's at the last sync."""
+        """The actor's version at the last sync."""
 
     def wake(self, tag: WakeTag) -> None:
         self.workers.call(RolloutWorker.wake, tag).result()

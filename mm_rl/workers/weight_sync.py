@@ -84,6 +84,6 @@ def _load_folder(worker: RolloutWorker, folder: Path, version: int) -> None:
 
 
 def load_initial_weights(worker: RolloutWorker) -> None:
-    """For an evaluation, which has no actor."""
+    """Loads the recipe's weights from disk, for an evaluation, which has no actor."""
     model = worker.assets.architecture
     worker.load_weights(hf_tensors(open_weights(initial_weights_folder(worker.config.model), model), model), version=0)

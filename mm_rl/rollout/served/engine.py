@@ -24,7 +24,7 @@ _STEP_SECONDS = 0.01
 
 
 class ServedEngine:
-    """For one thread. The requests run in an event loop of their own."""
+    """One thread calls it. The requests run in an event loop of their own."""
 
     def __init__(self, config: RolloutConfig, assets: Assets, encoder: PromptEncoder) -> None:
         self._config, self._model, self._images = config, assets.architecture, encoder.image_format
@@ -63,10 +63,10 @@ class ServedEngine:
         return [(request, self._running.pop(request).result()) for request in finished]
 
     def image_features(self, prompt: Prompt) -> None:
-        """They stay in the servers."""
+        """The servers do not return their image features."""
 
     def load_folder(self, folder: Path, version: int) -> None:
-        """From `write_version`. Running requests go on under the new weights."""
+        """Loads a folder that `write_version` wrote. Running requests go on under the new weights."""
         previous, self._held, self.weight_version = self._held, hold(folder), None
         try:
             self._loop.start(self._router.load(folder.absolute())).result()
@@ -111,7 +111,7 @@ class ServedEngine:
                 part.cancel()
 
     def _sampling(self, samples: int, seed: int | None, max_tokens: int) -> dict[str, Any]:
-        """In full, because a server takes missing values from its model's generation_config.json."""
+        """Every sampling parameter, because a server takes missing values from its model's generation_config.json."""
         return sampling_arguments(self._config.sampling, samples, seed, max_tokens, self._stop_ids) | {
             "repetition_penalty": 1.0,
             # /v1/completions raises this to -100, which leaves such a token less than fp32 can tell from nothing.

@@ -38,7 +38,7 @@ class Route:
 
 
 class Router:
-    """Build and use it within one event loop."""
+    """Sends each request to a usable route. Build and use it within one event loop."""
 
     weights: Weights
     facts: Facts
