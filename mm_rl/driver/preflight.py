@@ -111,7 +111,7 @@ def memory_warnings(config: Config, model: Architecture, platform: Platform) -> 
 
 
 def worker_environment(config: Config, platform: Platform, warn: Callable[[str], None]) -> dict[str, str]:
-    """A worker's variables, by rising priority: the platform's defaults, this shell, the recipe's file, required ones."""
+    """By rising priority: the platform's defaults, this shell, the recipe's file, required ones."""
     required = REQUIRED | platform.environment(eager=config.engine_eager, deterministic=config.run.deterministic)
     variables = {name: os.environ.get(name, value) for name, value in platform.default_environment.items()}
     variables |= {name: os.environ[name] for name in ("VLLM_API_KEY",) if name in os.environ}
