@@ -114,11 +114,11 @@ def _pack_piece(
 
     is_image, runs = token_ids == image_token_id, []
     if prompt.images:
-        runs.append(ImageRun((group.draw, None), prompt.images, int(is_image[:shared].sum()), group.image_features))
+        runs.append(ImageRun((group.number, None), prompt.images, int(is_image[:shared].sum()), group.image_features))
     for number in np.flatnonzero([bool(response.images) for response in responses]):
         response, span = responses[number], slice(first_inputs[number], first_inputs[number] + inputs[number])
         positions[:, span] = positions_of(response.after(prompt))[:, shared:-1]
-        runs.append(ImageRun((group.draw, piece.samples[number]), response.images, int(is_image[span].sum())))
+        runs.append(ImageRun((group.number, piece.samples[number]), response.images, int(is_image[span].sum())))
 
     # The first response follows its prompt anyway: they are one segment.
     is_first = np.arange(len(inputs)) == 0

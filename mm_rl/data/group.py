@@ -51,7 +51,7 @@ class Response:
 
 @dataclass(frozen=True)
 class Group:
-    draw: int
+    number: int
     """The group's number in the run's request order. Rows may repeat; these numbers do not."""
     prompt: Prompt
     responses: tuple[Response, ...]

@@ -45,7 +45,7 @@ class Routes:
             whole = used.new_empty(len(packed.token_ids), *self._shape)
             dist.all_gather_into_tensor(whole, used, self._group)
             routes = whole.cpu().numpy()
-            self._kept |= {(run.group.draw, run.sample): routes[run.places].copy() for run in new}
+            self._kept |= {(run.group.number, run.sample): routes[run.places].copy() for run in new}
 
     def count(self, packed: Packed, routing: Routing) -> None:
         """After a training pass's forward pass. Padding is left out."""
@@ -77,7 +77,7 @@ class Routes:
 
     def _known(self, run: TokenRun) -> np.ndarray:
         """uint8 [tokens, this stage's layers, top_k], for as many of the run's first tokens as have any."""
-        if (kept := self._kept.get((run.group.draw, run.sample))) is not None:
+        if (kept := self._kept.get((run.group.number, run.sample))) is not None:
             return kept
         engine = run.group.prompt_routes if run.sample is None else run.group.responses[run.sample].routes
         return np.empty((0, *self._shape), np.uint8) if engine is None else engine[: run.length, self._layers]

@@ -23,7 +23,7 @@ def learned_from(workers, before_update):
             rows.update({request.number: request.row for request in arguments[0].submit if not request.validation})
 
     def note(iteration, groups):
-        updates.append([(group.draw, rows[group.draw], iteration - 1 - group.weight_version) for group in groups])
+        updates.append([(group.number, rows[group.number], iteration - 1 - group.weight_version) for group in groups])
 
     workers.watchers.append(note_rows)
     before_update(note)

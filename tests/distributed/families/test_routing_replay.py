@@ -47,7 +47,7 @@ def replayed(tiny, rows_for):
 def with_routes(group, routes_of):
     prompt = group.prompt.token_ids.tolist()
     responses = (replace(one, routes=routes_of(prompt + one.token_ids.tolist())) for one in group.responses)
-    return Group(group.draw, group.prompt, tuple(responses), group.weight_version)
+    return Group(group.number, group.prompt, tuple(responses), group.weight_version)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +117,6 @@ def test_an_engine_whose_kernels_report_no_routes_is_noticed(workers, tiny, rows
 
 def test_a_group_holds_its_prompts_routes_once_as_bytes(replayed):
     group = replayed("engine")[0].groups[0]
-    for same in (group, replace(group, draw=7)):
+    for same in (group, replace(group, number=7)):
         assert same.prompt_routes.nbytes == len(group.prompt.token_ids) * 2 * 2
         assert [response.routes.nbytes for response in same.responses] == [0, 0, 4 * 2 * 2, 11 * 2 * 2]
