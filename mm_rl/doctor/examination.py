@@ -12,7 +12,7 @@ def examine(overrides: Sequence[str], quick: bool, force: bool) -> Iterator[Find
     name = platform_name()
     chosen = f"set by {VARIABLE}" if os.environ.get(VARIABLE) else "detected"
     yield Finding("ok", "platform", f"{name} ({chosen}), {host.machine()}, Python {host.python_version()}")
-    findings = [*check_packages(name()), *check_variables(name, os.environ)]
+    findings = [*check_packages(name, installed_versions()), *check_variables(name, os.environ)]
     yield from findings
     if quick:
         return

@@ -149,9 +149,9 @@ class VarlenKernel:
             key, value = key.index_select(0, key_index), value.index_select(0, key_index)
         query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
         if len(offsets) == 1:
-            return self.attend(query, key, value, *offsets[0], segments.causal)
+            return self.attend(query, key, value, offsets[0][0], offsets[0][1], segments.causal)
         calls = zip(query.split(queries), key.split(keys), value.split(keys), offsets, strict=True)
-        return torch.cat([self.attend(q, k, v, *own, segments.causal) for q, k, v, own in calls])
+        return torch.cat([self.attend(q, k, v, own[0], own[1], segments.causal) for q, k, v, own in calls])
 
     def _calls(self, segments: Segments, device: torch.device) -> Iterator[tuple[int, int, tuple[Any, Any]]]:
         """Each call's queries, keys and offsets. A segment has no more queries than keys, so keys decide what fits."""
