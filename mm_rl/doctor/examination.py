@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from mm_rl.doctor.installation import Finding, check_packages, check_variables
 from mm_rl.platform.detect import VARIABLE, platform_name
+from mm_rl.platform.stack import installed_versions
 
 
 def examine(overrides: Sequence[str], quick: bool, force: bool) -> Iterator[Finding]:
