@@ -154,12 +154,15 @@ def served_model(qwen):
 
 @pytest.fixture
 def served_recipe(qwen, tmp_path):
+    """served_recipe(*servers, key=value, ...) is the rollout's part of a recipe."""
     from support.material import recipe
+
+    from mm_rl.config.roles import RolloutConfig
 
     def build(*servers, behind=(), **values):
         addresses, controlled = ([getattr(one, "address", one) for one in group] for group in (servers, behind))
         defaults = {"load": qwen(), "save": tmp_path / "run", "use_integrated_worker": False, "server_timeout": 60}
-        return recipe(servers=addresses, control_servers=controlled, **defaults | values)
+        return RolloutConfig.of(recipe(servers=addresses, control_servers=controlled, **defaults | values))
 
     return build
 

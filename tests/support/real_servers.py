@@ -7,6 +7,7 @@ import socket
 import sys
 from pathlib import Path
 
+from mm_rl.config.roles import RolloutConfig
 from mm_rl.models.assets import find_assets, load_prompt_encoder
 from mm_rl.platform.detect import platform_name
 from mm_rl.rollout.served.checks import serve_command
@@ -26,7 +27,9 @@ class RealServer:
     def start(self, config, *arguments):
         assets = find_assets(config.model)
         words = shlex.split(
-            serve_command(config, assets, load_prompt_encoder(config.model, config.data), "127.0.0.1", self.port)
+            serve_command(
+                RolloutConfig.of(config), assets, load_prompt_encoder(config.model, config.data), "127.0.0.1", self.port
+            )
         )
         program, on_cpu = next(n for n, word in enumerate(words) if "=" not in word), platform_name() == "cpu"
         variables = dict(word.split("=") for word in words[:program]) | _LOOPBACK | (_CPU_VARIABLES if on_cpu else {})

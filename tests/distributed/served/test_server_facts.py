@@ -2,10 +2,12 @@
 
 from unittest import mock
 
+from support.material import recipe
+
 from mm_rl.platform.detect import as_platform
 
 
-def test_a_server_on_ascend_reports_async_scheduling_as_unsupported(workers, served_recipe):
+def test_a_server_on_ascend_reports_async_scheduling_as_unsupported(workers, qwen):
     def unsupported(_):
         from mm_rl.rollout.served import extension
 
@@ -20,4 +22,4 @@ def test_a_server_on_ascend_reports_async_scheduling_as_unsupported(workers, ser
             found.append(new["Facts"].call_args.kwargs["unsupported"])
         return found
 
-    assert workers.of(served_recipe("a:1")).run_on([0], unsupported) == [[["async scheduling on Ascend"], [], []]]
+    assert workers.of(recipe(load=qwen())).run_on([0], unsupported) == [[["async scheduling on Ascend"], [], []]]

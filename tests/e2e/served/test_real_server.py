@@ -13,6 +13,7 @@ from support.mock_servers import MockProxy
 from support.real_servers import RealServer
 
 from mm_rl.checkpoint.hf_format import HfWeights
+from mm_rl.config.roles import RolloutConfig
 from mm_rl.data.dataset import open_dataset
 from mm_rl.errors import InputError, RunError
 from mm_rl.models.assets import find_assets, load_prompt_encoder
@@ -57,7 +58,7 @@ class Case:
         model = self.assets.architecture
         source = HfWeights(self.folders[version % 2], model)
         tensors = (pair for weight in model.weights for pair in zip(weight.hf, source.read(weight), strict=True))
-        return write_version(tensors, self.config, self.assets, version)
+        return write_version(tensors, RolloutConfig.of(self.config), self.assets, version)
 
     @torch.no_grad()
     def gaps(self, version, row, response):
@@ -90,10 +91,10 @@ def test_a_real_server_samples_from_each_version(family, tp, closing, tmp_path):
     case = Case(family, tmp_path, servers=[server.address], infer_tensor_parallel_size=tp, num_npus=tp)
     server.start(case.config)
     server.wait()
-    check_servers(case.config)
+    check_servers(RolloutConfig.of(case.config))
     with pytest.raises(InputError, match=r"context of 2048 tokens.*vllm serve.* --max-model-len 4096"):
-        check_servers(recipe(**case.values | {"max_model_len": 4096}))
-    engine = closing(ServedEngine(case.config, case.assets, case.encoder))
+        check_servers(RolloutConfig.of(recipe(**case.values | {"max_model_len": 4096})))
+    engine = closing(ServedEngine(RolloutConfig.of(case.config), case.assets, case.encoder))
     for version in range(2):
         case.check_version(engine, version, range(3))
 
@@ -129,8 +130,8 @@ def test_a_real_prefill_and_decode_pair(closing, tmp_path):
         server.start(case.config, "--kv-transfer-config", json.dumps(connector | {"kv_role": role}))
     for server in pair:
         server.wait()
-    check_servers(case.config)
-    engine = closing(ServedEngine(case.config, case.assets, case.encoder))
+    check_servers(RolloutConfig.of(case.config))
+    engine = closing(ServedEngine(RolloutConfig.of(case.config), case.assets, case.encoder))
     # This connector ignores resets and salts. Only the images' hashes tell its entries apart, so text is sent once.
     for version, rows in enumerate((range(3), range(2))):
         before = decode.count("external_prefix_cache_hits")
@@ -144,4 +145,4 @@ def test_a_server_without_the_extension_is_told_apart(closing, qwen):
     server.start(config, "--worker-extension-cls", "")
     server.wait()
     with pytest.raises(InputError, match="started without --worker-extension-cls"):
-        check_servers(config)
+        check_servers(RolloutConfig.of(config))

@@ -1,8 +1,9 @@
 import json
+import os
 
 import pytest
 
-from mm_rl.checkpoint import disk
+from mm_rl import files
 from mm_rl.checkpoint.run_folder import checkpoints_in, claim_run_folder, weights_in
 from mm_rl.errors import InputError
 
@@ -12,16 +13,16 @@ def names(folder):
 
 
 def test_a_new_folder_appears_only_when_it_is_whole(tmp_path):
-    with disk.new_folder(tmp_path / "out") as draft:
+    with files.new_folder(tmp_path / "out") as draft:
         (draft / "first").touch()
         assert not (tmp_path / "out").exists()
-    with pytest.raises(KeyboardInterrupt), disk.new_folder(tmp_path / "out") as draft:
+    with pytest.raises(KeyboardInterrupt), files.new_folder(tmp_path / "out") as draft:
         (draft / "second").touch()
         raise KeyboardInterrupt
     assert (names(tmp_path), names(tmp_path / "out")) == (["out"], ["first"])
 
     (tmp_path / "out.partial/left by a killed writer").mkdir(parents=True)
-    with disk.new_folder(tmp_path / "out") as draft:
+    with files.new_folder(tmp_path / "out") as draft:
         (draft / "third").touch()
     assert (names(tmp_path), names(tmp_path / "out")) == (["out"], ["third"])
 
@@ -30,10 +31,10 @@ def test_a_failed_write_keeps_the_old_text(tmp_path, monkeypatch):
     def fail(_):
         raise OSError("No space left on device")
 
-    disk.write_text(tmp_path / "file", "old")
-    monkeypatch.setattr(disk.os, "fsync", fail)
+    files.write_text(tmp_path / "file", "old")
+    monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(OSError, match="No space"):
-        disk.write_text(tmp_path / "file", "new")
+        files.write_text(tmp_path / "file", "new")
     assert (tmp_path / "file").read_text() == "old"
 
 

@@ -12,7 +12,8 @@ from mm_rl.models.assets import load_prompt_encoder
 
 
 def images_of(folder, **values):
-    return load_prompt_encoder(recipe(load=folder, **values)).image_format
+    config = recipe(load=folder, **values)
+    return load_prompt_encoder(config.model, config.data).image_format
 
 
 @pytest.mark.parametrize("max_pixels", [None, 100 * 100])

@@ -14,11 +14,6 @@ from mm_rl.rollout.served.checks import check_servers
 from mm_rl.rollout.served.client import read_addresses
 
 
-@pytest.fixture(autouse=True)
-def _loaded_encoder(monkeypatch, served_model):
-    monkeypatch.setattr(checks, "load_prompt_encoder", lambda *_: served_model[1])
-
-
 def refusal(config):
     with pytest.raises(InputError) as caught:
         check_servers(config)

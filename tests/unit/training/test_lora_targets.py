@@ -7,7 +7,8 @@ from support.peft_models import trained_tensors, with_adapters
 
 from mm_rl import InputError
 from mm_rl.models.families import read_architecture
-from mm_rl.models.lora import adapters, with_unadapted_parts_frozen
+from mm_rl.models.lora import adapters
+from mm_rl.planning.layout import with_unadapted_parts_frozen
 
 LORA = {"lora_rank": 4, "lora_alpha": 8}
 
@@ -15,7 +16,8 @@ LORA = {"lora_rank": 4, "lora_alpha": 8}
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "qwen3_moe"])
 def test_all_linear_is_pefts(tiny, name):
     model = read_architecture(tiny(name))
-    ours = {name: shape for weight in adapters(model, recipe(load="x", **LORA)) for name, shape in weight.hf.items()}
+    config = recipe(load="x", **LORA)
+    ours = {name: shape for weight in adapters(model, config.lora, config.model) for name, shape in weight.hf.items()}
     assert ours == {name: tuple(t.shape) for name, t in trained_tensors(with_adapters(tiny(name)), model).items()}
 
 

@@ -11,7 +11,8 @@ from support.peft_models import saved_adapter
 from mm_rl import InputError
 from mm_rl.checkpoint.adapters import PeftAdapter
 from mm_rl.models.families import read_architecture
-from mm_rl.models.lora import adapters, with_unadapted_parts_frozen
+from mm_rl.models.lora import adapters
+from mm_rl.planning.layout import with_unadapted_parts_frozen
 
 
 def test_an_adapter_with_the_names_of_an_older_transformers(qwen, tmp_path):
