@@ -1,6 +1,7 @@
 """The pinned lists, and what `mm-rl setup` takes from them."""
 
 import re
+import subprocess
 import tomllib
 
 import pytest
@@ -93,6 +94,6 @@ def test_an_environment_that_cannot_be_completed_is_refused(platform, installed,
     ],
 )
 def test_bad_options(tmp_path, monkeypatch, arguments, message):
-    monkeypatch.setattr("mm_rl.platform.stack._run", lambda *_: pytest.fail("the installer ran"))
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: pytest.fail("the installer ran"))
     (tmp_path / "file").touch()
     assert message in refusal_of("setup", *arguments.format(tmp_path).split())

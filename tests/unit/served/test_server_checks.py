@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from unittest import mock
 
+import aiohttp
 import pytest
 from aiohttp import web
 from support.mock_servers import MockProxy
@@ -31,7 +32,7 @@ def refusal(config):
     ],
 )
 def test_a_bad_address_is_refused_before_any_connection(address, message, served_recipe, monkeypatch):
-    monkeypatch.setattr(checks, "Client", lambda: pytest.fail("about to connect"))
+    monkeypatch.setattr(aiohttp, "ClientSession", lambda **_: pytest.fail("about to connect"))
     said = refusal(served_recipe("127.0.0.1:1", address))
     assert said.startswith("Entry 2 of generate_config.servers") and message in said and "sesame" not in said
     assert "Entry 1 of generate_config.control_servers" in refusal(served_recipe("127.0.0.1:1", behind=[address]))
@@ -90,7 +91,6 @@ def test_a_proxy_needs_only_to_be_there(server, served_recipe, closing):
 
 
 def test_the_servers_command_follows_the_engines_keys(served_recipe, served_model, on_platform):
-    from mm_rl.rollout.served import checks
 
     def command(assets=served_model[0], **values):
         return checks.serve_command(served_recipe("a:1", **values), assets, served_model[1], "127.0.0.1", 1)

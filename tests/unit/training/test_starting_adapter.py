@@ -51,4 +51,4 @@ def test_an_adapter_that_would_not_act_as_in_peft_is_refused(qwen, tmp_path, sav
     file.write_text(json.dumps(json.loads(file.read_text()) | saved))
     with pytest.raises(InputError, match=message):
         config = recipe(load=qwen(), **{"lora_adapter_path": tmp_path} | keys)
-        PeftAdapter(with_unadapted_parts_frozen(config, model), model)
+        PeftAdapter(config.lora, with_unadapted_parts_frozen(config, model).model, model)
