@@ -15,6 +15,7 @@ import pytest
 from support.material import ROOT
 
 from mm_rl.platform import stack
+from mm_rl.platform.requirements import pins
 from mm_rl.platform.requirements.offline import Target, label_folder, write_own_wheel
 
 UV = shutil.which("uv", path=Path(sys.executable).parent) or shutil.which("uv")
@@ -87,7 +88,7 @@ def downloaded(machine, monkeypatch):
     wheel(source, "first", "1.1")
     for name, value in {"CONFIG_FILE": os.devnull, "NO_INDEX": "1", "FIND_LINKS": str(source)}.items():
         monkeypatch.setenv(f"PIP_{name}", value)
-    monkeypatch.setattr("mm_rl.platform.requirements.pins.LISTS", machine.lists)
+    monkeypatch.setattr(pins, "LISTS", machine.lists)
     stack.download(Target.here("cuda"), machine.wheels)
     shutil.rmtree(source)
     return machine

@@ -184,11 +184,11 @@ def test_an_unguarded_script_that_is_signalled_and_then_killed(folder):
     (folder / "script" / "train.py").write_text("""
 import os, signal
 from mm_rl.config.settings.reward import RewardSettings
-from mm_rl.rewards.verifier import Attempt
+from mm_rl.rewards.verifier import RewardInput
 from mm_rl.rewards.pool import RewardPool
 print("started", file=open("starts", "a"), flush=True)
 pool = RewardPool(RewardSettings(verifiers=("math.py:run",), timeout=3600))
-score = lambda text: int(pool.submit([Attempt(text, "")]).result()[0].score)
+score = lambda text: int(pool.submit([RewardInput(text, "")]).result()[0].score)
 before = score("os.getpid()")
 for number in (signal.SIGINT, signal.SIGTERM):
     signal.signal(number, lambda *_: None)
