@@ -11,8 +11,8 @@ from torch import Tensor
 
 from mm_rl.checkpoint.run_format import AdapterRecord, RunCheckpoint
 from mm_rl.checkpoint.source import WeightSource, open_tensors, write_tensors, wrong_shape
-from mm_rl.config.adapter_folder import SETTINGS_FILE, TENSOR_FILE, TENSOR_PREFIX
 from mm_rl.config.files import user_path
+from mm_rl.config.implied import SETTINGS_FILE, TENSOR_FILE, TENSOR_PREFIX
 from mm_rl.config.settings.model import LoraSettings, ModelSettings
 from mm_rl.errors import InputError
 from mm_rl.files import write_json
@@ -50,6 +50,7 @@ def describe_adapters(
 def find_base(
     checkpoint: RunCheckpoint, model: Architecture, open_weights: Callable[[Path, Architecture], WeightSource]
 ) -> WeightSource:
+    """The weights that a checkpoint's adapters adapt, from the first recorded place that still holds them."""
     record = checkpoint.manifest.adapters
     assert record is not None
     *_, name = record.base_places

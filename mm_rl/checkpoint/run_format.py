@@ -155,7 +155,6 @@ class RunCheckpoint(WeightSource):
         for entry in self._slices[weight.name]:
             if entry.tp_rank == rank and entry.start < stop and start < entry.stop:
                 with open_tensors(self.folder / Path(entry.file).name) as file:
-                    parts.append(
-                        file.get_tensor(f"{kind}/{entry.name}")[max(start - entry.start, 0) : stop - entry.start]
-                    )
+                    stored = file.get_tensor(f"{kind}/{entry.name}")
+                    parts.append(stored[max(start - entry.start, 0) : stop - entry.start])
         return torch.cat(parts)

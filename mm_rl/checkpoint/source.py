@@ -31,14 +31,11 @@ class WeightSource(ABC):
 
 def check_names(folder: Path, found: Iterable[str], expected: Iterable[str]) -> None:
     found, expected = set(found), set(expected)
-    for names, problem in (
-        (expected - found, "lacks {} of the model's tensors"),
-        (found - expected, "has {} tensors that the model lacks"),
-    ):
-        if names:
-            raise InputError(
-                f"{folder} {problem.format(len(names))}, such as {min(names)}. Use the config that belongs to it."
-            )
+    cure = "Use the config that belongs to it"
+    if missing := expected - found:
+        raise InputError(f"{folder} lacks {len(missing)} of the model's tensors, such as {min(missing)}. {cure}.")
+    if extra := found - expected:
+        raise InputError(f"{folder} has {len(extra)} tensors that the model lacks, such as {min(extra)}. {cure}.")
 
 
 def check_tied(folder: Path, embedding_rows: Tensor, output_rows: Tensor) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import typer
 
-from mm_rl.cli import convert, data, import_, install, plan, runs, score
+from mm_rl.cli import conversion, data, install, plan, runs, score
 from mm_rl.errors import InputError, RunError
 from mm_rl.reporting.terminal import printable
 
@@ -18,9 +18,9 @@ app = typer.Typer(
 )
 _COMMANDS: dict[str, Callable[..., None]] = {
     "setup": install.setup_command, "doctor": install.doctor_command, "demo": runs.demo_command,
-    "train": runs.train_command, "plan": plan.command, "import": import_.command, "convert": convert.command,
-    "data": data.command, "score": score.command, "eval": runs.eval_command, "report": runs.report_command,
-    "serve": runs.serve_command,
+    "train": runs.train_command, "plan": plan.command, "import": conversion.import_command,
+    "convert": conversion.convert_command, "data": data.command, "score": score.command, "eval": runs.eval_command,
+    "report": runs.report_command, "serve": runs.serve_command,
 }  # fmt: skip
 for name, command in _COMMANDS.items():
     app.command(name)(command)

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import sys
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
@@ -13,7 +12,7 @@ import typer
 from mm_rl.cli.arguments import AsJson, Overrides, Recipe
 from mm_rl.errors import InputError
 from mm_rl.platform.stack import check_installed
-from mm_rl.reporting.terminal import printable
+from mm_rl.reporting.terminal import print_warning, printable
 
 if TYPE_CHECKING:
     from mm_rl.config.schema import Config
@@ -91,16 +90,12 @@ def eval_command(
 ) -> None:
     """Score a model: greedy accuracy, avg@k and pass@k, each with a 95% interval."""
     check_installed()
-    from mm_rl.checkpoint.run_folder import weights_in
     from mm_rl.config.evaluating import evaluation_config
-    from mm_rl.config.files import read_mapping
-    from mm_rl.driver.evaluation import evaluate, inherited_recipe
-    from mm_rl.models.assets import find_folder
+    from mm_rl.driver.evaluation import evaluate, weights_and_recipe
 
-    weights = weights_in(find_folder(model, "MODEL", weights=True))
-    recipe = read_mapping(config, "recipe") if config else inherited_recipe(model, weights)
+    weights, recipe = weights_and_recipe(model, "MODEL", config)
     settings = evaluation_config(recipe, weights, data or [], verifier, overrides or [])
-    result = evaluate(settings, samples, lambda text: print(f"warning: {printable(text)}", file=sys.stderr))
+    result = evaluate(settings, samples, print_warning)
     if as_json:
         print(json.dumps(result, indent=1))
         return
@@ -125,15 +120,13 @@ def report_command(
     """Write a run's report.html and print its path."""
     try:
         from mm_rl.reporting.report import write_report
+
+        path = write_report(folder)
     except ModuleNotFoundError as error:
         raise InputError(f"The report needs {error.name}, which is not installed. Run `mm-rl setup`.") from error
-
-    try:
-        path = write_report(folder)
     except OSError as error:
-        raise InputError(
-            f"Cannot write the report in {folder}: {error.strerror}. Check its permissions and free space."
-        ) from error
+        cure = "Check its permissions and free space"
+        raise InputError(f"Cannot write the report in {folder}: {error.strerror}. {cure}.") from error
     print(printable(str(path)))
 
 

@@ -1,5 +1,6 @@
 """Contradictions between keys. Those that need the model's sizes are in `planning.layout`."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from mm_rl.config.schema import Config
@@ -20,13 +21,10 @@ def check_config(config: Config) -> None:
 def _layout(config: Config) -> Iterator[str]:
     layout = config.layout
     ranks = f"rl_config.actor_resource.num_npus ({layout.ranks}) must be a multiple of"
-    if layout.ranks % (layout.tp * layout.pp * layout.cp):
-        names, sizes = "tensor_model_parallel_size x pipeline_model_parallel_size", f"{layout.tp} x {layout.pp}"
-        yield (
-            f"{ranks} {names} x context_parallel_size ({sizes} x {layout.cp})."
-            if layout.cp > 1
-            else f"{ranks} {names} ({sizes})."
-        )
+    sizes = {"tensor_model_parallel_size": layout.tp, "pipeline_model_parallel_size": layout.pp}
+    sizes |= {"context_parallel_size": layout.cp} if layout.cp > 1 else {}
+    if layout.ranks % math.prod(sizes.values()):
+        yield f"{ranks} {' x '.join(sizes)} ({' x '.join(map(str, sizes.values()))})."
     if layout.rollout_ranks:
         ranks = f"{layout.key_of('rollout_ranks')} ({layout.rollout_ranks}) must be a multiple of"
     if layout.engine_ranks % layout.engine_tp and config.run.stage != "sft" and not config.servers.addresses:

@@ -82,10 +82,10 @@ ALWAYS_INERT = {
     for name in names.split()
 }
 
+NO_DROPOUT = "dropout would make the trainer's policy differ from the engine's"
 # Keys with one supported value, and what to tell those who ask for another.
 ONLY_VALUE: dict[str, tuple[Any, str]] = {
-    MEGATRON + "attention_dropout": (0, "dropout would make the trainer's policy differ from the engine's"),
-    MEGATRON + "hidden_dropout": (0, "dropout would make the trainer's policy differ from the engine's"),
+    **dict.fromkeys((MEGATRON + "attention_dropout", MEGATRON + "hidden_dropout"), (0, NO_DROPOUT)),
     RL + "adv_estimator": ("group_norm", "there is no critic"),
     RL + "kl_ctrl_type": ("fixed", "the KL weight is constant"),
     RL + "rule_reward": (True, "there is no reward model"),

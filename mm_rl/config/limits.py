@@ -37,11 +37,8 @@ class Budget:
         self.characters += characters
         if depth > MOST_DEPTH:
             raise InputError(f"{self._what} is nested deeper than the limit of {MOST_DEPTH} levels. Flatten it.")
-        for count, limit, unit in (
-            (self.values, MOST_VALUES, "values"),
-            (self.characters, MOST_CHARACTERS, "characters"),
-            (self.references, MOST_REFERENCES, "references"),
-        ):
+        counts = {"values": self.values, "characters": self.characters, "references": self.references}
+        for (unit, count), limit in zip(counts.items(), (MOST_VALUES, MOST_CHARACTERS, MOST_REFERENCES), strict=True):
             if count > limit:
                 raise InputError(
                     f"{self._what} expands past the limit of {limit:,} {unit}. "

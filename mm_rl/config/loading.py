@@ -12,10 +12,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
-from mm_rl.config.adapter_folder import adapter_defaults
 from mm_rl.config.checks import check_config, refuse
 from mm_rl.config.files import LITERAL_HINT, read_mapping
-from mm_rl.config.implied import ALIASES, asks_for_lora, preset_defaults, with_native_keys
+from mm_rl.config.implied import ALIASES, adapter_defaults, asks_for_lora, preset_defaults, with_native_keys
 from mm_rl.config.inert import ALWAYS_INERT, ONLY_VALUE
 from mm_rl.config.limits import Budget, check_overrides, counted_references
 from mm_rl.config.model_file import read_model_file
@@ -49,13 +48,10 @@ def build_config(
     Budget(origin).spend_tree(dict(recipe))
     stages, sections = recipe.get(STAGES) or {}, {name: value for name, value in recipe.items() if name != STAGES}
     common, own = sort_overrides(overrides, stages, origin)
-    _refuse_unknown(
-        [
-            *_unknown(sections, origin),
-            *(key for name, stage in stages.items() for key in _unknown(stage or {}, f"{STAGES}.{name} of {origin}")),
-            *_unknown(dict.fromkeys(_overridden_keys(itertools.chain(common, *own.values()))), "the overrides"),
-        ]
-    )
+    places = {origin: sections} | {f"{STAGES}.{name} of {origin}": stage or {} for name, stage in stages.items()}
+    keys = (one.lstrip("+").partition("=")[0].strip() for one in itertools.chain(common, *own.values()) if "=" in one)
+    places["the overrides"] = {key: None for key in keys if _canonical(".".join(key.split(".")[:2])) not in _MAP_KEYS}
+    _refuse_unknown(key for place, tree in places.items() for key in _unknown(tree, place))
     shared = _flatten(sections, origin) | as_literal(dict(changes or {}))
     config = _build(_overridden(shared, common), origin, checked=not stages)
 
@@ -86,8 +82,7 @@ def _build(given: dict[str, Any], origin: str, checked: bool = True) -> Config:
     given = _resolve_references(given, origin)
     _refuse_unsupported(given)
 
-    values = {name: value for name, value in given.items() if value is not None}
-    values = with_native_keys(values)
+    values = with_native_keys({name: value for name, value in given.items() if value is not None})
     values = adapter_defaults(values) | values
     if "model" in values:
         values = _with_model_file(values, given)
@@ -154,19 +149,12 @@ def _flatten(tree: Mapping[str, Any], origin: str, prefix: str = "") -> dict[str
         if dotted in KEYS:
             flat[dotted] = value
         elif dotted not in _SECTIONS:
-            _refuse_unknown(list(_unknown(tree, origin, prefix)))
+            _refuse_unknown(_unknown(tree, origin, prefix))
         elif isinstance(value, Mapping):
             flat |= _flatten(value, origin, dotted + ".")
         elif value is not None:
             raise InputError(f"{dotted} in {origin} is a section: give it `key: value` lines, not {value!r}.")
     return flat
-
-
-def _overridden_keys(overrides: Iterable[str]) -> Iterator[str]:
-    for override in overrides:
-        name, equals, _ = override.lstrip("+").partition("=")
-        if equals and _canonical(".".join(name.strip().split(".")[:2])) not in _MAP_KEYS:
-            yield name.strip()
 
 
 def _unknown(tree: Mapping[str, Any], origin: str, prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -178,11 +166,11 @@ def _unknown(tree: Mapping[str, Any], origin: str, prefix: str = "") -> Iterator
             yield from _unknown(value, origin, dotted + ".")
 
 
-def _refuse_unknown(keys: list[tuple[str, str]]) -> None:
-    lines = [
-        f"Unknown key {name[:200]} in {origin}." + (f" Did you mean {_nearest(name[:80])}?" if place < _GUESSES else "")
-        for place, (name, origin) in enumerate(keys)
-    ]
+def _refuse_unknown(keys: Iterable[tuple[str, str]]) -> None:
+    lines = []
+    for place, (name, origin) in enumerate(keys):
+        guess = f" Did you mean {_nearest(name[:80])}?" if place < _GUESSES else ""
+        lines.append(f"Unknown key {name[:200]} in {origin}.{guess}")
     refuse(lines)
 
 
@@ -199,19 +187,17 @@ def _parse_override(override: str, given: Mapping[str, Any]) -> dict[str, Any]:
     if not equals:
         raise InputError(f"The override {override!r} has no value. Write it as section.key=value.")
     name = name.strip()
-    *path, _ = parts = name.split(".")
+    parts = name.split(".")
     # A map's entry may hold dots, as a data source does.
-    parent = _canonical(".".join(path[:2]))
+    parent = _canonical(".".join(parts[:-1][:2]))
     if parent in _MAP_KEYS:
         entries = given.get(parent) or {}
         if not isinstance(entries, dict):
             raise InputError(
                 f"{parent} is {entries!r}, not a map, so {override!r} cannot add to it. Give the whole map."
             )
-        entries = {
-            **entries,
-            ".".join(parts[2:]): _parse_value(override, text, _FIELDS[parent].annotation != dict[str, Any]),
-        }
+        is_text = _FIELDS[parent].annotation != dict[str, Any]
+        entries = {**entries, ".".join(parts[2:]): _parse_value(override, text, is_text)}
         return {parent: {entry: value for entry, value in entries.items() if value is not None}}
     return _flatten({name: _parse_value(override, text, _canonical(name) in _TEXT_KEYS)}, "the overrides")
 

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from mm_rl.config.checks import refuse
 from mm_rl.config.files import read_mapping
+from mm_rl.config.inert import NO_DROPOUT
 from mm_rl.config.settings.declaration import ACTOR
 from mm_rl.errors import InputError
 
@@ -80,7 +82,7 @@ def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
 
 def _why_not_applied(leaf: str, value: Any) -> str | None:
     if leaf.endswith("_dropout") and value:
-        return "dropout would make the trainer's policy differ from the engine's"
+        return NO_DROPOUT
     if leaf == "fp16" and value:
         return "training is in bf16 or fp32"
     if leaf == "rope_scaling" and isinstance(value, dict) and value.get("factor", 1) != 1:
@@ -101,8 +103,7 @@ def read_model_file(path: str) -> ModelFile:
             problems.append(f"Unknown key {name} in the model file {path}.{guess}")
         elif why := _why_not_applied(leaf, flat[name]):
             warnings.append(f"{name}: {flat[name]} in the model file {path} is not applied: {why}.")
-    if problems:
-        raise InputError("\n".join(problems))
+    refuse(problems)
     tower_stages = flat.get(TOWER + "pipeline_num_layers")
     if isinstance(tower_stages, list) and any(tower_stages[1:]):
         raise InputError(

@@ -60,7 +60,8 @@ class DynamicSampler:
         rounds = config.filter.max_rounds if config.filter.enabled else 0
         self._prompt_limit = rounds * config.batch.prompts_per_round if rounds > 0 else math.inf
         # Several times what the engines run at once, since a group's last response outlasts its others.
-        at_once = config.layout.replicas * config.engine.max_sequences // config.batch.samples_per_prompt
+        replicas = config.layout.engine_ranks // config.layout.engine_tp
+        at_once = replicas * config.engine.max_sequences // config.batch.samples_per_prompt
         self._most_unfinished = max(config.batch.prompts_per_round, 4 * at_once)
         self._window: _Window = {}
         """The requests that are not yet accepted, in order, each with its outcome once it is scored."""

@@ -13,9 +13,9 @@ from typing import Any, Self
 
 from mm_rl.algorithms.intervals import estimate
 from mm_rl.checkpoint.formats import open_weights
-from mm_rl.checkpoint.run_folder import recipe_of
+from mm_rl.checkpoint.run_folder import recipe_of, weights_in
 from mm_rl.cluster.ray_cluster import ray_cluster
-from mm_rl.config.files import user_path
+from mm_rl.config.files import read_mapping, user_path
 from mm_rl.config.schema import SETTING_KEYS, Config
 from mm_rl.config.settings.agent import AgentSettings
 from mm_rl.config.settings.model import ModelSettings
@@ -32,7 +32,7 @@ from mm_rl.driver.startup import build_rollout, launch, with_fallbacks
 from mm_rl.driver.statistics import check_rewards
 from mm_rl.errors import InputError, RunError
 from mm_rl.files import write_json
-from mm_rl.models.assets import initial_weights_folder
+from mm_rl.models.assets import find_folder, initial_weights_folder
 from mm_rl.models.families import read_json
 from mm_rl.reporting.terminal import printable, progress_bar
 from mm_rl.rollout.messages import GroupRequest
@@ -187,3 +187,13 @@ def inherited_recipe(model: str, weights: Path) -> dict[str, Any]:
                     f"The recipe that came with {model} sets {key}, which needs your trust. Give your own."
                 )
     return recipe
+
+
+def weights_and_recipe(
+    model: str, what: str, recipe: str | Path | dict[str, Any] | None
+) -> tuple[Path, dict[str, Any]]:
+    """The weights that `model` names, with the given recipe or recipe file, or else with their own."""
+    weights = weights_in(find_folder(model, what, weights=True))
+    if recipe is None:
+        return weights, inherited_recipe(model, weights)
+    return weights, recipe if isinstance(recipe, dict) else read_mapping(recipe, "recipe")

@@ -11,9 +11,8 @@ from mm_rl.errors import InputError
 from mm_rl.importers import hydra
 from mm_rl.importers.draft import Draft
 from mm_rl.importers.foreign import Foreign, Secrets
-from mm_rl.importers.verl import note_stale_samples, translate_verl_run
+from mm_rl.importers.verl import BUILT_IN_CONFIG, note_stale_samples, translate_verl_run
 from mm_rl.importers.verl_actor import translate_actor
-from mm_rl.importers.verl_script import BUILT_IN_CONFIG
 from mm_rl.importers.verl_tables import ROLLOUT, account_for_the_rest
 
 _TRAIN, _AGENT, _INFER = (f"{name}_instances.0.executor_kwargs." for name in ("train", "agent", "infer"))

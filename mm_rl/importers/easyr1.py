@@ -24,9 +24,6 @@ _RUN = RunKeys(
     names=("easy_r1", "demo"),
 )
 _WITHOUT_EFFECT = {
-    "label: trackers take their names from WANDB_PROJECT, WANDB_NAME and the run folder": (
-        "trainer.project_name trainer.experiment_name"
-    ),
     "layout: replaced by auto_layout": (
         "worker.actor.strategy worker.actor.ulysses_size worker.ref.strategy worker.*.offload.* "
         "worker.*.fsdp.enable_* worker.*.fsdp.use_orig_params worker.*.fsdp.fsdp_size"

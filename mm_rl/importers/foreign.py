@@ -134,9 +134,8 @@ class Foreign:
         for option, meaning in options.items():
             if option.lower() == chosen.lower():
                 return meaning
-        self.fault(
-            self.given(names) or names, f"is {chosen[:80]!r}, which is not supported. Use {' or '.join(options)}"
-        )
+        name = self.given(names) or names
+        self.fault(name, f"is {chosen[:80]!r}, which is not supported. Use {' or '.join(options)}")
         return options[default]
 
     def skip(self, names: str, reason: str) -> list[str]:

@@ -13,6 +13,7 @@ from mm_rl.importers.foreign import Foreign, Secrets, names_a_secret
 from mm_rl.importers.shell import unknowns
 
 TRAINING_VARIABLE = r"(?:RL|SFT|GRPO|REWARD)_\w+"
+_VARIABLE = re.compile(r"[A-Z_][A-Z\d_]*|[a-z_]+")
 _PLACEHOLDER = re.compile(r"your[-_ ].*|<.*>|x{3,}|\.{3}|none|null|todo", re.IGNORECASE)
 _REWARDS = {name: name for name in ("accuracy", "length_penalty", "step_penalty", "step_bonus")}
 _JUDGE_WEIGHT = 0.5
@@ -56,11 +57,7 @@ def _variables(text: str, arguments: Sequence[str], environment: Mapping[str, st
             if binding.key is None and not binding.error:
                 continue
             # The line is not shown: it may be a key that was pasted in the wrong place.
-            if (
-                binding.error
-                or binding.value is None
-                or not re.fullmatch(r"[A-Z_][A-Z\d_]*|[a-z_]+", binding.key or "")
-            ):
+            if binding.error or binding.value is None or not _VARIABLE.fullmatch(binding.key or ""):
                 skipped = binding.original.string.removesuffix(binding.original.string.lstrip()).count("\n")
                 place = f"line {binding.original.line + skipped}" if content is text else "an argument"
                 raise InputError(f"{place} is not NAME=value. Correct it, or put a # before it.")

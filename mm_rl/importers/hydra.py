@@ -86,13 +86,11 @@ def _unquoted(text: str) -> str | None:
 
 def resolved(values: Mapping[str, Any]) -> dict[str, Any]:
     """The values with each `${...}` replaced. Hydra's working directory is the one that the recipe will run in."""
-    referring = [
-        name for name, value in values.items() if "${" in str(value) and not unknowns.first_unknown(_text(value))
-    ]
+    known = {name: _plain(value) for name, value in values.items() if not unknowns.first_unknown(str(value))}
+    referring = [name for name in known if "${" in str(values[name])]
     if not referring:
         return dict(values)
     tree, found, name = OmegaConf.create(), dict(values), ""
-    known = {name: _plain(value) for name, value in values.items() if not unknowns.first_unknown(_text(value))}
     try:
         with counted_references(known, "it") as counted:
             for name, value in counted.items():
@@ -107,10 +105,6 @@ def resolved(values: Mapping[str, Any]) -> dict[str, Any]:
             f"{name} has a reference that leads to no value ({references}...}}). Correct it, or write the value."
         ) from None
     return found
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else ""
 
 
 def _plain(value: Any) -> Any:

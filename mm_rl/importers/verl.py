@@ -11,6 +11,7 @@ from mm_rl.importers.shell import unknowns
 from mm_rl.importers.verl_actor import translate_actor
 from mm_rl.importers.verl_tables import ROLLOUT, account_for_the_rest
 
+BUILT_IN_CONFIG = re.compile(r"(?:(?:one_step_off_|fully_async_)?ppo|dapo)(?:_megatron)?_trainer(?:\.yaml)?")
 _VLLM = ROLLOUT + "engine_kwargs.vllm"
 _CUSTOM = ("reward.custom_reward_function.", "custom_reward_function.")
 _OVERLONG = (
@@ -129,10 +130,8 @@ def _rewards(source: Foreign, draft: Draft, usual_manager: str) -> None:
         arguments = source.mapping(_spellings(_CUSTOM, "reward_kwargs"))
         draft.set("reward_kwargs", arguments or None, "custom_reward_function.reward_kwargs")
     else:
-        source.skip(
-            f"{_spellings(_CUSTOM, 'name')} {_spellings(_CUSTOM, 'reward_kwargs.*')}",
-            "feature off: custom_reward_function has no path",
-        )
+        for leaf in ("name", "reward_kwargs.*"):
+            source.skip(_spellings(_CUSTOM, leaf), "feature off: custom_reward_function has no path")
         draft.set("verifier_function", ["by_data_source"], "as verl, but math_dapo and aime* are compared by value")
         files = draft.value("data_path")
         if all("gsm8k" in PurePosixPath(file).parts for file in (files if isinstance(files, list) else [files])):
@@ -236,6 +235,7 @@ def _folder(source: Foreign, draft: Draft, keys: RunKeys) -> None:
         source.skip(key, "its part that only running the script would tell, such as a date, is left out")
     else:
         draft.carry("save", source, key, str)
+    source.skip(names, "label: trackers take their names from WANDB_PROJECT, WANDB_NAME and the run folder")
 
 
 def _without_stamps(folder: str) -> str:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mm_rl.config.inert import NO_DROPOUT
 from mm_rl.importers.draft import Draft
 from mm_rl.importers.foreign import Foreign
 
@@ -16,13 +17,11 @@ def _under(section: str, names: str) -> str:
 
 
 _TOOL_FILES = f"{ROLLOUT}multi_turn.*_path data.tool_config_path"
+_NO_CLASSES = "verl's classes do not run here"
+_NO_AGENTS = "verl's agent loops and tool classes do not run here; see agent_config.tools"
 # Keys, the values that ask for nothing, and why others cannot be honoured.
 _ONLY: list[tuple[str, tuple[Any, ...], str]] = [
-    (
-        "reward_model.enable reward.reward_model.enable",
-        (False,),
-        "there is no reward model; see the verifier llm_judge",
-    ),
+    ("reward_model.enable reward.reward_model.enable", (False,), "there is no reward model; see llm_judge"),
     ("*sandbox_fusion.url", (), "no built-in verifier runs code; name your own in custom_reward_function"),
     ("*reward_kwargs.*", (), "it goes to verl's reward manager; a function takes custom_reward_function.reward_kwargs"),
     ("*reward_manager.module.path *.reward_loop_module_path", (), "rewards are functions, not classes"),
@@ -30,20 +29,12 @@ _ONLY: list[tuple[str, tuple[Any, ...], str]] = [
     ("trainer.critic_warmup", (0,), "there is no critic"),
     ("trainer.default_hdfs_dir", (), "checkpoints go to a folder"),
     ("trainer.v1.trainer_mode", ("sync",), "of the asynchronous trainers, fully_async_main and one-step-off are read"),
-    (
-        _under("data.", "custom_cls.path sampler.class_path datagen.path") + "trainer.v1.sampler.custom_sampler.path",
-        (),
-        "verl's classes do not run here; write the rows to a file",
-    ),
+    (_under("data.", "custom_cls.path sampler.class_path datagen.path"), (), f"{_NO_CLASSES}; write rows to a file"),
     (_under(MODEL, "external_lib hf_config_path custom_chat_template"), (), "the model's folder alone describes it"),
     (MODEL + "lora.type", ("lora",), "only plain LoRA is supported"),
     (MODEL + "lora.exclude_modules", (), "modules are chosen by target_modules alone"),
     (MODEL + "lora.freeze_*", (True,), "with LoRA, only the adapters are trained"),
-    (
-        _under(MODEL, "lora.dropout override_config.*drop*") + _TRANSFORMER + "*_dropout",
-        (0.0,),
-        "dropout would make the trainer's policy differ from the engine's",
-    ),
+    (_under(MODEL, "lora.dropout override_config.*drop*") + _TRANSFORMER + "*_dropout", (0.0,), NO_DROPOUT),
     (MODEL + "override_config.*freeze_moe_router", (False,), "the router is always trained"),
     (_under(_TRANSFORMER, "moe_aux_loss_coeff moe_z_loss_coeff"), (0.0,), "the router has no loss of its own"),
     (_under(MODEL, "mtp.enable*") + "*.qat.enable", (False,), "that kind of training is not supported"),
@@ -52,26 +43,21 @@ _ONLY: list[tuple[str, tuple[Any, ...], str]] = [
     ("async_training.compute_prox_log_prob", (False,), "the old log-probs come from one version of the weights"),
     ("data.video_key", ("videos",), "videos are not supported"),
     ("data.audio_key", ("audios",), "audio is not supported"),
-    ("data.return_multi_modal_inputs", (True,), "the trainer always sees the images"),
     (ACTOR + "optim.optimizer", ("AdamW", "adam"), "the optimizer is AdamW"),
     (_under(ACTOR, "optim.main_grads_dtype optim.exp_avg*_dtype"), ("fp32",), "gradients and moments are in fp32"),
     ("distillation.enabled", (False,), "there is no teacher"),
-    ("trainer.checkpoint_callback_class", (), "verl's classes do not run here"),
+    ("trainer.checkpoint_callback_class trainer.v1.sampler.custom_sampler.path", (), _NO_CLASSES),
     (ACTOR + "optim.num_cycles", (0.5,), "a cosine schedule falls once"),
     (ACTOR + "optim.lr_warmup_init", (0.0,), "the warm-up starts at 0"),
     (ACTOR + "optim.weight_decay_incr_style", ("constant",), "the weight decay is constant"),
     (ACTOR + "optim.total_training_steps", (-1,), "verl overwrites it; lr_decay_steps shortens the schedule"),
     (f"{ACTOR}load_weight {REFERENCE}load_weight", (True,), "training starts from the model's weights"),
     (ROLLOUT + "do_sample", (True,), "greedy responses would all be alike"),
-    (ROLLOUT + "multi_turn.enable", (False,), "verl's tool classes do not run here; see agent_config.tools"),
-    (
-        _under(ROLLOUT, "agent.agent_loop_config_path agent.custom_async_server.path"),
-        (),
-        "verl's agent loops do not run here; see agent_config.tools",
-    ),
-    (_TOOL_FILES, (), "verl's tool classes do not run here; see agent_config.tools"),
+    (ROLLOUT + "multi_turn.enable", (False,), _NO_AGENTS),
+    (_under(ROLLOUT, "agent.agent_loop_config_path agent.custom_async_server.path"), (), _NO_AGENTS),
+    (_TOOL_FILES, (), _NO_AGENTS),
     (ROLLOUT + "repetition_penalty", (1.0,), "a penalty would make the engine's policy differ from the trainer's"),
-    (ROLLOUT + "agent.default_agent_loop", ("single_turn_agent",), "verl's agents do not run here"),
+    (ROLLOUT + "agent.default_agent_loop", ("single_turn_agent",), _NO_AGENTS),
     (ROLLOUT + "over_sample_rate", (0.0,), "dropping the slowest responses would favour short ones"),
     (ROLLOUT + "quantization", (), "the engine holds the trainer's own weights"),
     (ROLLOUT + "skip_rollout skip.*.enable", (False,), "every iteration samples anew"),
@@ -81,9 +67,6 @@ _ONLY: list[tuple[str, tuple[Any, ...], str]] = [
 _WITHOUT_EFFECT = {
     "layout: validation runs on the rollout's ranks, and their number is fixed": (
         _under("async_training.", "use_trainer_do_validate *dynamic_* concurrent_samples_per_replica")
-    ),
-    "label: trackers take their names from WANDB_PROJECT, WANDB_NAME and the run folder": (
-        "trainer.project_name trainer.experiment_name"
     ),
     "platform: the devices are detected": "trainer.device",
     "feature off: there is no critic or reward model": (
@@ -128,7 +111,7 @@ _WITHOUT_EFFECT = {
         + _under(ROLLOUT, "calculate_log_probs logprobs_mode enable_rollout_routing_replay layer_name_map.*")
         + _under(_VLLM, "skip_mm_profiling disable_mm_preprocessor_cache mm_processor_cache_gb swap_space")
         + _under(_VLLM, "compilation_config* disable_cascade_attn async_scheduling limit_mm_per_prompt*")
-        + _under(ROLLOUT + "engine_kwargs.sglang.", "*attention_backend *cuda_graph* chunked_prefill_size log_level")
+        + _under(ROLLOUT, "engine_kwargs.sglang.* engine_kwargs.trtllm.*")
         + _under(MODEL, "lora.merge")
     ),
     "architecture: the model's config.json decides; for samples beyond its context, raise it there": (
@@ -163,8 +146,8 @@ def account_for_the_rest(source: Foreign, draft: Draft) -> None:
         draft.notes.append("No tool is called, even for rows whose agent_name would start verl's tool agent.")
     for names, allowed, why in _ONLY:
         source.only(names, allowed, why)
-    for engine in ("sglang", "trtllm"):
-        if source.raw(ROLLOUT + "name") != engine:
-            source.skip(f"{ROLLOUT}engine_kwargs.{engine}.*", f"feature off: rollout.name is not {engine}")
+    if (engine := source.raw(ROLLOUT + "name")) in ("sglang", "trtllm"):
+        other_model = _under(f"{ROLLOUT}engine_kwargs.{engine}.", "*quant* kv_cache_dtype *override* *sampling_params*")
+        source.refuse(other_model, "the engine holds the trainer's own model, and samples from it")
     for reason, names in _WITHOUT_EFFECT.items():
         source.skip(names, reason)

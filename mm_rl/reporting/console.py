@@ -5,7 +5,8 @@ import errno
 import os
 import sys
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from statistics import fmean
 from typing import Any, Self, TextIO, cast
 
@@ -148,23 +149,20 @@ class _SafeStream:
         return self._stream.fileno()
 
     def write(self, text: str) -> int:
-        try:
+        with self._guarded():
             self._stream.write(text.encode(self.encoding, "backslashreplace").decode(self.encoding))
-        except (OSError, ValueError) as error:
-            self._failed(error)
         return len(text)
 
     def flush(self) -> None:
-        try:
+        with self._guarded():
             self._stream.flush()
-        except (OSError, ValueError) as error:
-            self._failed(error)
 
-    def _failed(self, error: Exception) -> None:
-        # The reader is gone for good. Any other print, and Python's flush at exit, would fail on the same descriptor.
-        if isinstance(error, OSError) and error.errno in (errno.EPIPE, errno.EIO):
-            with contextlib.suppress(OSError, ValueError):
-                descriptor = self.fileno()
-                nowhere = os.open(os.devnull, os.O_WRONLY)
-                os.dup2(nowhere, descriptor)
-                os.close(nowhere)
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            # The reader is gone for good. Any other print, and Python's flush at exit, would fail in the same way.
+            if isinstance(error, OSError) and error.errno in (errno.EPIPE, errno.EIO):
+                with contextlib.suppress(OSError, ValueError), Path(os.devnull).open("wb") as nowhere:
+                    os.dup2(nowhere.fileno(), self.fileno())

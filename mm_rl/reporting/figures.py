@@ -114,31 +114,17 @@ _PHASES = {
     "timing/adv": "advantages",
     "timing/validation": "validation",
 }
+_REWARDS = {"reward/mean": "all groups", "val/reward": "validation", "dapo/score/mean": "kept groups"}
+_FILTER_RESULTS = ("kept", "all_wrong", "all_right", "all_equal", "surplus")
 _SECTIONS = {
     "Learning": [
         _Panel("Accuracy", {"train/accuracy": "training", "val/accuracy": "validation"}, percent),
         _Panel("Loss on the answers", {"train/loss": "training", "val/loss": "validation"}),
-        _Panel(
-            "Reward",
-            {"reward/mean": "all groups", "val/reward": "validation", "dapo/score/mean": "kept groups"},
-            from_zero=False,
-        ),
+        _Panel("Reward", _REWARDS, from_zero=False),
         _Panel("Response length in tokens", {"response_length/mean": "mean", "response_length/max": "longest"}),
-        _Panel(
-            "Groups kept and filtered",
-            {
-                "filter/kept": "kept",
-                "filter/all_wrong": "all wrong",
-                "filter/all_right": "all right",
-                "filter/all_equal": "all equal",
-                "filter/surplus": "surplus",
-            },
-        ),
+        _Panel("Groups kept and filtered", {f"filter/{name}": name.replace("_", " ") for name in _FILTER_RESULTS}),
         _Panel("Entropy", {"actor/entropy": "per token"}),
-        _Panel(
-            "Train-rollout mismatch in log-probs",
-            {"rollout/logprob_gap_mean": "mean", "rollout/logprob_gap_max": "largest"},
-        ),
+        _Panel("Train-rollout mismatch", {"rollout/logprob_gap_mean": "mean", "rollout/logprob_gap_max": "largest"}),
     ],
     "Episodes": [
         _Panel("Turns and calls per episode", {"episode/turns": "turns", "episode/tool_calls": "calls"}),
@@ -210,15 +196,10 @@ def headlines(series: Series) -> list[tuple[str, str, str]]:
         if points := series.get(name):
             cards.append((label, show(points[-1][1]), f"from {show(points[0][1])}"))
     if points := series.get("timing/all"):
-        seconds = _total(series, "timing/all")
+        seconds = total(series, "timing/all")
         remark = f"{duration(seconds / len(points))} per iteration"
-        cards.append(("Time", duration(seconds + _total(series, "timing/validation")), remark))
+        cards.append(("Time", duration(seconds + total(series, "timing/validation")), remark))
     return cards
-
-
-def reward_failures(series: Series) -> tuple[int, int]:
-    """How many of the run's rewards timed out, and how many raised an error."""
-    return round(_total(series, "reward/timeouts")), round(_total(series, "reward/errors"))
 
 
 def sections(series: Series) -> dict[str, list[Chart]]:
@@ -231,8 +212,8 @@ def sections(series: Series) -> dict[str, list[Chart]]:
 
 def time_by_phase(series: Series) -> list[tuple[str, float, float]]:
     """Label, seconds over the whole run and share, in the order of the chart's curves."""
-    seconds = {label: _total(series, name) for name, label in _PHASES.items() if name in series}
-    rest = _total(series, "timing/all") + _total(series, "timing/validation") - sum(seconds.values())
+    seconds = {label: total(series, name) for name, label in _PHASES.items() if name in series}
+    rest = total(series, "timing/all") + total(series, "timing/validation") - sum(seconds.values())
     if rest > 1e-3:
         seconds["other"] = rest
     whole = sum(seconds.values())
@@ -280,5 +261,5 @@ def _matches(pattern: str, series: Series) -> dict[str, str]:
     return {name: "".join(match.groups()) for name in sorted(series) if (match := expression.fullmatch(name))}
 
 
-def _total(series: Series, name: str) -> float:
+def total(series: Series, name: str) -> float:
     return sum(value for _, value in series.get(name, ()))

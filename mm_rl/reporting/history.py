@@ -132,13 +132,12 @@ def _stored(group: LoggedGroup) -> dict[str, Any]:
 
 
 def _stored_sample(sample: LoggedSample) -> dict[str, Any]:
-    stored = vars(sample) | {"turns": list(map(_stored_turn, sample.turns)), "correct": bool(sample.correct)}
+    turns = [
+        {"speaker": turn.speaker, "text": turn.text, "thumbnails": list(map(_thumbnail, turn.images[:THUMBNAILS]))}
+        for turn in sample.turns
+    ]
+    stored = vars(sample) | {"turns": turns, "correct": bool(sample.correct)}
     return {name: value for name, value in stored.items() if sample.outcome or name not in ("outcome", "turns")}
-
-
-def _stored_turn(turn: LoggedTurn) -> dict[str, Any]:
-    thumbnails = list(map(_thumbnail, turn.images[:THUMBNAILS]))
-    return {"speaker": turn.speaker, "text": turn.text, "thumbnails": thumbnails}
 
 
 def _thumbnail(image: Image.Image) -> str:

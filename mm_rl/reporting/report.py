@@ -131,7 +131,7 @@ def write_report(folder: Path) -> Path:
         written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
         latest=lines[-1] if lines else {},
         headlines=figures.headlines(series),
-        failures=figures.reward_failures(series),
+        failures=[round(figures.total(series, f"reward/{kind}")) for kind in ("timeouts", "errors")],
         sections=figures.sections(series),
         phases=figures.time_by_phase(series),
         sources=figures.sources(series),

@@ -19,6 +19,10 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
+def print_warning(text: str) -> None:
+    print(f"warning: {printable(text)}", file=sys.stderr)
+
+
 def is_finite(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and math.isfinite(value)
 

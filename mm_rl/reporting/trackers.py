@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from mm_rl.config.settings.run import RunSettings
 from mm_rl.errors import InputError
@@ -24,12 +24,6 @@ class _Run:
     id: str
     recipe: dict[str, Any]
     resume_after: int | None
-
-
-class _Tracker(Protocol):
-    def log(self, iteration: int, values: dict[str, float]) -> None: ...
-
-    def close(self, failed: bool) -> None: ...
 
 
 class _TensorBoard:
@@ -107,14 +101,11 @@ class _SwanLab:
         self._run.log(values, step=iteration)
 
     def close(self, failed: bool) -> None:
-        if not self._run.alive:  # SwanLab finishes its run by itself on Ctrl-C.
-            return
-        if failed:
-            self._run.finish(state="crashed", error="The run stopped early.")
-        else:
-            self._run.finish()
+        if self._run.alive:  # SwanLab finishes its run by itself on Ctrl-C.
+            self._run.finish(**({"state": "crashed", "error": "The run stopped early."} if failed else {}))
 
 
+_Tracker = _TensorBoard | _WandB | _SwanLab
 # Each name is both the setting's and the package's.
 _TRACKERS: dict[str, Callable[[_Run], _Tracker]] = {"tensorboard": _TensorBoard, "wandb": _WandB, "swanlab": _SwanLab}
 

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import pickle
-import sys
 import threading
 import time
 import traceback
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mm_rl.errors import InputError, RunError
-from mm_rl.reporting.terminal import printable
+from mm_rl.reporting.terminal import print_warning
 from mm_rl.runtime.process import ChildProcess, connect
 
 _LEAVING_SECONDS = 30
@@ -106,19 +105,14 @@ def answer_questions(
 
 
 def _config(question: dict[str, Any]) -> Any:
-    from mm_rl.checkpoint.run_folder import weights_in
     from mm_rl.config.evaluating import evaluation_config
-    from mm_rl.config.files import read_mapping
-    from mm_rl.driver.evaluation import inherited_recipe
-    from mm_rl.models.assets import find_folder
+    from mm_rl.driver.evaluation import weights_and_recipe
 
-    weights, recipe = weights_in(find_folder(question["model"], "model", weights=True)), question["recipe"]
-    if not isinstance(recipe, dict):
-        recipe = inherited_recipe(question["model"], weights) if recipe is None else read_mapping(recipe, "recipe")
+    weights, recipe = weights_and_recipe(question["model"], "model", question["recipe"])
     return evaluation_config(recipe, weights, [], None, question["overrides"])
 
 
 def _agent(config: Any) -> Any:
     from mm_rl.driver.evaluation import Agent
 
-    return Agent(config, lambda text: print(f"warning: {printable(text)}", file=sys.stderr))
+    return Agent(config, print_warning)

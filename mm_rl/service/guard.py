@@ -111,9 +111,7 @@ def _check_body(headers: Headers, path: str) -> int:
     if path == _ROUTE_WITH_IMAGES and length > _BODY_WITH_IMAGES_MIB << 20:
         raise Refusal(413, f"The body is over {_BODY_WITH_IMAGES_MIB} MiB. Send fewer or smaller images.")
     if path != _ROUTE_WITH_IMAGES and length > _BODY_MIB << 20:
-        raise Refusal(
-            413, f"The body is over this route's limit of {_BODY_MIB} MiB. Send a shorter recipe or overrides."
-        )
+        raise Refusal(413, f"The body is over this route's limit of {_BODY_MIB} MiB. Shorten recipe or overrides.")
     kind = headers.get("content-type", "" if length else "application/json")
     if kind.partition(";")[0].strip().lower() != "application/json":
         raise Refusal(415, "Send JSON, with the header `Content-Type: application/json`.")

@@ -20,13 +20,12 @@ from mm_rl.config.loading import build_config
 from mm_rl.errors import InputError
 from mm_rl.files import write_atomically
 from mm_rl.reporting.history import read_metrics
-from mm_rl.service import records
+from mm_rl.service import supervisor
 from mm_rl.service.guard import Refusal
-from mm_rl.service.records import Action, RunRequest, read_ending, read_request, write_record
 from mm_rl.service.shapes import Run, State
+from mm_rl.service.supervisor import Action, RunRequest, read_ending, read_request, write_record
 
 TRAIN = (sys.executable, "-m", "mm_rl", "train")
-_SUPERVISOR = (sys.executable, "-m", "mm_rl.service.supervisor")
 _ACTIVE: dict[Action, State] = {"run": "running", "pause": "pausing", "cancel": "cancelling"}
 _STOPPED_AS_ASKED = (130, -signal.SIGTERM, signal.SIGTERM)
 """The exit codes after SIGTERM: the loop's, which saves, and during start-up the default's or Ray's handler's."""
@@ -70,7 +69,7 @@ class Runs:
             self._check_room(run_folder)
             folder.mkdir()
             # A copy, so that a resume does not depend on what has become of the file.
-            write_atomically(folder / records.RECIPE, OmegaConf.to_yaml(mapping).encode())
+            write_atomically(folder / supervisor.RECIPE, OmegaConf.to_yaml(mapping).encode())
             created = datetime.now(UTC).isoformat(timespec="milliseconds")
             self._launch(folder, RunRequest(created, str(Path.cwd()), overrides, str(run_folder), "run"))
             return self.describe(name)
@@ -94,7 +93,7 @@ class Runs:
         """Record the action, which the run's supervisor then takes."""
         with self._changing:
             folder = self._in_state(name, participle, *allowed)
-            write_record(folder / records.REQUEST, replace(read_request(folder), wish=action))
+            write_record(folder / supervisor.REQUEST, replace(read_request(folder), wish=action))
             return self.describe(name)
 
     def describe(self, name: str) -> Run:
@@ -118,10 +117,10 @@ class Runs:
             return []
 
     def log(self, name: str, lines: int) -> list[str]:
-        return records.log_tail(self._find(name)).splitlines()[-lines:]
+        return supervisor.log_tail(self._find(name)).splitlines()[-lines:]
 
     def _folders(self) -> list[Path]:
-        return [request.parent for request in self._folder.glob(f"*/{records.REQUEST}")]
+        return [request.parent for request in self._folder.glob(f"*/{supervisor.REQUEST}")]
 
     def _find(self, name: str) -> Path:
         if (folder := self._folder / name) not in self._folders():
@@ -137,7 +136,7 @@ class Runs:
 
     def _state(self, folder: Path) -> tuple[State, str | None]:
         """A run's state, and the reason if it failed."""
-        with self._changing, (folder / records.LOCK).open("a") as lock:
+        with self._changing, (folder / supervisor.LOCK).open("a") as lock:
             wish = read_request(folder).wish
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -166,14 +165,14 @@ class Runs:
             raise Refusal(409, f"The devices are taken by {', '.join(active)}. Pause a run, or raise --max-runs.")
 
     def _launch(self, folder: Path, request: RunRequest) -> None:
-        with (folder / records.LOCK).open("a") as lock, (folder / records.LOG).open("ab") as log:
+        with (folder / supervisor.LOCK).open("a") as lock, (folder / supervisor.LOG).open("ab") as log:
             # Taken here and passed on, so that the run is never seen stopped before it has begun.
             fcntl.flock(lock, fcntl.LOCK_EX)
-            (folder / records.ENDING).unlink(missing_ok=True)
-            write_record(folder / records.REQUEST, request)
-            supervisor = [*_SUPERVISOR, str(folder), str(lock.fileno()), str(self._grace)]
+            (folder / supervisor.ENDING).unlink(missing_ok=True)
+            write_record(folder / supervisor.REQUEST, request)
+            parent = [sys.executable, "-m", supervisor.__name__, str(folder), str(lock.fileno()), str(self._grace)]
             process = subprocess.Popen(
-                [*supervisor, *self._command, str(folder / records.RECIPE), *request.overrides],
+                [*parent, *self._command, str(folder / supervisor.RECIPE), *request.overrides],
                 cwd=request.working_folder,
                 env=os.environ | {"PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,

@@ -1,11 +1,13 @@
-"""The parent process of one start of a run. It signals the run when the service asks, and records how it ended.
+"""The parent process of one start of a run, and the files through which the service talks with it.
 
-Arguments: the run's record folder, the descriptor of its held lock, the seconds of grace after a cancel, the command.
-The service never signals by a stored process id, which after a restart could be anyone's.
+The files are all the service's state, so that it can restart while runs go on. The supervisor signals the run when they
+ask for that, since a stored process id could be anyone's after a restart. Its arguments are the run's record folder,
+the descriptor of its held lock, the seconds of grace after a cancel, and the command.
 """
 
 import contextlib
 import ctypes
+import json
 import math
 import os
 import re
@@ -13,10 +15,67 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 from mm_rl.errors import InputError
-from mm_rl.service.records import ENDING, LOG, Action, Ending, log_tail, read_request, write_record
+from mm_rl.files import write_atomically
+
+FORMAT_VERSION = 1
+REQUEST, ENDING, RECIPE, LOG, LOCK = "order.json", "ending.json", "recipe.yaml", "output.log", "running.lock"
+
+Action = Literal["run", "pause", "cancel"]
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """What the caller asked for. Only the service writes it."""
+
+    created: str
+    working_folder: str
+    overrides: list[str]
+    run_folder: str
+    wish: Action
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How the latest start ended. Only its supervisor writes it."""
+
+    exit_code: int
+    """The exit code, or minus the signal that ended the run."""
+    error: str | None
+
+
+def write_record(path: Path, record: RunRequest | Ending) -> None:
+    write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **asdict(record)}, indent=1).encode())
+
+
+def read_request(folder: Path) -> RunRequest:
+    return _read(folder / REQUEST, RunRequest)
+
+
+def read_ending(folder: Path) -> Ending | None:
+    return _read(folder / ENDING, Ending) if (folder / ENDING).exists() else None
+
+
+def _read(path: Path, kind: type) -> Any:
+    try:
+        values = json.loads(path.read_bytes())
+        if (version := values.pop("format_version")) != FORMAT_VERSION:
+            raise InputError(f"{path} has format version {version}; this mm_rl reads {FORMAT_VERSION}. Upgrade it.")
+        return kind(**values)
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise InputError(f"{path} is damaged. Restore it, or move its folder away.") from None
+
+
+def log_tail(folder: Path, start: int = 0, limit: int = 1 << 20) -> str:
+    """At most `limit` bytes from the end of the log, and none before `start`."""
+    with (folder / LOG).open("rb") as log:
+        log.seek(max(start, log.seek(0, 2) - limit))
+        return log.read(limit).decode(errors="replace")
+
 
 _POLL_SECONDS = 0.1
 _REPEAT_SECONDS = 60

@@ -40,10 +40,6 @@ class LayoutSettings(Settings):
     def engine_ranks(self) -> int:
         return self.rollout_ranks or self.ranks
 
-    @property
-    def replicas(self) -> int:
-        return self.engine_ranks // self.engine_tp
-
 
 class DisaggregationSettings(Settings):
     """Disaggregated rollout"""

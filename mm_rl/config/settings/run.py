@@ -26,9 +26,7 @@ class RunSettings(Settings):
     folder: str = key(ACTOR + "save", "runs/dapo", "The run folder; a run found there is resumed")
     iterations: PositiveInt = key(MEGATRON + "train_iters", 100, "Iterations: one filled batch and its updates each")
     epochs: PositiveFloat | None = key(
-        MEGATRON + "train_epochs",
-        None,
-        "Without `train_iters`: the run's length in passes over the rows",
+        MEGATRON + "train_epochs", None, "Without `train_iters`: the run's length in passes over the rows"
     )
     seed: NonNegativeInt = key(MEGATRON + "seed", 1234, "Seed of the data order and the mini-batch order")
     save_interval: PositiveInt = key(MEGATRON + "save_interval", 50, "Iterations between checkpoints")

@@ -36,8 +36,7 @@ def explain(text: str) -> str | None:
     if found := _UNSET.search(text):
         return f"needs ${found[1]}, which is not set. Set {found[1]} in the environment"
     if found := _UNKNOWN.search(text):
-        cure = (
-            f"Set {found[1][1:]} in the environment" if found[1][1:].isidentifier() else "Write the value in its place"
-        )
+        name = found[1][1:]
+        cure = f"Set {name} in the environment" if name.isidentifier() else "Write the value in its place"
         return f"depends on {found[1]}, which only running the script would tell. {cure}"
     return None

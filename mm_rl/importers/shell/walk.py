@@ -14,6 +14,7 @@ from mm_rl.importers.shell.syntax import Case, Command, For, Function, Group, If
 Status = bool | str
 """Success, failure, or the mark of the unknown thing that decides it."""
 
+_INTEGER = re.compile(r"-?\d{1,19}")
 _COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
@@ -42,9 +43,7 @@ def holds(words: list[str], patterns: bool) -> Status:
             return not text
         case [left, "=" | "==" | "!=" as sign, right]:
             return (fnmatchcase(left, right) if patterns else left == right) != (sign == "!=")
-        case [left, sign, right] if sign in _COMPARISONS and all(
-            side.removeprefix("-").isdecimal() for side in (left, right)
-        ):
+        case [left, sign, right] if sign in _COMPARISONS and _INTEGER.fullmatch(left) and _INTEGER.fullmatch(right):
             return bool(_COMPARISONS[sign](int(left), int(right)))
     return unknowns.unknown("[...]")
 

@@ -51,7 +51,7 @@ def test_the_demo_learns_to_count(demo):
     assert_engine_agrees(folder)
     assert all(line.startswith(("Making", "iteration", "warning: Only", "Done")) for line in output.splitlines())
     config = load_config(folder / "config.yaml")
-    assert (config.layout.ranks, config.layout.tp, config.layout.replicas) == (2, 2, 2)
+    assert (config.layout.ranks, config.layout.tp, config.placement.rollout.replicas) == (2, 2, 2)
 
 
 def test_its_export_scores_the_same_in_plain_transformers_and_at_chance_on_blank_pictures(demo):

@@ -92,7 +92,7 @@ def test_the_tiny_model_fits_the_users_layout(tmp_path):
     config = doctor_recipe(tmp_path, 12, [*layout, "generate_config.infer_tensor_parallel_size=2"])
     model = check_inputs(config, print).assets.architecture
     assert (model.decoder.head_dim, model.tower.head_dim) == (128, 80)
-    assert config.groups_per_iteration >= config.layout.replicas
+    assert config.groups_per_iteration >= config.placement.rollout.replicas
 
 
 @pytest.mark.slow

@@ -167,7 +167,7 @@ def test_the_script_takes_its_arguments_and_environment_and_is_not_run(tmp_path)
         (f"{R}agent.agent_loop_config_path=loops.yaml", "agent_loop_config_path cannot be honoured"),
         (f"{R}multi_turn.tool_config_path=tools.yaml", "tool_config_path cannot be honoured"),
         (f"{M}lora.adapter_path=a", "Megatron's adapter files are not read"),
-        (f"{R}name=sglang +{R}engine_kwargs.sglang.quantization=fp8", "quantization is not a key"),
+        (f"{R}name=sglang +{R}engine_kwargs.sglang.quantization=fp8", "quantization cannot be honoured"),
         (f"+{A}fsdp_config.mixed_precision.param_dtype=fp16", "training is in bf16 or fp32"),
         ("algorithm.filter_groups.enable=True algorithm.filter_groups.metric=style", "only the verifier's score"),
         ("data.video_key=clips", "videos are not supported"),
@@ -202,6 +202,17 @@ def test_a_path_that_is_not_read_gets_a_note(settings, note, tmp_path):
     result, config = imported(f"{LEAST} {settings} {R}multi_turn.max_assistant_turns=6", tmp_path)
     assert note in " ".join(result.notes)
     assert config.by_key() == imported(LEAST, tmp_path)[1].by_key()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    ["data.return_multi_modal_inputs=False", f"{R}name=sglang +{R}engine_kwargs.sglang.mem_fraction_static=0.5"],
+)
+def test_a_key_that_trains_the_same_is_without_effect(settings, tmp_path):
+    assert (
+        settings.split()[-1].lstrip("+").partition("=")[0]
+        in imported(f"{LEAST} {settings}", tmp_path)[0].without_effect
+    )
 
 
 def test_variables_that_a_sourced_file_may_set_are_named(tmp_path):
