@@ -1,11 +1,35 @@
 import contextlib
 import functools
+import gc
 import os
+from pathlib import Path
 
 import pytest
 
 # The models are tiny, and the thread count changes the rounding.
 os.environ.setdefault("MM_RL_THREADS", "1")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Two pytest processes, since one leaves a core idle while it waits. On an accelerator, tests need all devices."""
+    from mm_rl.platform.detect import platform_name
+
+    return 2 if platform_name() == "cpu" else 0
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One pytest process runs the distributed tests, so that their workers start once. No file is split."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            shares_workers = item.path.is_relative_to(Path(__file__).with_name("distributed"))
+            item.add_marker(pytest.mark.xdist_group("distributed" if shares_workers else item.path.stem))
+
+
+def pytest_collection_finish():
+    # The imported stack would take each later collection half a second.
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

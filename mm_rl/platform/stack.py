@@ -19,7 +19,7 @@ _MODULES = (
     "torch torchvision vllm megatron ray transformers datasets pyarrow PIL safetensors math_verify tensorboard "
     "jinja2 psutil omegaconf pydantic rich typer"
 )
-_DEV_MODULES = "peft pytest pytest_timeout hypothesis ruff mypy importlinter"
+_DEV_MODULES = "peft pytest pytest_timeout xdist hypothesis ruff mypy importlinter"
 _ASCEND_VENDOR_MODULES = "torch torch_npu torchvision vllm vllm_ascend transformers megatron mindspeed packaging"
 _PYTHONS = ("3.11", "3.12")
 _MACHINES = {"cpu": ("x86_64",), "cuda": ("x86_64",), "ascend": ("aarch64", "x86_64")}

@@ -8,10 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import ray
 
 from mm_rl.cluster.launcher import LAUNCHER, new_processes
+from mm_rl.cluster.process import RankInfo, WorkerProcess
 from mm_rl.cluster.ray_cluster import ray_cluster
-from mm_rl.cluster.worker_group import WorkerGroup
+from mm_rl.cluster.worker_group import Processes, WorkerGroup
 from mm_rl.config.roles import ActorConfig, RolloutConfig
 from mm_rl.driver.preflight import worker_environment
 from mm_rl.driver.startup import process_specs
@@ -103,9 +105,12 @@ def sync_weights(process):
 
 
 class SharedWorkers:
+    """One pool of processes, of which each layout takes the first ones, and a disaggregated rollout the next."""
+
     def __init__(self, log_folder, environment=(), before_setup=lambda _: None):
         self._log_folder, self._environment, self._before_setup = log_folder, dict(environment), before_setup
-        self._groups, self._cluster, self.last = {}, contextlib.ExitStack(), None
+        self._cluster, self._started = contextlib.ExitStack(), contextlib.ExitStack()
+        self._handles, self._groups, self.last = [], {}, None
         self.watchers = []
 
     def start_ray(self):
@@ -133,29 +138,46 @@ class SharedWorkers:
             LAUNCHER.reset(token)
 
     def _lend(self, spec):
-        # vLLM keeps its process groups, so each engine TP size has its own processes.
-        key, beside = (spec.ranks, spec.blocks[1]), spec.log_folder.name == "rollout"
-        if beside and key in self._groups and self._groups[key][0] is self.last:
-            key = (*key, "rollout")
+        # vLLM keeps its process groups, so another engine TP size needs new ones.
+        shape, beside = (spec.ranks, spec.blocks[1]), spec.log_folder.name == "rollout"
         skip_without_devices(spec.ranks)
         # On an accelerator a group holds its devices, and vLLM allows one sleeping engine per process.
         if current_platform().ray_resource and not beside:
             self.discard()
-        if key not in self._groups:
-            self.start_ray()
-            path = os.pathsep.join(filter(None, [TESTS, self._environment.get("PYTHONPATH"), os.getenv("PYTHONPATH")]))
-            environment = spec.environment | self._environment | {"PYTHONPATH": path}
-            spec = replace(spec, environment=environment, log_folder=self._log_folder / "x".join(map(str, key)))
-            stack = contextlib.ExitStack()
-            self._groups[key] = Ranks(stack.enter_context(new_processes(spec, self._before_setup)).processes), stack
-        self.last = self._groups[key][0]
+        first = len(self.last.ranks) if beside else 0
+        if (first, shape) not in self._groups:
+            for other in [key for key in self._groups if not beside or key[0]]:
+                self._groups.pop(other).call(_leave_process_group).result()
+            self._groups[first, shape] = self._join(spec, first)
+        self.last = self._groups[first, shape]
         self.last.watchers = self.watchers
         return self.last
 
+    def _join(self, spec, first):
+        """A new process group of the processes from the `first` on. Starts those that are missing."""
+        self.start_ray()
+        logs = self._log_folder / f"from_{first}"
+        if (missing := first + spec.ranks - len(self._handles)) > 0:
+            path = os.pathsep.join(filter(None, [TESTS, self._environment.get("PYTHONPATH"), os.getenv("PYTHONPATH")]))
+            environment = spec.environment | self._environment | {"PYTHONPATH": path}
+            blocks = spec.blocks if missing == spec.ranks else (1,)
+            wanted = replace(spec, ranks=missing, blocks=blocks, environment=environment, log_folder=logs)
+            new = self._started.enter_context(new_processes(wanted, self._before_setup))
+            self._handles += new.processes.handles
+            if missing == spec.ranks:
+                return Ranks(new.processes)
+            new.call(_leave_process_group).result()
+        nodes = [ray.get_runtime_context().get_node_id()] * spec.ranks
+        group = Ranks(Processes(self._handles[first : first + spec.ranks], nodes, logs, spec.timeout))
+        infos = [(RankInfo(rank, spec.ranks, spec.ranks, str(Path.cwd()), str(logs)),) for rank in group.ranks]
+        address = group.call_each(WorkerProcess.setup, infos).result()[0]
+        group.call(WorkerProcess.join, address, spec.timeout + 300).result()
+        return group
+
     def discard(self):
         """After a fault, some ranks may still wait in a collective."""
-        while self._groups:
-            self._groups.popitem()[1][1].close()
+        self._started.close()
+        self._handles, self._groups = [], {}
 
     def close(self):
         self.discard()
@@ -177,6 +199,21 @@ def _empty(process):
     process.workers, process.memory, process.actor, process.engine, rollout = {}, MemoryTracker(), None, None, None
     _end_megatrons_groups()
     gc.collect()
+    # What is left is mostly the stack's modules, which would take each later collection half a second.
+    gc.freeze()
+
+
+def _leave_process_group(process):
+    import torch.distributed as dist
+
+    _empty(process)
+    if groups := sys.modules.get("vllm.distributed.parallel_state"):
+        # `_empty` may have made it another name for the TP group, which must be destroyed only once.
+        groups._EP = None if groups._EP is groups._TP else groups._EP
+        groups.destroy_model_parallel()
+        groups.destroy_distributed_environment()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _end_megatrons_groups():

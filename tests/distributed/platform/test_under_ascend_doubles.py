@@ -22,7 +22,10 @@ from mm_rl.errors import SelfCheckError
 from mm_rl.platform.detect import current_platform, platform_name
 from mm_rl.workers.actor import ActorWorker
 
-pytestmark = pytest.mark.skipif(platform_name() != "cpu", reason="the doubles stand in for a device")
+pytestmark = [
+    pytest.mark.skipif(platform_name() != "cpu", reason="the doubles stand in for a device"),
+    pytest.mark.xdist_group("ascend"),
+]
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 KEYS = {

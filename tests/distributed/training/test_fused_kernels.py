@@ -20,7 +20,10 @@ from mm_rl.platform.kernels import Kernels
 from mm_rl.training.logprobs import Distribution, token_logprobs
 from mm_rl.workers.actor import ActorWorker
 
-pytestmark = pytest.mark.skipif(platform_name() == "ascend", reason="Ascend has other kernels")
+pytestmark = [
+    pytest.mark.skipif(platform_name() == "ascend", reason="Ascend has other kernels"),
+    pytest.mark.xdist_group("triton"),
+]
 ALL, BOTH = ["swiglu", "rotary", "logprobs", "weight_gradient"], [0, 1]
 PORTABLE = {f"use_fused_{name}": False for name in ("swiglu", "rotary_pos_emb", "logprobs", "weight_gradient")}
 TP2 = {"num_npus": 2, "tensor_model_parallel_size": 2}
