@@ -105,7 +105,7 @@ def _by_expert(name, tensor):
     ]
 
 
-def run_update(workers, case, sabotage=None, **changes):
+def run_update(workers, case, sabotage=None, weight_version=0, **changes):
     """Each rank's view of the update."""
     config = recipe(**case.values | changes)
     group, ranks = workers.of(config), range(config.layout.ranks)
@@ -113,17 +113,22 @@ def run_update(workers, case, sabotage=None, **changes):
     group.run_on(ranks, _record_steps)
     if sabotage:
         group.run_on(ranks, sabotage)
-    metrics = train_on(group, dp_ranks, config, case.groups)
+    metrics = train_on(group, dp_ranks, config, case.groups, weight_version)
     return [Update(*recorded, own) for recorded, own in zip(group.run_on(ranks, _recorded), metrics, strict=True)]
 
 
-def train_on(group, dp_ranks, config, groups):
+def train_on(group, dp_ranks, config, groups, weight_version=0):
     shapes, advantages = [GroupShape.of(one) for one in groups], [group_advantages(scores) for scores in _REWARDS]
     plans = plan_update(
-        shapes, advantages, ActorConfig.of(config), find_assets(config.model).architecture.decoder, iteration=0
+        shapes,
+        advantages,
+        ActorConfig.of(config),
+        find_assets(config.model).architecture.decoder,
+        iteration=weight_version,
     )
     references = dict(enumerate(map(ray.put, groups)))
-    return group.actors.call_each(ActorWorker.update, [(plans[rank], references, 0) for rank in dp_ranks]).result()
+    arguments = [(plans[rank], references, weight_version) for rank in dp_ranks]
+    return group.actors.call_each(ActorWorker.update, arguments).result()
 
 
 def assert_same_update(updates, expected):

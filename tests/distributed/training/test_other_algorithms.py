@@ -37,10 +37,6 @@ def test_the_update(workers, qwen, mixed_rows, name):
     assert 0 < updates[0].metrics["actor/pg_clipfrac"] < 0.5
 
 
-def be_one_update_on(worker):
-    worker.actor.weight_version = 1
-
-
 def test_stale_samples_are_weighted_and_reported_apart(workers, qwen, mixed_rows):
     case, noise = fixed_rollout(qwen(), mixed_rows), np.random.default_rng(0)
 
@@ -50,6 +46,6 @@ def test_stale_samples_are_weighted_and_reported_apart(workers, qwen, mixed_rows
     groups = [replace(group, responses=tuple(map(aged, group.responses))) for group in case.groups[:5]]
     case = replace(case, groups=[*groups, replace(case.groups[5], weight_version=1)])
     sampled = [[torch.from_numpy(response.logprobs) for response in group.responses] for group in case.groups]
-    (update,) = run_update(workers, case, be_one_update_on, use_integrated_worker=False)
+    (update,) = run_update(workers, case, weight_version=1, use_integrated_worker=False)
     assert_same_update([update], expected(case, sampled_logprobs=sampled)[0])
     assert update.metrics["rollout/logprob_gap_max"] < 1e-4 < 0.3 < update.metrics["rollout/stale_logprob_gap_mean"]
