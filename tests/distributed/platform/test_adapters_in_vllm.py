@@ -34,6 +34,8 @@ def test_vllm_takes_the_trainers_stream(workers, qwen):
 
         current = []
         device = {"device_count": lambda: 1, "set_device": lambda _: None, "Stream": object}
+        # vLLM's own wrapper, which an earlier CPU engine in this process has replaced by a no-op.
+        device["set_stream"] = torch_utils._patched_set_stream
         with (
             mock.patch.multiple(torch.cuda, **device),
             mock.patch.multiple(torch_utils, prev_set_stream=current.append, _current_stream_tls=mock.Mock(value=None)),
