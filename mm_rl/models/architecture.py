@@ -1,8 +1,8 @@
-"""What a family must say about itself. Reading it needs neither torch nor Megatron."""
+"""The description of a model family: its sizes, weights and positions. Needs neither torch nor Megatron."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -10,7 +10,16 @@ import numpy as np
 
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.data.group import Prompt
-from mm_rl.models.weight_map import HF_HEAD, Weight
+from mm_rl.models.weight_map import (
+    DECODER_LAYERS,
+    EMBEDDING,
+    EXPERTS,
+    HF_HEAD,
+    OUTPUT_LAYER,
+    LayerNames,
+    Weight,
+    linear,
+)
 
 if TYPE_CHECKING:
     from mm_rl.data.image_format import ImageFormat
@@ -29,10 +38,18 @@ class Experts:
     def of_rank(self, rank: int, ep: int) -> range:
         return range(rank * self.count // ep, (rank + 1) * self.count // ep)
 
+    def weights(self, name: str, hf: str, hidden: int) -> Iterator[Weight]:
+        yield Weight(f"{name}.mlp.router.weight", {f"{hf}.mlp.gate.weight": (self.count, hidden)})
+        for index in range(self.count):
+            own, theirs = f"{name}{EXPERTS}{index}", f"{hf}.mlp.experts.{index}"
+            gate_and_up = {f"{theirs}.{part}_proj.weight": (self.ffn, hidden) for part in ("gate", "up")}
+            yield Weight(f"{own}.linear_fc1.weight", gate_and_up, expert=index)
+            yield Weight(f"{own}.linear_fc2.weight", {f"{theirs}.down_proj.weight": (hidden, self.ffn)}, expert=index)
+
 
 @dataclass(frozen=True)
 class TransformerSpec:
-    """A run of equal transformer layers."""
+    """The sizes of a decoder's or tower's layers, which are all equal, and their entries in the weight map."""
 
     layers: int
     hidden: int
@@ -43,13 +60,13 @@ class TransformerSpec:
     eps: float
     qkv_bias: bool
     bias: bool
-    """On the other linear layers."""
+    """Whether the linear layers other than QKV have a bias."""
     norm: Literal["rms", "layer"] = "rms"
     activation: Literal["swiglu", "geglu", "gelu_tanh"] = "swiglu"
     qk_norm: bool = False
     """Each head's queries and keys are normalised."""
     experts: Experts | None = None
-    """They replace the MLP, whose `ffn` is then unused."""
+    """Experts replace the MLP, whose `ffn` is then unused."""
 
     @property
     def gated(self) -> bool:
@@ -74,6 +91,39 @@ class TransformerSpec:
             bias=False,
         )
 
+    def norm_weights(self, name: str, hf: str) -> Iterator[Weight]:
+        for kind in ("weight",) if self.norm == "rms" else ("weight", "bias"):
+            yield Weight(f"{name}.{kind}", {f"{hf}.{kind}": (self.hidden,)})
+
+    def layer_weights(self, name: str, hf: str, names: LayerNames) -> Iterator[Weight]:
+        queries, keys, hidden = self.heads * self.head_dim, self.kv_heads * self.head_dim, self.hidden
+        qkv_rows = (queries, keys, keys) if len(names.qkv) == 3 else (queries + 2 * keys,)
+        qkv = {f"{hf}.{part}": rows for part, rows in zip(names.qkv, qkv_rows, strict=True)}
+        attention_out = {f"{hf}.{names.attention_out}": hidden}
+        yield from self.norm_weights(f"{name}.input_layernorm", f"{hf}.{names.attention_norm}")
+        yield from linear(f"{name}.self_attention.linear_qkv", qkv, hidden, 0, self.qkv_bias, self.kv_heads)
+        yield from linear(f"{name}.self_attention.linear_proj", attention_out, queries, 1, self.bias)
+        for part in "qk" if self.qk_norm else "":
+            shapes = {f"{hf}.self_attn.{part}_norm.weight": (self.head_dim,)}
+            yield Weight(f"{name}.self_attention.{part}_layernorm.weight", shapes)
+        yield from self.norm_weights(f"{name}.pre_mlp_layernorm", f"{hf}.{names.mlp_norm}")
+        if self.experts:
+            yield from self.experts.weights(name, hf, hidden)
+            return
+        mlp_in, mlp_out = {f"{hf}.{part}": self.ffn for part in names.mlp_in}, {f"{hf}.{names.mlp_out}": hidden}
+        yield from linear(f"{name}.mlp.linear_fc1", mlp_in, hidden, 0, self.bias)
+        yield from linear(f"{name}.mlp.linear_fc2", mlp_out, self.ffn, 1, self.bias)
+
+    def decoder_weights(self, hf: str, vocabulary: int, tied: bool, head: str = HF_HEAD) -> Iterator[Weight]:
+        yield Weight(EMBEDDING, {f"{hf}.embed_tokens.weight": (vocabulary, self.hidden)}, axis=0)
+        for index in range(self.layers):
+            for weight in self.layer_weights(f"{DECODER_LAYERS}{index}", f"{hf}.layers.{index}", LayerNames()):
+                yield replace(weight, stage=index)
+        for weight in self.norm_weights("text_decoder.decoder.final_layernorm", f"{hf}.norm"):
+            yield replace(weight, stage="last")
+        if not tied:
+            yield Weight(OUTPUT_LAYER, {head: (vocabulary, self.hidden)}, axis=0, stage="last")
+
 
 def require(config: Mapping[str, Any], **supported: Any) -> None:
     """Refuse an HF config that asks for something other than what is implemented."""
@@ -93,12 +143,12 @@ def rope_settings(config: Mapping[str, Any], also: str | None = None) -> dict[st
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Llama 3's rotary scaling: frequencies that turn seldom within the trained length are divided by `factor`."""
+    """Llama 3's rotary scaling: frequencies with few rotations in the trained length are divided by `factor`."""
 
     factor: float
     trained_length: int
-    low_turns: float
-    high_turns: float
+    low_rotations: float
+    high_rotations: float
 
     @classmethod
     def from_hf(cls, rope: Mapping[str, Any]) -> Self | None:
@@ -123,7 +173,7 @@ class Architecture(ABC):
     """-1 for a text model."""
     banned_ids: tuple[int, ...]
     """Placeholders, which a response must never hold."""
-    rope_stretch: RopeScaling | None = field(default=None, kw_only=True)
+    rope_scaling: RopeScaling | None = field(default=None, kw_only=True)
 
     image_encoder: ClassVar[str]
     """`module:class` of the family's `ImageEncoder`; a name, because that module imports Megatron."""

@@ -9,7 +9,7 @@ from mm_rl.models.architecture import Architecture
 from mm_rl.models.idefics3.architecture import Idefics3
 from mm_rl.models.mistral3.architecture import Mistral3
 from mm_rl.models.qwen2_5_vl.architecture import Qwen25VL
-from mm_rl.models.text.architecture import Llama, Qwen2, Qwen3, Qwen3Moe
+from mm_rl.models.text import Llama, Qwen2, Qwen3, Qwen3Moe
 
 FAMILIES: dict[str, type[Architecture]] = {
     "qwen2_5_vl": Qwen25VL,

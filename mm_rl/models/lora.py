@@ -19,7 +19,7 @@ _TOWER, _PROJECTOR = "image_encoder.encoder.", "image_encoder.projector."
 
 @dataclass(frozen=True)
 class Adapter:
-    """Of one HF module. Where Megatron fuses several, each keeps its own."""
+    """The adapter of one HF module. Where Megatron fuses several, each keeps its own."""
 
     base: Weight
     part: int
@@ -31,7 +31,7 @@ class Adapter:
 
 
 def _linear_modules(model: Architecture) -> dict[str, Weight]:
-    """By published name. Experts and routers are none: transformers holds them as bare parameters."""
+    """The linear layers by published name, without experts and routers: transformers holds them as bare parameters."""
     return {
         name.removesuffix(".weight"): weight
         for weight in model.weights
@@ -92,7 +92,7 @@ def factors(adapters: Collection[Adapter]) -> tuple[Weight, ...]:
 
 
 def adapters(model: Architecture, lora: LoraSettings, settings: ModelSettings) -> tuple[Weight, ...]:
-    """All that a LoRA recipe trains."""
+    """The weights that a LoRA recipe trains."""
     return factors(adapters_of(model, adapted_modules(model, lora, settings), lora.rank))
 
 
@@ -106,7 +106,7 @@ def unadapted_parts(model: Architecture, lora: LoraSettings, settings: ModelSett
 
 
 def initial_down(weight: Weight, seed: int) -> "Tensor":
-    """As PEFT starts A. B starts as zero."""
+    """The initial A, distributed as in PEFT. B starts as zero."""
     import torch
 
     ((rank, inputs),) = weight.hf.values()

@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from mm_rl.models.architecture import Experts, TransformerSpec
 
 DECODER_LAYERS = "text_decoder.decoder.layers."
 TOWER_LAYERS = "image_encoder.encoder.blocks.layers."
@@ -101,11 +99,6 @@ def linear(
         yield Weight(f"{name}.bias", shapes, 0 if axis == 0 else None, head_groups)
 
 
-def norm(name: str, hf: str, stack: "TransformerSpec") -> Iterator[Weight]:
-    for kind in ("weight",) if stack.norm == "rms" else ("weight", "bias"):
-        yield Weight(f"{name}.{kind}", {f"{hf}.{kind}": (stack.hidden,)})
-
-
 @dataclass(frozen=True)
 class LayerNames:
     """The HF names within one transformer layer; the defaults are Llama's and Qwen2's."""
@@ -116,46 +109,6 @@ class LayerNames:
     mlp_norm: str = "post_attention_layernorm"
     mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     mlp_out: str = "mlp.down_proj"
-
-
-def layer(name: str, hf: str, stack: "TransformerSpec", names: LayerNames) -> Iterator[Weight]:
-    queries, keys, hidden = stack.heads * stack.head_dim, stack.kv_heads * stack.head_dim, stack.hidden
-    qkv_rows = (queries, keys, keys) if len(names.qkv) == 3 else (queries + 2 * keys,)
-    qkv = {f"{hf}.{part}": rows for part, rows in zip(names.qkv, qkv_rows, strict=True)}
-    attention_out = {f"{hf}.{names.attention_out}": hidden}
-    yield from norm(f"{name}.input_layernorm", f"{hf}.{names.attention_norm}", stack)
-    yield from linear(f"{name}.self_attention.linear_qkv", qkv, hidden, 0, stack.qkv_bias, stack.kv_heads)
-    yield from linear(f"{name}.self_attention.linear_proj", attention_out, queries, 1, stack.bias)
-    for part in "qk" if stack.qk_norm else "":
-        shapes = {f"{hf}.self_attn.{part}_norm.weight": (stack.head_dim,)}
-        yield Weight(f"{name}.self_attention.{part}_layernorm.weight", shapes)
-    yield from norm(f"{name}.pre_mlp_layernorm", f"{hf}.{names.mlp_norm}", stack)
-    if stack.experts:
-        yield from _experts(name, hf, stack.experts, hidden)
-        return
-    mlp_in, mlp_out = {f"{hf}.{part}": stack.ffn for part in names.mlp_in}, {f"{hf}.{names.mlp_out}": hidden}
-    yield from linear(f"{name}.mlp.linear_fc1", mlp_in, hidden, 0, stack.bias)
-    yield from linear(f"{name}.mlp.linear_fc2", mlp_out, stack.ffn, 1, stack.bias)
-
-
-def _experts(name: str, hf: str, experts: "Experts", hidden: int) -> Iterator[Weight]:
-    yield Weight(f"{name}.mlp.router.weight", {f"{hf}.mlp.gate.weight": (experts.count, hidden)})
-    for index in range(experts.count):
-        own, theirs = f"{name}{EXPERTS}{index}", f"{hf}.mlp.experts.{index}"
-        gate_and_up = {f"{theirs}.{part}_proj.weight": (experts.ffn, hidden) for part in ("gate", "up")}
-        yield Weight(f"{own}.linear_fc1.weight", gate_and_up, expert=index)
-        yield Weight(f"{own}.linear_fc2.weight", {f"{theirs}.down_proj.weight": (hidden, experts.ffn)}, expert=index)
-
-
-def decoder(hf: str, stack: "TransformerSpec", vocabulary: int, tied: bool, head: str = HF_HEAD) -> Iterator[Weight]:
-    yield Weight(EMBEDDING, {f"{hf}.embed_tokens.weight": (vocabulary, stack.hidden)}, axis=0)
-    for index in range(stack.layers):
-        for weight in layer(f"{DECODER_LAYERS}{index}", f"{hf}.layers.{index}", stack, LayerNames()):
-            yield replace(weight, stage=index)
-    for weight in norm("text_decoder.decoder.final_layernorm", f"{hf}.norm", stack):
-        yield replace(weight, stage="last")
-    if not tied:
-        yield Weight(OUTPUT_LAYER, {head: (vocabulary, stack.hidden)}, axis=0, stage="last")
 
 
 def stage_weights(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mm_rl.batching.packing import Packed, TokenRun
 from mm_rl.models.architecture import TransformerSpec
-from mm_rl.models.layers.context_parallel import own_tokens
+from mm_rl.models.layers.blocks import own_tokens
 from mm_rl.models.layers.experts import Routing
 from mm_rl.platform.upload import upload
 

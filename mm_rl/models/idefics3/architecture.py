@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from mm_rl.config.settings.data import DataSettings
-from mm_rl.models import weight_map
 from mm_rl.models.architecture import Architecture, TransformerSpec, require, rope_settings
-from mm_rl.models.weight_map import TOWER_LAYERS, LayerNames, Weight
+from mm_rl.models.weight_map import TOWER_LAYERS, LayerNames, Weight, linear
 
 if TYPE_CHECKING:
     from mm_rl.data.image_format import ImageFormat
@@ -70,13 +69,13 @@ class Idefics3(Architecture):
         ):
             yield Weight(f"image_encoder.encoder.{name}", {f"{hf}.embeddings.{name}": shape})
         for index in range(tower.layers):
-            yield from weight_map.layer(f"{TOWER_LAYERS}{index}", f"{hf}.encoder.layers.{index}", tower, _TOWER_NAMES)
-        yield from weight_map.norm("image_encoder.encoder.blocks.final_layernorm", f"{hf}.post_layernorm", tower)
+            yield from tower.layer_weights(f"{TOWER_LAYERS}{index}", f"{hf}.encoder.layers.{index}", _TOWER_NAMES)
+        yield from tower.norm_weights("image_encoder.encoder.blocks.final_layernorm", f"{hf}.post_layernorm")
         rows, columns = {"model.connector.modality_projection.proj": self.decoder.hidden}, tower.hidden * self.merge**2
-        yield from weight_map.linear("image_encoder.projector.linear", rows, columns, axis=0, bias=False)
-        yield from weight_map.decoder("model.text_model", self.decoder, self.vocabulary, self.tied)
+        yield from linear("image_encoder.projector.linear", rows, columns, axis=0, bias=False)
+        yield from self.decoder.decoder_weights("model.text_model", self.vocabulary, self.tied)
 
     def image_format(self, processor: Any, settings: DataSettings) -> "ImageFormat":
         from mm_rl.models.idefics3.images import Idefics3Images
 
-        return Idefics3Images(self, processor, settings)
+        return Idefics3Images(self, self.image_side, processor, settings)

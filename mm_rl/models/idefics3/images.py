@@ -12,14 +12,14 @@ from transformers.image_utils import SizeDict
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.data.image_format import Size
 from mm_rl.errors import InputError
-from mm_rl.models.idefics3.architecture import Idefics3
+from mm_rl.models.architecture import Architecture
 from mm_rl.models.pixels import ProcessorPixels
 
 
 class Idefics3Images(ProcessorPixels):
-    def __init__(self, architecture: Idefics3, processor: Any, settings: DataSettings) -> None:
+    def __init__(self, architecture: Architecture, image_side: int, processor: Any, settings: DataSettings) -> None:
         super().__init__(processor.image_processor)
-        self._side = side = architecture.image_side
+        self._side = side = image_side
         if not (settings.min_pixels or 0) <= side**2 <= (settings.max_pixels or side**2):
             raise InputError(f"This model sees every image at {side} x {side}. Remove min_pixels and max_pixels.")
         edge, whole = processor.tokenizer.convert_tokens_to_ids(

@@ -1,6 +1,7 @@
 """Megatron's transformer block with the platform's kernels."""
 
 import functools
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.tensor_parallel.mappings import all_to_all
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
@@ -18,7 +20,6 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from mm_rl.models.architecture import TransformerSpec
-from mm_rl.models.layers.context_parallel import to_own_heads, to_own_tokens
 from mm_rl.models.layers.experts import ExpertLayer, Routing, experts_spec
 from mm_rl.platform.attention import Segments
 from mm_rl.platform.detect import current_platform
@@ -43,10 +44,10 @@ class AttentionMetadata(PackedSeqParams):
     """Other segments for some layers, counted from 0."""
     rotation: tuple[Tensor, Tensor] | None = None
     context: ProcessGroup | None = None
-    """The ranks that each hold a run of the tokens. The segments describe them all."""
+    """The context-parallel group. The segments describe the tokens of all its ranks."""
     routing: Routing | None = None
     first_layer: int = 0
-    """Of this stage, from which `routing` counts."""
+    """This stage's first layer, from which `routing` counts."""
 
 
 def rotation_by(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -54,7 +55,30 @@ def rotation_by(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return angles.cos().to(dtype).contiguous(), angles.sin().to(dtype).contiguous()
 
 
+def own_tokens(length: int, group: ProcessGroup) -> slice:
+    """The consecutive tokens that this rank holds under context parallelism."""
+    return slice(length * group.rank() // group.size(), length * (group.rank() + 1) // group.size())
+
+
+def _to_own_heads(query: Tensor, key: Tensor, value: Tensor, group: ProcessGroup) -> tuple[Tensor, ...]:
+    """[T / CP, heads, D] -> [T, heads / CP, D]. Ranks whose queries share a key/value head each get a copy."""
+    ranks, kv_heads = group.size(), key.shape[1]
+    if (copies := math.lcm(kv_heads, ranks) // kv_heads) > 1:
+        key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
+    by_rank = [part.unflatten(1, (ranks, -1)).transpose(0, 1) for part in (query, key, value)]
+    received = all_to_all(group, torch.cat(by_rank, dim=2)).flatten(0, 1)
+    # Copies, or a kernel that keeps the queries alone would keep it all.
+    return tuple(part.contiguous() for part in received.split([part.shape[2] for part in by_rank], dim=1))
+
+
+def _to_own_tokens(attended: Tensor, group: ProcessGroup) -> Tensor:
+    """[T, heads / CP, D] -> [T / CP, heads, D]"""
+    return all_to_all(group, attended.unflatten(0, (group.size(), -1))).transpose(0, 1).flatten(1, 2)
+
+
 class _Attention(nn.Module):
+    """Context parallelism is Ulysses: a rank exchanges all heads of its tokens for some heads of all tokens."""
+
     def __init__(self, config: TransformerConfig, layer_number: int, **_: Any) -> None:
         super().__init__()
         self._layer, self._rotary = layer_number - 1, config.kernels.rotary
@@ -68,10 +92,10 @@ class _Attention(nn.Module):
         segments = packed_seq_params.by_layer.get(self._layer, packed_seq_params.segments)
         query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)
         if (context := packed_seq_params.context) is not None:
-            query, key, value = to_own_heads(query, key, value, context)
+            query, key, value = _to_own_heads(query, key, value, context)
         output = current_platform().attention(query, key, value, segments)
         if context is not None:
-            output = to_own_tokens(output, context)
+            output = _to_own_tokens(output, context)
         return output.reshape(len(output), 1, -1)
 
 
@@ -110,24 +134,24 @@ def parallel_linear(kind: type, inputs: int, outputs: int, config: TransformerCo
 
 
 def transformer_config(
-    stack: TransformerSpec, dtype: torch.dtype, kernels: Kernels, **options: Any
+    spec: TransformerSpec, dtype: torch.dtype, kernels: Kernels, **options: Any
 ) -> TransformerConfig:
     config = TransformerConfig(
-        num_layers=stack.layers,
-        hidden_size=stack.hidden,
-        ffn_hidden_size=stack.experts.ffn if stack.experts else stack.ffn,
-        num_attention_heads=stack.heads,
-        num_query_groups=stack.kv_heads,
-        kv_channels=stack.head_dim,
-        normalization="RMSNorm" if stack.norm == "rms" else "LayerNorm",
-        layernorm_epsilon=stack.eps,
-        gated_linear_unit=stack.gated,
-        activation_func=_ACTIVATIONS[stack.activation],
+        num_layers=spec.layers,
+        hidden_size=spec.hidden,
+        ffn_hidden_size=spec.experts.ffn if spec.experts else spec.ffn,
+        num_attention_heads=spec.heads,
+        num_query_groups=spec.kv_heads,
+        kv_channels=spec.head_dim,
+        normalization="RMSNorm" if spec.norm == "rms" else "LayerNorm",
+        layernorm_epsilon=spec.eps,
+        gated_linear_unit=spec.gated,
+        activation_func=_ACTIVATIONS[spec.activation],
         # Megatron's switch for taking the activation from the spec; it needs no Transformer Engine.
-        use_te_activation_func=stack.activation == "swiglu",
-        qk_layernorm=stack.qk_norm,
-        add_bias_linear=stack.bias,
-        add_qkv_bias=stack.qkv_bias,
+        use_te_activation_func=spec.activation == "swiglu",
+        qk_layernorm=spec.qk_norm,
+        add_bias_linear=spec.bias,
+        add_qkv_bias=spec.qkv_bias,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         bf16=dtype == torch.bfloat16,

@@ -22,7 +22,7 @@ class Routing:
     preferred: Tensor
     """int32 [tokens, layers, top_k], which the routers fill with their own choice."""
     recorded: Tensor
-    """Of the same shape: what they use instead, except where it is -1."""
+    """The experts that the routers use instead, in the same shape, except where it is -1."""
 
     def used(self, layer: int | slice = slice(None)) -> Tensor:
         recorded = self.recorded[:, layer]
@@ -38,16 +38,16 @@ class Router(nn.Module):
         self.weight = nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=device))
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
         self._top_k, self._renormalized = config.moe_router_topk, not config.moe_router_pre_softmax
-        self.turn: tuple[Routing, int] | None = None
-        """The routing and layer of the next call, which takes them."""
+        self.next_call: tuple[Routing, int] | None = None
+        """The routing and the layer's index, set before each forward pass and cleared by it."""
 
     def set_layer_number(self, number: int) -> None:
         pass
 
     def forward(self, hidden: Tensor, _padding_mask: None = None) -> tuple[Tensor, Tensor]:
         """[tokens, 1, hidden] -> each expert's weight, and whether it is used: [tokens, experts] both"""
-        assert self.turn
-        (routing, layer), self.turn = self.turn, None
+        assert self.next_call
+        (routing, layer), self.next_call = self.next_call, None
         # In bf16, many of a token's logits would be equal.
         logits = hidden.flatten(0, 1).float() @ self.weight.float().T
         routing.preferred[:, layer] = logits.topk(self._top_k).indices
@@ -58,8 +58,8 @@ class Router(nn.Module):
 
 class ExpertLayer(TransformerLayer):
     def forward(self, *args: Any, packed_seq_params: Any, **kwargs: Any) -> Any:
-        # Megatron hands a micro-batch's own data to attention alone. Recompute comes through here too.
-        self.mlp.router.turn = packed_seq_params.routing, self.layer_number - 1 - packed_seq_params.first_layer
+        # Megatron passes a micro-batch's own data to attention alone. Recompute comes through here too.
+        self.mlp.router.next_call = packed_seq_params.routing, self.layer_number - 1 - packed_seq_params.first_layer
         return super().forward(*args, packed_seq_params=packed_seq_params, **kwargs)
 
 
@@ -68,7 +68,7 @@ def experts_spec(mlp: MLPSubmodules) -> ModuleSpec:
 
 
 def expert_options(experts: Experts, ep: int) -> dict[str, Any]:
-    """For a `TransformerConfig`."""
+    """The MoE arguments of a `TransformerConfig`."""
     return {
         "num_moe_experts": experts.count,
         "moe_router_topk": experts.top_k,

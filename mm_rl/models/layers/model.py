@@ -1,5 +1,6 @@
 """One pipeline stage of a model: Megatron's GPTModel, behind the family's image encoder if it has one."""
 
+import math
 import pkgutil
 from collections.abc import Sequence
 from typing import Any
@@ -15,10 +16,8 @@ from mm_rl.config.placement import TrainLayout
 from mm_rl.config.settings.model import ModelSettings
 from mm_rl.errors import SelfCheckError
 from mm_rl.models.architecture import Architecture
-from mm_rl.models.layers.blocks import AttentionMetadata, block_spec, rotation_by, transformer_config
-from mm_rl.models.layers.context_parallel import own_tokens
+from mm_rl.models.layers.blocks import AttentionMetadata, block_spec, own_tokens, rotation_by, transformer_config
 from mm_rl.models.layers.experts import Routing, expert_options
-from mm_rl.models.layers.rotary import Angles
 from mm_rl.models.weight_map import stage_weights
 from mm_rl.platform.attention import Segments
 from mm_rl.platform.detect import current_platform
@@ -37,6 +36,24 @@ class _Decoder(GPTModel):
     def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
         # Logits are left to the caller, which needs them at few positions and in chunks.
         return hidden_states
+
+
+class _Angles:
+    """The decoder's rotary angles. Megatron's own class would cut them for its kind of context parallelism."""
+
+    def __init__(self, model: Architecture, device: torch.device) -> None:
+        half = model.decoder.head_dim // 2
+        frequencies = 1 / model.rope_theta ** (torch.arange(half) / half)
+        if scaling := model.rope_scaling:
+            rotations = scaling.trained_length * frequencies / (2 * math.pi)
+            kept = ((rotations - scaling.low_rotations) / (scaling.high_rotations - scaling.low_rotations)).clamp(0, 1)
+            frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
+        self._frequencies = frequencies.repeat(2).to(device)
+        self._axes = torch.arange(3).repeat_interleave(torch.tensor(model.mrope_section)).repeat(2).to(device)
+
+    def __call__(self, position_ids: Tensor) -> Tensor:
+        """[3, T] -> fp32 [T, 1, 1, head size]"""
+        return (position_ids.T.float().index_select(1, self._axes) * self._frequencies)[:, None, None]
 
 
 def _decoder_config(
@@ -71,7 +88,7 @@ def _decoder_config(
 
 
 class VisionLanguageModel(MegatronModule):
-    """Its parameter names are those of MindSpeed-MM's checkpoints."""
+    """One pipeline stage. Its parameter names are those of MindSpeed-MM's checkpoints."""
 
     model_type = ModelType.encoder_or_decoder
 
@@ -111,7 +128,7 @@ class VisionLanguageModel(MegatronModule):
             position_embedding_type="none",
             scatter_embedding_sequence_parallel=False,
         )
-        self._angles = Angles(model, platform.device)
+        self._angles = _Angles(model, platform.device)
         self._context = parallel_state.get_context_parallel_group()
         self.layer_span = slice(sum(stage_layers[:stage]), sum(stage_layers[: stage + 1]))
 
@@ -165,10 +182,10 @@ class VisionLanguageModel(MegatronModule):
             if self.config.sequence_parallel:
                 embedded = tensor_parallel.scatter_to_sequence_parallel_region(embedded)
         rotation = rotation_by(self._angles(position_ids[:, own]), self.config.params_dtype)
-        bounds = AttentionMetadata(
+        metadata = AttentionMetadata(
             segments=segments, rotation=rotation, context=context, routing=routing, first_layer=self.layer_span.start
         )
-        hidden = self.text_decoder(None, None, None, decoder_input=embedded, packed_seq_params=bounds)
+        hidden = self.text_decoder(None, None, None, decoder_input=embedded, packed_seq_params=metadata)
         if not self.post_process:
             return hidden
         if self.config.sequence_parallel:

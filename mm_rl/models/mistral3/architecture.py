@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from mm_rl.config.settings.data import DataSettings
-from mm_rl.models import weight_map
 from mm_rl.models.architecture import Architecture, TransformerSpec, require, rope_settings
-from mm_rl.models.weight_map import TOWER_LAYERS, LayerNames, Weight
+from mm_rl.models.weight_map import TOWER_LAYERS, LayerNames, Weight, linear
 
 if TYPE_CHECKING:
     from mm_rl.data.image_format import ImageFormat
@@ -86,19 +85,19 @@ class Mistral3(Architecture):
     def list_weights(self) -> Iterator[Weight]:
         tower, width, kernel = self.tower, self.decoder.hidden, (self.tower.hidden, 3, self.patch, self.patch)
         yield Weight("image_encoder.encoder.patch_conv.weight", {"vision_tower.patch_conv.weight": kernel})
-        yield from weight_map.norm("image_encoder.encoder.ln_pre", "vision_tower.ln_pre", tower)
+        yield from tower.norm_weights("image_encoder.encoder.ln_pre", "vision_tower.ln_pre")
         for index in range(tower.layers):
             hf = f"vision_tower.transformer.layers.{index}"
-            yield from weight_map.layer(f"{TOWER_LAYERS}{index}", hf, tower, _TOWER_NAMES)
+            yield from tower.layer_weights(f"{TOWER_LAYERS}{index}", hf, _TOWER_NAMES)
         name, hf, bias = "image_encoder.projector", "multi_modal_projector", self.projector_bias
-        yield from weight_map.norm(f"{name}.norm", f"{hf}.norm", tower)
+        yield from tower.norm_weights(f"{name}.norm", f"{hf}.norm")
         merging = {f"{hf}.patch_merger.merging_layer": tower.hidden}
-        yield from weight_map.linear(f"{name}.merging_layer", merging, tower.hidden * self.merge**2, 0, bias=False)
-        yield from weight_map.linear(f"{name}.linear_fc1", {f"{hf}.linear_1": width}, tower.hidden, 0, bias)
-        yield from weight_map.linear(f"{name}.linear_fc2", {f"{hf}.linear_2": width}, width, 1, bias)
-        yield from weight_map.decoder("language_model.model", self.decoder, self.vocabulary, self.tied, self.hf_head)
+        yield from linear(f"{name}.merging_layer", merging, tower.hidden * self.merge**2, 0, bias=False)
+        yield from linear(f"{name}.linear_fc1", {f"{hf}.linear_1": width}, tower.hidden, 0, bias)
+        yield from linear(f"{name}.linear_fc2", {f"{hf}.linear_2": width}, width, 1, bias)
+        yield from self.decoder.decoder_weights("language_model.model", self.vocabulary, self.tied, self.hf_head)
 
     def image_format(self, processor: Any, settings: DataSettings) -> "ImageFormat":
         from mm_rl.models.mistral3.images import Mistral3Images
 
-        return Mistral3Images(self, processor, settings)
+        return Mistral3Images(self, self.longest_side, processor, settings)

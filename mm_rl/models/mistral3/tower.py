@@ -42,8 +42,8 @@ class _Tower(nn.Module):
         angles = upload(np.concatenate(places), kernel.device)[..., None] * frequencies.view(-1, 2).T
         rotation = rotation_by(angles.flatten(1).repeat(1, 2)[:, None, None], kernel.dtype)
         lengths = np.array([len(own) for own in places])
-        bounds = AttentionMetadata(segments=Segments(lengths, lengths, causal=False), rotation=rotation)
-        return self.blocks(hidden, None, packed_seq_params=bounds).view(len(hidden) // model.merge**2, -1)
+        metadata = AttentionMetadata(segments=Segments(lengths, lengths, causal=False), rotation=rotation)
+        return self.blocks(hidden, None, packed_seq_params=metadata).view(len(hidden) // model.merge**2, -1)
 
     def _cut(self, pixels: Tensor) -> tuple[Tensor, np.ndarray]:
         """[3, height, width] -> a row of pixels and a (y, x) for each patch, the patches of a token together"""

@@ -8,9 +8,8 @@ import numpy as np
 
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.data.group import Prompt
-from mm_rl.models import weight_map
 from mm_rl.models.architecture import Architecture, TransformerSpec, require, rope_settings
-from mm_rl.models.weight_map import TOWER_LAYERS, LayerNames, Weight
+from mm_rl.models.weight_map import TOWER_LAYERS, LayerNames, Weight, linear
 
 if TYPE_CHECKING:
     from mm_rl.data.image_format import ImageFormat
@@ -72,17 +71,17 @@ class Qwen25VL(Architecture):
         kernel = (tower.hidden, 3, self.frames, self.patch, self.patch)
         yield Weight("image_encoder.encoder.patch_embed.proj.weight", {"visual.patch_embed.proj.weight": kernel})
         for index in range(tower.layers):
-            yield from weight_map.layer(f"{TOWER_LAYERS}{index}", f"visual.blocks.{index}", tower, _TOWER_NAMES)
-        yield from weight_map.norm(f"{projector}.layernorm", "visual.merger.ln_q", tower)
+            yield from tower.layer_weights(f"{TOWER_LAYERS}{index}", f"visual.blocks.{index}", _TOWER_NAMES)
+        yield from tower.norm_weights(f"{projector}.layernorm", "visual.merger.ln_q")
         for axis, (hf, rows) in enumerate((("mlp.0", merged), ("mlp.2", self.decoder.hidden))):
             name = f"{projector}.encoder.linear_fc{axis + 1}"
-            yield from weight_map.linear(name, {f"visual.merger.{hf}": rows}, merged, axis, bias=True)
-        yield from weight_map.decoder("model", self.decoder, self.vocabulary, self.tied)
+            yield from linear(name, {f"visual.merger.{hf}": rows}, merged, axis, bias=True)
+        yield from self.decoder.decoder_weights("model", self.vocabulary, self.tied)
 
     def image_format(self, processor: Any, settings: DataSettings) -> "ImageFormat":
         from mm_rl.models.qwen2_5_vl.images import Qwen25VLImages
 
-        return Qwen25VLImages(self, processor.image_processor, settings)
+        return Qwen25VLImages(self, self.frames, processor.image_processor, settings)
 
     def tower_attention_pairs(self, rows: int, columns: int) -> int:
         side, full = self.window // self.patch, sum(n < self.tower.layers for n in self.full_attention_layers)

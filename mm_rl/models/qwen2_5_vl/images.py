@@ -9,14 +9,14 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.data.image_format import Size
+from mm_rl.models.architecture import Architecture
 from mm_rl.models.pixels import ProcessorPixels
-from mm_rl.models.qwen2_5_vl.architecture import Qwen25VL
 
 
 class Qwen25VLImages(ProcessorPixels):
-    def __init__(self, architecture: Qwen25VL, image_processor: Any, settings: DataSettings) -> None:
+    def __init__(self, architecture: Architecture, frames: int, image_processor: Any, settings: DataSettings) -> None:
         super().__init__(image_processor)
-        self._model, self._side = architecture, architecture.patch * architecture.merge
+        self._model, self._frames, self._side = architecture, frames, architecture.patch * architecture.merge
         own = image_processor.size
         self._max_pixels = settings.max_pixels or max(own.longest_edge, settings.min_pixels or 0)
         self._min_pixels = settings.min_pixels or min(own.shortest_edge, self._max_pixels)
@@ -30,7 +30,7 @@ class Qwen25VLImages(ProcessorPixels):
 
         if fits(self._max_pixels):
             return within(self._max_pixels)
-        # One lower limit for all of a row's images, so that the largest give way first.
+        # One lower limit for all of a row's images, so that the largest shrink first.
         low, high = self._min_pixels, self._max_pixels
         while high - low > 1:
             middle = (low + high) // 2
@@ -45,7 +45,7 @@ class Qwen25VLImages(ProcessorPixels):
         rows, columns = pixels.shape[1] // patch, pixels.shape[2] // patch
         cells = self._normalize(pixels).view(3, rows // merge, merge, patch, columns // merge, merge, patch)
         # One row per patch, the patches of a token together; within it channel, frame, y, x.
-        patches = cells.permute(1, 4, 2, 5, 0, 3, 6).unsqueeze(5).expand(-1, -1, -1, -1, -1, self._model.frames, -1, -1)
+        patches = cells.permute(1, 4, 2, 5, 0, 3, 6).unsqueeze(5).expand(-1, -1, -1, -1, -1, self._frames, -1, -1)
         return {
             "pixel_values": patches.reshape(rows * columns, -1),
             "image_grid_thw": torch.tensor([[1, rows, columns]]),

@@ -63,10 +63,10 @@ class _Tower(nn.Module):
             Segments(n, n, causal=False) for n in (np.concatenate(window_lengths), tokens * model.merge**2)
         )
         rotation = rotation_by(angles.repeat(1, 2)[:, None, None], kernel.dtype)
-        bounds = AttentionMetadata(
+        metadata = AttentionMetadata(
             segments=windows, by_layer=dict.fromkeys(model.full_attention_layers, whole), rotation=rotation
         )
-        hidden = self.blocks(hidden, None, packed_seq_params=bounds)
+        hidden = self.blocks(hidden, None, packed_seq_params=metadata)
         return hidden.view(len(order), -1)[upload(np.argsort(order), kernel.device)]
 
 

@@ -1,17 +1,32 @@
-"""The text families. They differ in their decoder's layers alone."""
+"""The families without images: Llama, Qwen2, Qwen3 and Qwen3-MoE. They differ only in their decoder's layers."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from mm_rl.config.settings.data import DataSettings
-from mm_rl.models import weight_map
 from mm_rl.models.architecture import Architecture, Experts, RopeScaling, TransformerSpec, require, rope_settings
 from mm_rl.models.weight_map import Weight
 
 if TYPE_CHECKING:
-    from mm_rl.data.image_format import ImageFormat
+    from mm_rl.data.image_format import ImageFormat, Size
+
+
+class NoImages:
+    def fit(self, sizes: Sequence["Size"], token_budget: int) -> list["Size"]:
+        return self._refuse() if sizes else []
+
+    def processor_settings(self) -> dict[str, Any]:
+        return {}
+
+    def engine_processor_arguments(self, max_tokens: int) -> dict[str, Any]:
+        return {}
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError("the model reads only text")
+
+    within_limits = placeholder = resize = model_inputs = _refuse
 
 
 @dataclass(frozen=True)
@@ -29,7 +44,7 @@ class TextModel(Architecture):
             vocabulary=config["vocab_size"],
             tied=bool(config.get("tie_word_embeddings")),
             rope_theta=rope.get("rope_theta", 10_000.0),
-            rope_stretch=RopeScaling.from_hf(rope),
+            rope_scaling=RopeScaling.from_hf(rope),
             mrope_section=(decoder.head_dim // 2, 0, 0),
             patch=1,
             merge=1,
@@ -38,11 +53,9 @@ class TextModel(Architecture):
         )
 
     def list_weights(self) -> Iterator[Weight]:
-        return weight_map.decoder("model", self.decoder, self.vocabulary, self.tied)
+        return self.decoder.decoder_weights("model", self.vocabulary, self.tied)
 
     def image_format(self, processor: Any, settings: DataSettings) -> "ImageFormat":
-        from mm_rl.models.text.images import NoImages
-
         return NoImages()
 
 
