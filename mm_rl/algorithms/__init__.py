@@ -1,1 +1,1 @@
-"""Advantages, losses, KL and the group filter, as pure functions. Internal."""
+"""Losses, advantage estimators and the group filter, as functions of tensors and arrays. Internal."""

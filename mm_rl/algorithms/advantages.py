@@ -1,9 +1,12 @@
-"""Group-normalised advantages, and the filter that keeps the groups that have any."""
+"""The advantage estimators, listed in `ESTIMATORS`, and the filter that keeps the groups that have any advantage."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
+
+from mm_rl.config.settings.learning import LossSettings
 
 FilterResult = Literal["kept", "all_right", "all_wrong", "all_equal"]
 
@@ -14,6 +17,21 @@ def group_advantages(rewards: Sequence[float], divide_by_std: bool = True) -> np
     if values.max() == values.min():
         return np.zeros_like(values)
     return (values - values.mean()) / (values.std(ddof=1) + 1e-6 if divide_by_std else 1)
+
+
+ESTIMATORS: dict[str, Callable[[Sequence[float]], np.ndarray]] = {
+    "grpo": group_advantages,
+    "dr_grpo": partial(group_advantages, divide_by_std=False),
+}
+"""Each maps one group's rewards to its samples' advantages."""
+
+
+def estimate_advantages(rewards: Sequence[float], settings: LossSettings) -> np.ndarray:
+    """One group's advantages. As in TRL, a response without a score (NaN) has none, and no part in the others'."""
+    values, advantages = np.asarray(rewards, np.float64), np.zeros(len(rewards))
+    if (scored := ~np.isnan(values)).any():
+        advantages[scored] = ESTIMATORS["grpo" if settings.divide_by_std else "dr_grpo"](values[scored].tolist())
+    return advantages
 
 
 def judge_group(scores: Sequence[float], correct: Sequence[bool], min_spread: float = 0.0) -> FilterResult:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from mm_rl.algorithms.token_weights import token_weights
+from mm_rl.algorithms.losses import build_loss, token_weights
 from mm_rl.config.roles import ActorConfig
 from mm_rl.data.group import GroupShape
 from mm_rl.data.sampler import derive_seed
@@ -32,13 +32,13 @@ class RankPlan:
     order: list[int]
     """The mini-batch of each optimizer step."""
     total_weight: float = 1.0
-    """Of a mini-batch's tokens over all ranks, on average."""
+    """The summed token weights of a mini-batch over all ranks, averaged over the mini-batches."""
     rewards: Sequence[Sequence[float]] = ()
-    """Of all groups, where the KL has yet to be taken from them."""
+    """The rewards of all groups, if the trainer must subtract a KL penalty from them."""
 
 
 class Splitter:
-    """Cuts a group into pieces that fit a token budget, each repeating the prompt."""
+    """Splits a group into subgroups that fit a token budget, each repeating the prompt."""
 
     def __init__(self, decoder: TransformerSpec, share_prompt: bool) -> None:
         keys = 2 * decoder.kv_heads * decoder.head_dim
@@ -52,13 +52,13 @@ class Splitter:
         return shape.prompt_length + sum(shape.response_lengths[sample] for sample in samples) + gathered
 
     def split(self, shape: GroupShape, samples: Sequence[int], budget: float) -> list[tuple[int, ...]]:
-        pieces: list[tuple[int, ...]] = []
+        subgroups: list[tuple[int, ...]] = []
         for sample in samples:
-            if pieces and self._share_prompt and self.cost(shape, (*pieces[-1], sample)) <= budget:
-                pieces[-1] += (sample,)
+            if subgroups and self._share_prompt and self.cost(shape, (*subgroups[-1], sample)) <= budget:
+                subgroups[-1] += (sample,)
             else:
-                pieces.append((sample,))
-        return pieces
+                subgroups.append((sample,))
+        return subgroups
 
 
 def fill_bins(items: Sequence[Item], cost: Callable[[Item], float], budget: float) -> list[list[Item]]:
@@ -82,21 +82,21 @@ def balance(
     budget: float,
     needed: Callable[[int, int], bool] = lambda group, sample: True,
 ) -> list[dict[int, tuple[int, ...]]]:
-    """For each rank, its samples by group. A group is split only if it exceeds the budget or a rank's fair share."""
+    """For each rank, its samples by group. A group is split only if it exceeds the budget or a rank's mean load."""
     listed = {group: [n for n in range(len(shapes[group].response_lengths)) if needed(group, n)] for group in shapes}
     everything = {group: samples for group, samples in listed.items() if samples}
-    fair_share = sum(splitter.cost(shapes[group], samples) for group, samples in everything.items()) / ranks
-    pieces = [
-        (splitter.cost(shapes[group], piece), group, piece)
+    mean_load = sum(splitter.cost(shapes[group], samples) for group, samples in everything.items()) / ranks
+    subgroups = [
+        (splitter.cost(shapes[group], subgroup), group, subgroup)
         for group, samples in everything.items()
-        for piece in splitter.split(shapes[group], samples, min(budget, fair_share))
+        for subgroup in splitter.split(shapes[group], samples, min(budget, mean_load))
     ]
     assigned: list[dict[int, tuple[int, ...]]] = [{} for _ in range(ranks)]
     loads = [(0.0, rank) for rank in range(ranks)]
-    for cost, group, piece in sorted(pieces, key=lambda entry: -entry[0]):
+    for cost, group, subgroup in sorted(subgroups, key=lambda entry: -entry[0]):
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + cost, rank))
-        assigned[rank][group] = tuple(sorted(assigned[rank].get(group, ()) + piece))
+        assigned[rank][group] = tuple(sorted(assigned[rank].get(group, ()) + subgroup))
     return assigned
 
 
@@ -110,9 +110,10 @@ def plan_update(
     """One plan per DP rank. Mini-batches are consecutive groups, weighted before any split or skip."""
     splitter = Splitter(decoder, config.batch.share_prompt)
     mini_batches: list[list[list[GroupShard]]] = [[] for _ in range(config.layout.dp)]
+    skips = build_loss(config.loss, config.supervised).skips_zero_advantage
 
     def needed(group: int, sample: int) -> bool:
-        return bool(shapes[group].loss_tokens[sample] and (config.loss.needs_every_sample or advantages[group][sample]))
+        return bool(shapes[group].loss_tokens[sample] and (advantages[group][sample] or not skips))
 
     budget, totals = config.token_budgets["update"], []
     length_scale = config.loss.length_scale or config.sampling.max_tokens

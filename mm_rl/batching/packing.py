@@ -27,7 +27,7 @@ class ImageRun:
     """The images of a prompt, or those that tools gave one response."""
 
     key: tuple[int, int | None]
-    """The draw, and the sample."""
+    """The group's number, and the sample (None for the prompt)."""
     images: tuple[np.ndarray, ...]
     tokens: int
     engine_features: "Tensor | None" = None
@@ -61,26 +61,26 @@ class Packed:
     predictors: np.ndarray  # [L]
     targets: np.ndarray  # [L]
     slots: np.ndarray  # [L]
-    pieces: Sequence[PackedGroup] = ()
+    groups: Sequence[PackedGroup] = ()
 
     def token_runs(self) -> Iterator[TokenRun]:
-        """All but the padding, which comes last."""
+        """The prompts and responses in their order. The padding comes after them."""
         start = 0
-        for piece in self.pieces:
-            group = piece.group
-            for sample in (None, *piece.samples):
+        for member in self.groups:
+            group = member.group
+            for sample in (None, *member.samples):
                 length = len(group.prompt.token_ids) if sample is None else len(group.responses[sample].token_ids) - 1
                 yield TokenRun(group, sample, start, length)
                 start += length
 
 
 def pack(
-    pieces: Sequence[PackedGroup], positions_of: Callable[[Prompt], np.ndarray], image_token_id: int, multiple: int = 1
+    groups: Sequence[PackedGroup], positions_of: Callable[[Prompt], np.ndarray], image_token_id: int, multiple: int = 1
 ) -> Packed:
-    """The length is padded to `multiple`. No pieces give filler, which predicts nothing."""
+    """The length is padded to `multiple`. No groups give filler, which predicts nothing."""
     parts, length = [], 0
-    for piece in pieces:
-        parts.append(_pack_piece(piece, length, positions_of, image_token_id))
+    for member in groups:
+        parts.append(_pack_group(member, length, positions_of, image_token_id))
         length += len(parts[-1].token_ids)
     if padding := -length % multiple if length else multiple:
         parts.append(_padding(length, padding))
@@ -89,7 +89,7 @@ def pack(
         for field in fields(Packed)
         if field.type is np.ndarray
     }
-    return Packed(**arrays, image_runs=[run for part in parts for run in part.image_runs], pieces=pieces)
+    return Packed(**arrays, image_runs=[run for part in parts for run in part.image_runs], groups=groups)
 
 
 def _ramps(lengths: np.ndarray) -> np.ndarray:
@@ -97,11 +97,11 @@ def _ramps(lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
 
 
-def _pack_piece(
-    piece: PackedGroup, start: int, positions_of: Callable[[Prompt], np.ndarray], image_token_id: int
+def _pack_group(
+    member: PackedGroup, start: int, positions_of: Callable[[Prompt], np.ndarray], image_token_id: int
 ) -> Packed:
-    group, prompt = piece.group, piece.group.prompt
-    responses, shared = [group.responses[sample] for sample in piece.samples], len(prompt.token_ids)
+    group, prompt = member.group, member.group.prompt
+    responses, shared = [group.responses[sample] for sample in member.samples], len(prompt.token_ids)
     sampled = np.concatenate([response.token_ids for response in responses])
     counted = np.concatenate([response.loss_mask for response in responses])
     lengths = np.array([len(response.token_ids) for response in responses])
@@ -118,7 +118,7 @@ def _pack_piece(
     for number in np.flatnonzero([bool(response.images) for response in responses]):
         response, span = responses[number], slice(first_inputs[number], first_inputs[number] + inputs[number])
         positions[:, span] = positions_of(response.after(prompt))[:, shared:-1]
-        runs.append(ImageRun((group.number, piece.samples[number]), response.images, int(is_image[span].sum())))
+        runs.append(ImageRun((group.number, member.samples[number]), response.images, int(is_image[span].sum())))
 
     # The first response follows its prompt anyway: they are one segment.
     is_first = np.arange(len(inputs)) == 0
@@ -136,7 +136,7 @@ def _pack_piece(
         image_runs=runs,
         predictors=start + np.where(steps == 0, shared, np.repeat(first_inputs, lengths) + steps)[counted] - 1,
         targets=sampled[counted],
-        slots=np.repeat(piece.first_slots, counts) + _ramps(counts),
+        slots=np.repeat(member.first_slots, counts) + _ramps(counts),
     )
 
 

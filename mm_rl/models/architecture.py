@@ -10,16 +10,8 @@ import numpy as np
 
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.data.group import Prompt
-from mm_rl.models.weight_map import (
-    DECODER_LAYERS,
-    EMBEDDING,
-    EXPERTS,
-    HF_HEAD,
-    OUTPUT_LAYER,
-    LayerNames,
-    Weight,
-    linear,
-)
+from mm_rl.models import weight_map
+from mm_rl.models.weight_map import HF_HEAD, LayerNames, Weight, linear
 
 if TYPE_CHECKING:
     from mm_rl.data.image_format import ImageFormat
@@ -35,13 +27,10 @@ class Experts:
     renormalized: bool = True
     """The chosen experts' weights are scaled to sum to 1."""
 
-    def of_rank(self, rank: int, ep: int) -> range:
-        return range(rank * self.count // ep, (rank + 1) * self.count // ep)
-
     def weights(self, name: str, hf: str, hidden: int) -> Iterator[Weight]:
         yield Weight(f"{name}.mlp.router.weight", {f"{hf}.mlp.gate.weight": (self.count, hidden)})
         for index in range(self.count):
-            own, theirs = f"{name}{EXPERTS}{index}", f"{hf}.mlp.experts.{index}"
+            own, theirs = f"{name}{weight_map.EXPERTS}{index}", f"{hf}.mlp.experts.{index}"
             gate_and_up = {f"{theirs}.{part}_proj.weight": (self.ffn, hidden) for part in ("gate", "up")}
             yield Weight(f"{own}.linear_fc1.weight", gate_and_up, expert=index)
             yield Weight(f"{own}.linear_fc2.weight", {f"{theirs}.down_proj.weight": (hidden, self.ffn)}, expert=index)
@@ -73,7 +62,8 @@ class TransformerSpec:
         return self.activation != "gelu_tanh"
 
     def own_experts(self, rank: int, ep: int) -> range:
-        return self.experts.of_rank(rank, ep) if self.experts else range(0)
+        count = self.experts.count if self.experts else 0
+        return range(rank * count // ep, (rank + 1) * count // ep)
 
     @classmethod
     def llama_like(cls, config: Mapping[str, Any], qkv_bias: bool) -> Self:
@@ -115,14 +105,16 @@ class TransformerSpec:
         yield from linear(f"{name}.mlp.linear_fc2", mlp_out, self.ffn, 1, self.bias)
 
     def decoder_weights(self, hf: str, vocabulary: int, tied: bool, head: str = HF_HEAD) -> Iterator[Weight]:
-        yield Weight(EMBEDDING, {f"{hf}.embed_tokens.weight": (vocabulary, self.hidden)}, axis=0)
+        yield Weight(weight_map.EMBEDDING, {f"{hf}.embed_tokens.weight": (vocabulary, self.hidden)}, axis=0)
         for index in range(self.layers):
-            for weight in self.layer_weights(f"{DECODER_LAYERS}{index}", f"{hf}.layers.{index}", LayerNames()):
+            for weight in self.layer_weights(
+                f"{weight_map.DECODER_LAYERS}{index}", f"{hf}.layers.{index}", LayerNames()
+            ):
                 yield replace(weight, stage=index)
         for weight in self.norm_weights("text_decoder.decoder.final_layernorm", f"{hf}.norm"):
             yield replace(weight, stage="last")
         if not tied:
-            yield Weight(OUTPUT_LAYER, {head: (vocabulary, self.hidden)}, axis=0, stage="last")
+            yield Weight(weight_map.OUTPUT_LAYER, {head: (vocabulary, self.hidden)}, axis=0, stage="last")
 
 
 def require(config: Mapping[str, Any], **supported: Any) -> None:

@@ -40,7 +40,8 @@ def read_architecture(folder: Path) -> Architecture:
     if str(config.get("model_type")) not in FAMILIES:
         raise InputError(f"{path} is of the type {config.get('model_type')!r}. Supported: {', '.join(FAMILIES)}.")
     try:
-        require_unquantized(config)
+        if config.get("quantization_config"):
+            raise ValueError("the model is quantized, and training needs the full-precision one")
         model = FAMILIES[config["model_type"]].from_hf(config)
         for weight in model.weights:
             if not all(isinstance(size, int) and size > 0 for shape in weight.hf.values() for size in shape):
@@ -50,8 +51,3 @@ def read_architecture(folder: Path) -> Architecture:
         raise InputError(f"{path} lacks the entry {error}. Use the model's published config.") from None
     except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"{path} cannot be used: {error}. Use the model's published config.") from None
-
-
-def require_unquantized(config: dict[str, Any]) -> None:
-    if config.get("quantization_config"):
-        raise ValueError("the model is quantized, and training needs the full-precision one")

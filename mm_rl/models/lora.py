@@ -1,17 +1,12 @@
 """LoRA adapters as further entries of the weight map, named and shaped as PEFT has them."""
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from mm_rl.config.settings.model import LoraSettings, ModelSettings
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.weight_map import Weight
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 ALL_LINEAR = "all-linear"
 _TOWER, _PROJECTOR = "image_encoder.encoder.", "image_encoder.projector."
@@ -103,12 +98,3 @@ def unadapted_parts(model: Architecture, lora: LoraSettings, settings: ModelSett
     names = [weight.name for weight in adapters(model, lora, settings)]
     parts = {"freeze_tower": _TOWER, "freeze_projector": _PROJECTOR}
     return {field: not any(name.startswith(part) for name in names) for field, part in parts.items()}
-
-
-def initial_down(weight: Weight, seed: int) -> "Tensor":
-    """The initial A, distributed as in PEFT. B starts as zero."""
-    import torch
-
-    ((rank, inputs),) = weight.hf.values()
-    uniform = torch.rand(rank, inputs, generator=torch.Generator().manual_seed(seed))
-    return (2 * uniform - 1) / math.sqrt(inputs)

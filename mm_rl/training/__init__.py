@@ -1,1 +1,1 @@
-"""The Megatron side: actor, reference, optimizer and offload. Internal."""
+"""The Megatron side: the actor, its sharded models, the optimizer and offload. Internal."""

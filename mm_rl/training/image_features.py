@@ -14,7 +14,7 @@ from mm_rl.platform.upload import upload
 
 
 class ImageFeatures:
-    """What is frozen runs at most once per group: its output waits on the host for every pass of the iteration."""
+    """A frozen tower or projector runs at most once per group. Its output stays on the host for the iteration."""
 
     def __init__(self, image_format: ImageFormat, settings: ModelSettings, device: torch.device) -> None:
         self._format, self._settings, self._device = image_format, settings, device
@@ -47,7 +47,7 @@ class ImageFeatures:
 
     @torch.no_grad()
     def _from_the_engine(self, run: ImageRun, encoder: ImageEncoder) -> Tensor:
-        """The log-prob gap cannot show a fault in features that both sides share, so the first are compared."""
+        """Checks the engine's first features, since a fault in them would cause no train-rollout mismatch."""
         assert run.engine_features is not None
         if not self._engine_checked:
             own = encoder.projector(self._tower([run], encoder)).float().cpu()

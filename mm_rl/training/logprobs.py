@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mm_rl.config.roles import ActorConfig
+from mm_rl.models.architecture import Architecture
 from mm_rl.platform.kernels import Kernels
 from mm_rl.platform.memory import CHUNK_LOGITS
 
@@ -25,7 +27,7 @@ class Distribution:
     excluded: Tensor
     """This rank's banned and padding rows."""
     group: dist.ProcessGroup | None
-    """None without tensor parallelism."""
+    """The TP group, or None without tensor parallelism."""
     chunk_logits: int = CHUNK_LOGITS["cpu"]
     kernels: Kernels = field(default_factory=Kernels)
 
@@ -47,7 +49,7 @@ class _TokenLogProbs(torch.autograd.Function):
             statistics[:, chunk] = policy.kernels.logprobs.statistics(
                 hidden[chunk] @ head.T, policy.excluded, policy.temperature, columns[chunk]
             )
-        # The ranks meet once for all chunks, and move their sums to the common maximum.
+        # The ranks reduce once for all chunks, after rescaling their sums to the common maximum.
         own_peak, mass, weighted, chosen = statistics
         peak = policy.reduce(own_peak.clone(), dist.ReduceOp.MAX)
         shift = own_peak - peak
@@ -80,7 +82,7 @@ class _TokenLogProbs(torch.autograd.Function):
 
 
 def _placeholder_gradient(head: Any) -> Tensor | None:
-    """For autograd, once the true gradient is in `main_grad`."""
+    """What autograd gets for the head once its true gradient is in `main_grad`."""
     # Megatron's mark of a head that is also this stage's embedding, whose gradient is still to come.
     if getattr(head, "zero_out_wgrad", False):
         return None
@@ -94,18 +96,32 @@ def token_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, policy: Distri
     return _TokenLogProbs.apply(hidden, head, targets, policy)
 
 
-def logprobs_across(
-    group: dist.ProcessGroup, hidden: Tensor, predictors: Tensor, head: Tensor, targets: Tensor, policy: Distribution
-) -> tuple[Tensor, Tensor]:
-    """At the `predictors` [L] of a sequence of which each rank of the group has a run, hidden [T / CP, H].
+class LogProbHead:
+    """The `Head` that gives each target's log-prob, and the entropy at its position."""
 
-    Every rank gets all L values, since a loss may need whole samples, but gradients only through its own.
-    """
-    if group.size() == 1:
-        return token_logprobs(hidden.index_select(0, predictors), head, targets, policy)
-    (own,) = (predictors // len(hidden) == group.rank()).nonzero(as_tuple=True)
-    values = token_logprobs(hidden.index_select(0, predictors[own] % len(hidden)), head, targets[own], policy)
-    whole = values[0].new_zeros(2, len(predictors)).index_copy_(1, own, torch.stack(values).detach())
-    if len(predictors):
-        dist.all_reduce(whole, group=group)
-    return whole[0].index_copy(0, own, values[0]), whole[1].index_copy(0, own, values[1])
+    outputs: tuple[str, ...] = ("logprobs", "entropy")
+
+    def __init__(self, config: ActorConfig, model: Architecture, kernels: Kernels, device: torch.device) -> None:
+        # Imported here, since the functions above also run without Megatron.
+        from megatron.core import parallel_state as state
+
+        self._context, tp_group = state.get_context_parallel_group(), state.get_tensor_model_parallel_group()
+        rows = -(-model.vocabulary // config.layout.tp)
+        first, excluded = rows * tp_group.rank(), (*model.banned_ids, *range(model.vocabulary, rows * config.layout.tp))
+        own = torch.tensor([n - first for n in excluded if 0 <= n - first < rows], dtype=torch.long, device=device)
+        group = tp_group if config.layout.tp > 1 else None
+        self.distribution = Distribution(config.sampling.temperature, first, own, group, config.chunk_logits, kernels)
+
+    def __call__(self, module: Any, hidden: Tensor, predictors: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Every CP rank gets all L values, since a loss may need whole samples, but gradients only through its own."""
+        group, head, policy = self._context, module.shared_embedding_or_output_weight(), self.distribution
+        if group.size() == 1:
+            values = token_logprobs(hidden.index_select(0, predictors), head, targets, policy)
+        else:
+            (own,) = (predictors // len(hidden) == group.rank()).nonzero(as_tuple=True)
+            values = token_logprobs(hidden.index_select(0, predictors[own] % len(hidden)), head, targets[own], policy)
+            whole = values[0].new_zeros(2, len(predictors)).index_copy_(1, own, torch.stack(values).detach())
+            if len(predictors):
+                dist.all_reduce(whole, group=group)
+            values = whole[0].index_copy(0, own, values[0]), whole[1].index_copy(0, own, values[1])
+        return dict(zip(self.outputs, values, strict=True))

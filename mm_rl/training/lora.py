@@ -1,6 +1,7 @@
 """LoRA on Megatron's parallel linear layers, as hooks, so that the layers keep their names and weights."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,7 +14,15 @@ from torch import Tensor, nn
 from mm_rl.config.roles import ActorConfig
 from mm_rl.data.sampler import derive_seed
 from mm_rl.models.layers.model import VisionLanguageModel
-from mm_rl.models.lora import Adapter, initial_down
+from mm_rl.models.lora import Adapter
+from mm_rl.models.weight_map import Weight
+
+
+def _initial_down(weight: Weight, seed: int) -> Tensor:
+    """The initial A, distributed as in PEFT. B starts as zero."""
+    ((rank, inputs),) = weight.hf.values()
+    uniform = torch.rand(rank, inputs, generator=torch.Generator().manual_seed(seed))
+    return (2 * uniform - 1) / math.sqrt(inputs)
 
 
 class _AdaptedLayer:
@@ -32,7 +41,7 @@ class _AdaptedLayer:
                 vars(parameter)["tensor_model_parallel"] = weight.axis is not None
                 # Makes Megatron sum these gradients over the TP ranks, which each saw a part of the sequence.
                 vars(parameter)["sequence_parallel"] = weight.axis is None and self._layer.sequence_parallel
-            down = initial_down(adapter.down, derive_seed(config.seed, adapter.down.name))
+            down = _initial_down(adapter.down, derive_seed(config.seed, adapter.down.name))
             layer.lora_A[str(adapter.part)].data.copy_(adapter.down.shard([down], self._layer.tp_group.rank(), tp))
         layer.register_forward_hook(self._add)
 

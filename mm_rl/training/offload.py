@@ -1,5 +1,6 @@
-"""Parking tensors on the host. Their storage is freed in place, so that every view of it comes back too."""
+"""Offloading tensors to the host. Their storage is freed in place, so that every view of it comes back too."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -15,24 +16,24 @@ def _whole_storage(tensor: Tensor) -> Tensor:
 
 
 def _host_copies(tensors: list[Tensor], pinned: bool) -> list[list[Tensor]]:
-    """The flat tensors of each type lie end to end in pieces whose sizes the pinned allocator does not round up."""
+    """The flat tensors of each type lie end to end in blocks whose sizes the pinned allocator does not round up."""
     unused: dict[torch.dtype, list[Tensor]] = {}
     for dtype in {tensor.dtype for tensor in tensors}:
         sizes = pinned_blocks(sum(tensor.nbytes for tensor in tensors if tensor.dtype == dtype))
         unused[dtype] = [torch.empty(size // dtype.itemsize, dtype=dtype, pin_memory=pinned) for size in sizes]
 
-    def take(count: int, pieces: list[Tensor]) -> Iterator[Tensor]:
+    def take(count: int, blocks: list[Tensor]) -> Iterator[Tensor]:
         while count:
-            piece = pieces.pop(0)
-            if len(piece) > count:
-                pieces.insert(0, piece[count:])
-            yield piece[:count]
-            count -= min(len(piece), count)
+            block = blocks.pop(0)
+            if len(block) > count:
+                blocks.insert(0, block[count:])
+            yield block[:count]
+            count -= min(len(block), count)
 
     return [list(take(len(tensor), unused[tensor.dtype])) for tensor in tensors]
 
 
-def _beside(tensor: Tensor, copies: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+def _paired(tensor: Tensor, copies: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     return zip(tensor.split_with_sizes([len(copy) for copy in copies]), copies, strict=True)
 
 
@@ -41,24 +42,30 @@ class Offloader:
         owners = {tensor.untyped_storage().data_ptr(): tensor for tensor in tensors}
         for tensor in except_for:
             owners.pop(tensor.untyped_storage().data_ptr(), None)
-        self._platform, self._parked = platform, [_whole_storage(tensor) for tensor in owners.values()]
+        self._platform, self._tensors = platform, [_whole_storage(tensor) for tensor in owners.values()]
         self._copies: list[list[Tensor]] = []
         """For each tensor, the consecutive parts of its copy."""
 
     def offload(self) -> None:
-        self._copies = self._copies or _host_copies(self._parked, self._platform.pins_host_memory)
-        for tensor, copies in zip(self._parked, self._copies, strict=True):
-            for part, copy in _beside(tensor, copies):
+        self._copies = self._copies or _host_copies(self._tensors, self._platform.pins_host_memory)
+        for tensor, copies in zip(self._tensors, self._copies, strict=True):
+            for part, copy in _paired(tensor, copies):
                 # Blocking, because the source is freed next.
                 copy.copy_(part)
             tensor.untyped_storage().resize_(0)
         self._platform.release_memory()
 
     def onload(self) -> None:
-        for tensor, copies in zip(self._parked, self._copies, strict=True):
+        for tensor, copies in zip(self._tensors, self._copies, strict=True):
             tensor.untyped_storage().resize_(tensor.nbytes)
-            for part, copy in _beside(tensor, copies):
+            for part, copy in _paired(tensor, copies):
                 part.copy_(copy)
-        # Pinning is slow, so those buffers are kept for the next turn.
+        # Pinning is slow, so those buffers are kept for the next offload.
         if not self._platform.pins_host_memory:
             self._copies = []
+
+    @contextlib.contextmanager
+    def onloaded(self) -> Iterator[None]:
+        self.onload()
+        yield
+        self.offload()

@@ -1,21 +1,109 @@
-"""Megatron's DDP, optimizer and schedule behind one small interface."""
+"""What training a model adds to it: gradient buffers and their reduction, Adam's state and the schedule."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.distributed import finalize_model_grads
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
-from torch import Tensor
+from torch import Tensor, nn
 
 from mm_rl.checkpoint.run_format import MOMENTS, Kind
 from mm_rl.config.roles import ActorConfig
+from mm_rl.errors import SelfCheckError
 from mm_rl.models.layers.model import VisionLanguageModel
-from mm_rl.training.data_parallel import DataParallel
+from mm_rl.training.startup import on_all_ranks
+
+
+class DataParallel(DistributedDataParallel):
+    """Megatron's own overlap needs every parameter to get a gradient in every step, which a tower does not.
+
+    Here all ranks start their buckets in one fixed order. A bucket starts once each of its parameters has a gradient
+    from every micro-batch. Those of the image encoder, and any others still waiting, start after the pass.
+    """
+
+    def __init__(self, model: VisionLanguageModel, config: ActorConfig) -> None:
+        copies = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
+        settings = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=config.model.overlap_reduction and copies > 1,
+            bucket_size=config.model.bucket_size,
+            use_distributed_optimizer=config.optimizer.distributed,
+        )
+        super().__init__(model.config, settings, model)
+        place = {parameter: number for number, parameter in enumerate(model.parameters())}
+        self._order = sorted(
+            self.bucket_groups + self.expert_parallel_bucket_groups,
+            key=lambda bucket: -min(map(place.__getitem__, bucket.params)),
+        )
+        self._needs_images = set(model.image_encoder.parameters()) if model.image_encoder else set()
+        self.begin_pass(0)
+        self.warnings: list[str] = []
+        if self.ddp_config.overlap_grad_reduce:
+            self._check_overlap()
+
+    def begin_pass(self, micro_batches: int) -> None:
+        self._micro_batches = micro_batches
+        self._gradients: Counter[nn.Parameter] = Counter()
+        self._incomplete = {bucket: len(bucket.params) for bucket in self._order}
+        self._waiting = list(self._order)
+
+    def finish_grad_sync(self, *arguments: Any, **options: Any) -> None:
+        while self._waiting and self.ddp_config.overlap_grad_reduce:
+            self._waiting.pop(0).start_grad_sync()
+        super().finish_grad_sync(*arguments, **options)
+
+    def _make_backward_post_hook(self, parameter: nn.Parameter) -> Callable[..., None]:
+        own = vars(parameter)
+
+        def hook(*_: Any) -> None:
+            # A fused layer has added its gradient already, and leaves an uninitialised tensor here.
+            if parameter.grad is not None and not own["grad_added_to_main_grad"]:
+                own["main_grad"].add_(parameter.grad)
+            parameter.grad = None
+            if self.ddp_config.overlap_grad_reduce and parameter not in self._needs_images:
+                self._count_gradient(parameter)
+
+        return hook
+
+    def _count_gradient(self, parameter: nn.Parameter) -> None:
+        self._gradients[parameter] += 1
+        if self._gradients[parameter] > self._micro_batches:
+            raise SelfCheckError("A parameter got two gradients in one micro-batch. Set overlap_grad_reduce to false.")
+        if self._gradients[parameter] == self._micro_batches:
+            self._incomplete[self.param_to_bucket_group[parameter]] -= 1
+            while self._waiting and not self._incomplete[self._waiting[0]]:
+                self._waiting.pop(0).start_grad_sync()
+
+    def _check_overlap(self) -> None:
+        """Reduces known values in the real buckets. If that fails anywhere, all ranks reduce after the pass."""
+        buffers, fault = self.buffers + self.expert_parallel_buffers, None
+        try:
+            for buffer in buffers:
+                buffer.grad_data.fill_(buffer.data_parallel_group.rank() + 1)
+            self.finish_grad_sync()
+            for buffer in buffers:
+                rank, ranks = buffer.data_parallel_group.rank(), buffer.data_parallel_group.size()
+                for bucket in buffer.buckets:
+                    own = bucket.grad_data
+                    own = own.chunk(ranks)[rank] if self.ddp_config.use_distributed_optimizer else own
+                    total = bucket.gradient_scaling_factor * ranks * (ranks + 1) / 2
+                    if not all(abs(float(extreme) / total - 1) < 1e-4 for extreme in torch.aminmax(own)):
+                        fault = "gives wrong sums"
+        except (RuntimeError, AssertionError) as error:
+            fault = f"does not run ({error})"
+        if fault:
+            self.warnings.append(f"The overlapped gradient reduction {fault}. All ranks reduce after the pass instead.")
+        (self.ddp_config.overlap_grad_reduce,) = on_all_ranks([not fault], next(self.parameters()).device)
+        for bucket in self._order:
+            bucket.grad_reduce_handle = None
+        self.zero_grad_buffer()
 
 
 @dataclass(frozen=True)
@@ -50,12 +138,11 @@ class Optimizer:
             self._megatron = get_megatron_optimizer(optimizer_config, [self.ddp])
         # Experts have an optimizer of their own, since fewer ranks hold copies of them.
         self._parts = self._megatron.chained_optimizers
-        # The first part's. The other's is of the same class, and follows the same schedule.
+        # The first part's Adam. The other part's is of the same class, and follows the same schedule.
         self._adam = self._parts[0].optimizer
         total_steps = (settings.decay_iterations or config.iterations) * config.steps_per_iteration
-        warmup_steps = settings.warmup_iterations * config.steps_per_iteration or int(
-            settings.warmup_share * total_steps
-        )
+        warmup_steps = settings.warmup_iterations * config.steps_per_iteration
+        warmup_steps = warmup_steps or int(settings.warmup_share * total_steps)
         self._schedule = OptimizerParamScheduler(
             self._megatron,
             init_lr=0.0,
@@ -113,7 +200,7 @@ class Optimizer:
         return norm
 
     def _squared_norm(self, part: Any) -> Tensor:
-        """Without Apex, Megatron's own norm reads each parameter's to the host."""
+        """Replaces Megatron's norm, which without Apex reads each parameter's norm to the host."""
         total = torch.zeros(1, device=next(self._model.parameters()).device)
         if gradients := part.get_main_grads_for_grad_norm():
             total += torch.stack(torch._foreach_norm(gradients)).square().sum()

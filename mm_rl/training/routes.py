@@ -14,9 +14,9 @@ from mm_rl.platform.upload import upload
 
 
 class Routes:
-    """Kept on the host, by sample and token, so that a later pass may pack and split the tokens another way.
+    """Routes are kept on the host, by sample and token, so that a later pass may pack and split the tokens another way.
 
-    With replay a token keeps the experts that it was first given: by the engine, or else in the policy's first pass.
+    With replay a token keeps the experts that it was first given: by the engine, or else in the model's first pass.
     """
 
     def __init__(self, decoder: TransformerSpec, layers: slice, replay: bool, device: torch.device) -> None:
@@ -29,17 +29,16 @@ class Routes:
         self._load = torch.zeros(decoder.layers, decoder.experts.count, dtype=torch.int64, device=device)
         self._replayed_and_differing = torch.zeros(2, dtype=torch.int64, device=device)
 
-    def routing(self, packed: Packed, of_policy: bool) -> Routing:
-        """The reference is another model, and chooses for itself."""
+    def routing(self, packed: Packed) -> Routing:
         recorded = np.full((len(packed.token_ids), *self._shape), -1, np.int16)
-        for run in packed.token_runs() if self._replay and of_policy else ():
+        for run in packed.token_runs() if self._replay else ():
             known = self._known(run)
             recorded[run.places][: len(known)] = known
         own = upload(recorded[own_tokens(len(recorded), self._group)].astype(np.int32), self._device)
         return Routing(preferred=torch.empty_like(own), recorded=own)
 
     def record(self, packed: Packed, routing: Routing) -> None:
-        """After the policy's forward pass. The ranks that share the micro-batch call this together."""
+        """Keeps the experts of a forward pass for replay. The ranks that hold the micro-batch call this together."""
         if self._replay and (new := [run for run in packed.token_runs() if len(self._known(run)) < run.length]):
             used = routing.used().to(torch.uint8)
             whole = used.new_empty(len(packed.token_ids), *self._shape)
@@ -48,7 +47,7 @@ class Routes:
             self._kept |= {(run.group.number, run.sample): routes[run.places].copy() for run in new}
 
     def count(self, packed: Packed, routing: Routing) -> None:
-        """After a training pass's forward pass. Padding is left out."""
+        """Adds a training pass's experts to the statistics, without the padding."""
         first = own_tokens(len(packed.token_ids), self._group).start
         real = slice(max(sum(run.length for run in packed.token_runs()) - first, 0))
         used, preferred = routing.used()[real], routing.preferred[real]

@@ -36,10 +36,10 @@ def stream_hf_tensors(
         parallel_state.get_expert_model_parallel_group(),
     )
     ep, limit = ep_group.size(), bucket_bytes / like.element_size()
-    share = len({weight.expert for weight in weights} - {None}) // ep
+    count = len({weight.expert for weight in weights} - {None}) // ep
 
     for stage in range(len(stage_layers)):
-        by_rank = [stage_weights(weights, stage_layers, stage, range(n * share, (n + 1) * share)) for n in range(ep)]
+        by_rank = [stage_weights(weights, stage_layers, stage, range(n * count, (n + 1) * count)) for n in range(ep)]
         # The last stage's copy of a tied embedding is not sent again.
         own = {name: weight for name, weight in by_rank[0].items() if stage == 0 or weight.stage != "first"}
         for bucket in _buckets({name: weight for name, weight in own.items() if weight.expert is None}, limit):

@@ -30,7 +30,7 @@ def try_worst_case(
     purpose: Purpose,
     micro_batches: Sequence[Fullest],
 ) -> None:
-    """All ranks call this together. It takes no optimizer step, and the passes draw no random numbers."""
+    """All ranks run a pass on made-up groups, which takes no optimizer step and uses no random numbers."""
     for fullest in micro_batches:
         groups = _groups(fullest, config, model, images)
         try:
@@ -43,20 +43,20 @@ def try_worst_case(
 
 def _groups(fullest: Fullest, config: ActorConfig, model: Architecture, images: ImageFormat) -> list[Group]:
     """Enough micro-batches to fill the pipeline."""
-    # Many different ones, since equal tokens would all go to the same experts, and so to the same ranks.
-    words = np.setdiff1d(np.arange(model.vocabulary), model.banned_ids).astype(np.int32)
+    # Many different tokens, since equal tokens would all go to the same experts, and so to the same ranks.
+    vocabulary = np.setdiff1d(np.arange(model.vocabulary), model.banned_ids).astype(np.int32)
     groups = []
-    for draw, piece in enumerate(fullest.groups * min(fullest.count, config.layout.pp)):
-        prompt = _prompt(piece.prompt_length, words, images if config.data.multimodal and model.tower else None)
+    for number, shape in enumerate(fullest.groups * min(fullest.count, config.layout.pp)):
+        prompt = _prompt(shape.prompt_length, vocabulary, images if config.data.multimodal and model.tower else None)
         responses = tuple(
-            Response(np.resize(words, length), np.zeros(length, np.float32), np.ones(length, bool))
-            for length in piece.response_lengths
+            Response(np.resize(vocabulary, length), np.zeros(length, np.float32), np.ones(length, bool))
+            for length in shape.response_lengths
         )
-        groups.append(Group(draw, prompt, responses, weight_version=0))
+        groups.append(Group(number, prompt, responses, weight_version=0))
     return groups
 
 
-def _prompt(length: int, words: np.ndarray, images: ImageFormat | None) -> Prompt:
+def _prompt(length: int, vocabulary: np.ndarray, images: ImageFormat | None) -> Prompt:
     """As many images as fit, each as large as it may be, and then text."""
     token_ids: list[int] = []
     pixels, spans = [], []
@@ -67,12 +67,12 @@ def _prompt(length: int, words: np.ndarray, images: ImageFormat | None) -> Promp
         pixels.append(np.zeros((3, height, width), np.uint8))
         spans.append((len(token_ids), len(placeholder)))
         token_ids += placeholder
-    token_ids += np.resize(words, length - len(token_ids)).tolist()
+    token_ids += np.resize(vocabulary, length - len(token_ids)).tolist()
     return Prompt(np.array(token_ids, np.int32), tuple(pixels), tuple(spans))
 
 
 def _plan(groups: list[Group]) -> RankPlan:
     """One mini-batch, whose loss has no weight."""
     sizes = [len(group.responses) for group in groups]
-    shares = [GroupShard(number, tuple(range(size)), (0.0,) * size, (0.0,) * size) for number, size in enumerate(sizes)]
-    return RankPlan([shares], order=[0])
+    shards = [GroupShard(number, tuple(range(size)), (0.0,) * size, (0.0,) * size) for number, size in enumerate(sizes)]
+    return RankPlan([shards], order=[0])

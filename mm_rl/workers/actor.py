@@ -32,7 +32,7 @@ from mm_rl.platform.memory_tracker import ACTOR_STATE, MemoryTracker, Resident
 from mm_rl.rollout.messages import GroupRequest, Sampled
 
 References = dict[int, ray.ObjectRef]
-"""To groups in Ray's store, by their number in the batch."""
+"""References to groups in Ray's store, by their number in the batch."""
 
 
 class ActorWorker:
@@ -47,10 +47,10 @@ class ActorWorker:
         self._memory = process.memory = MemoryTracker(never_offloaded=set(ACTOR_STATE) - set(config.offloaded))
 
     def build(self, checkpoint: Path | None, load_optimizer: bool) -> int:
-        """From a checkpoint of this run, or else the recipe's initial weights. Returns the DP rank."""
+        """Builds the actor from a checkpoint of this run, or else the initial weights. Returns the DP rank."""
         # Megatron may be imported only after the platform is active.
         from mm_rl.training.actor import Actor
-        from mm_rl.training.communicators import warm_up_communicators
+        from mm_rl.training.startup import warm_up_communicators
 
         config, model = self.config, self.assets.architecture
         saved = RunCheckpoint(checkpoint, model) if checkpoint else None
@@ -89,7 +89,7 @@ class ActorWorker:
         return self._platform.device_memory()
 
     def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """All ranks iterate together."""
+        """The policy's weights under their HF names. All ranks iterate together."""
         self._memory.require("parameters")
         return self.actor.hf_tensors()
 
@@ -116,7 +116,7 @@ class ActorWorker:
         model, images = self.assets.architecture, self._encoder.image_format
         try_worst_case(self.actor, self.config, model, images, purpose, micro_batches)
         self._platform.release_memory()
-        # Dropped, so that the first iteration reports its own.
+        # The peak is dropped, so that the first iteration reports its own.
         self._platform.take_peak_memory()
 
     def save(self, folder: Path) -> list[Slice] | OSError:
@@ -128,7 +128,7 @@ class ActorWorker:
             return error
 
     def open_data(self) -> tuple[list[int], list[int]]:
-        """For SFT. Returns the sizes of the data files as this node sees them."""
+        """Opens the SFT data. Returns the sizes of the data files as this node sees them."""
         self._dataset = open_dataset(self.config.data, self._encoder.tokenizer)
         return self._dataset.training.sizes, self._dataset.validation.sizes
 
@@ -186,7 +186,7 @@ class ActorGroup:
             self._dp_ranks = self.workers.call_each(ActorWorker.build, arguments).result(starting=True)
 
     def offload(self, *parts: Resident) -> None:
-        """Those of the parts that the recipe or the planner chose to offload."""
+        """Offloads those of the parts that the recipe or the planner chose to offload."""
         self.workers.call(ActorWorker.offload, parts).result()
 
     def onload(self) -> None:
@@ -200,7 +200,7 @@ class ActorGroup:
     def start_update(
         self, groups: Sequence[Sampled], advantages: Sequence[np.ndarray], rewards: Sequence[Sequence[float]] = ()
     ) -> Update:
-        """Without groups, the iteration counts and the weights stay."""
+        """Starts the optimizer steps. Without groups, the weight version advances and the weights stay."""
         if not groups:
             return Update(self, None)
         rewards = rewards if self._config.loss.reward_kl_weight else ()
@@ -209,14 +209,14 @@ class ActorGroup:
         return Update(self, self.workers.call_each(ActorWorker.update, arguments))
 
     def answers_logprob(self, examples: Sequence[Sampled]) -> float:
-        """Summed over all their answers' tokens."""
+        """The policy's log-probs, summed over the tokens of all the examples' answers."""
         plans = self._plans(examples, [np.ones(1)] * len(examples))
         return self.workers.call_each(ActorWorker.answers_logprob, plans).result()[0]
 
     def load_examples(self, requests: Sequence[GroupRequest]) -> list[Sampled | Skip]:
         count = self._config.layout.ranks
-        shares = [(requests[rank::count],) for rank in range(count)]
-        loaded = self.workers.call_each(ActorWorker.load_examples, shares).result()
+        by_rank = [(requests[rank::count],) for rank in range(count)]
+        loaded = self.workers.call_each(ActorWorker.load_examples, by_rank).result()
         return [loaded[number % count][number // count] for number in range(len(requests))]
 
     def save(self, folder: Path) -> list[Slice]:

@@ -48,11 +48,8 @@ class Mistral3(Architecture):
         require(vision, model_type="pixtral")
         if (activation := vision.get("hidden_act", "gelu")) != "gelu":
             require(vision, hidden_act="silu")
-        decoder, heads, hidden = (
-            TransformerSpec.llama_like(text, False),
-            vision["num_attention_heads"],
-            vision["hidden_size"],
-        )
+        decoder = TransformerSpec.llama_like(text, qkv_bias=False)
+        heads, hidden = vision["num_attention_heads"], vision["hidden_size"]
         image_token = config.get("image_token_index", 10)
         return cls(
             decoder=decoder,

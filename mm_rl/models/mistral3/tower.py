@@ -8,14 +8,8 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from mm_rl.models.layers.blocks import (
-    AttentionMetadata,
-    Norm,
-    empty_parameter,
-    parallel_linear,
-    rotation_by,
-    tower_blocks,
-)
+from mm_rl.models.layers import blocks
+from mm_rl.models.layers.blocks import AttentionMetadata, Norm, empty_parameter, parallel_linear
 from mm_rl.models.layers.model import ImageEncoder
 from mm_rl.models.mistral3.architecture import Mistral3
 from mm_rl.platform.attention import Segments
@@ -29,7 +23,7 @@ class _Tower(nn.Module):
         kernel = empty_parameter(config, tower.hidden, 3, model.patch, model.patch)
         self.patch_conv = nn.ParameterDict({"weight": kernel})
         self.ln_pre = Norm(config, tower.hidden, tower.eps)
-        self.blocks = tower_blocks(config, final_norm=False)
+        self.blocks = blocks.tower_blocks(config, final_norm=False)
 
     def forward(self, images: Sequence[dict[str, Tensor]]) -> Tensor:
         model, kernel = self._model, self.patch_conv["weight"]
@@ -40,7 +34,7 @@ class _Tower(nn.Module):
         frequencies = 1 / model.tower_rope_theta ** (torch.arange(half, device=kernel.device) / half)
         # The even frequencies follow a patch's row, and the odd ones its column.
         angles = upload(np.concatenate(places), kernel.device)[..., None] * frequencies.view(-1, 2).T
-        rotation = rotation_by(angles.flatten(1).repeat(1, 2)[:, None, None], kernel.dtype)
+        rotation = blocks.rotation_by(angles.flatten(1).repeat(1, 2)[:, None, None], kernel.dtype)
         lengths = np.array([len(own) for own in places])
         metadata = AttentionMetadata(segments=Segments(lengths, lengths, causal=False), rotation=rotation)
         return self.blocks(hidden, None, packed_seq_params=metadata).view(len(hidden) // model.merge**2, -1)

@@ -9,14 +9,8 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from mm_rl.models.layers.blocks import (
-    AttentionMetadata,
-    Norm,
-    empty_parameter,
-    parallel_linear,
-    rotation_by,
-    tower_blocks,
-)
+from mm_rl.models.layers import blocks
+from mm_rl.models.layers.blocks import AttentionMetadata, Norm, empty_parameter, parallel_linear
 from mm_rl.models.layers.model import ImageEncoder
 from mm_rl.models.qwen2_5_vl.architecture import Qwen25VL
 from mm_rl.platform.attention import Segments
@@ -42,7 +36,7 @@ class _Tower(nn.Module):
         self._model = model
         kernel = empty_parameter(config, model.tower.hidden, 3, model.frames, model.patch, model.patch)
         self.patch_embed = nn.ModuleDict({"proj": nn.ParameterDict({"weight": kernel})})
-        self.blocks = tower_blocks(config, final_norm=False)
+        self.blocks = blocks.tower_blocks(config, final_norm=False)
 
     def forward(self, images: Sequence[dict[str, Tensor]]) -> Tensor:
         model, kernel = self._model, self.patch_embed.get_parameter("proj.weight")
@@ -62,7 +56,7 @@ class _Tower(nn.Module):
         windows, whole = (
             Segments(n, n, causal=False) for n in (np.concatenate(window_lengths), tokens * model.merge**2)
         )
-        rotation = rotation_by(angles.repeat(1, 2)[:, None, None], kernel.dtype)
+        rotation = blocks.rotation_by(angles.repeat(1, 2)[:, None, None], kernel.dtype)
         metadata = AttentionMetadata(
             segments=windows, by_layer=dict.fromkeys(model.full_attention_layers, whole), rotation=rotation
         )

@@ -47,7 +47,7 @@ def transfers(workers, case, chunk_logits, also=lambda actor: None):
         actor, update, worker.transfers = worker.actor, worker.actor.update, Transfers()
         # The recording of gradients is no part of an update.
         del actor.optimizer.step
-        actor._passes._policy = dataclasses.replace(actor._passes._policy, chunk_logits=chunk_logits)
+        actor.head.distribution = dataclasses.replace(actor.head.distribution, chunk_logits=chunk_logits)
         also(actor)
 
         def counted(*arguments):

@@ -109,8 +109,8 @@ def test_one_clip_without_clip_higher(workers, qwen, mixed_rows):
 
 
 def double_the_loss(worker):
-    passes, backward = worker.actor._passes, worker.actor._passes.backward
-    passes.backward = lambda *arguments: backward(*arguments[:-1], lambda *tokens: 2 * arguments[-1](*tokens))
+    policy, backward = worker.actor.policy, worker.actor.policy.backward
+    policy.backward = lambda *arguments: backward(*arguments[:-1], lambda *tokens: 2 * arguments[-1](*tokens))
 
 
 def test_a_doubled_loss_fails_the_comparison(workers, qwen, mixed_rows):

@@ -9,8 +9,13 @@ from pytest import approx
 
 from mm_rl.algorithms.advantages import group_advantages, judge_group
 from mm_rl.algorithms.intervals import estimate
-from mm_rl.algorithms.losses import clipped_policy_loss, kl_estimate, sequence_log_ratios, token_log_ratios
-from mm_rl.algorithms.token_weights import token_weights
+from mm_rl.algorithms.losses import (
+    clipped_policy_loss,
+    kl_estimate,
+    sequence_log_ratios,
+    token_log_ratios,
+    token_weights,
+)
 from mm_rl.config.settings.learning import Aggregation, LossSettings
 from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.rewards.shaping import overlong_penalty
@@ -126,7 +131,7 @@ def test_dual_clip(ratio, advantage, loss, gradient, capped):
 def test_gspo_clips_whole_samples():
     # The geometric means are 1.1 and 1.5, although both samples have a token inside the clip and one outside.
     logprobs = torch.tensor([2.0, 0.605, 1.0, 2.25]).log().requires_grad_()
-    ratios = sequence_log_ratios(logprobs, torch.zeros(4), torch.tensor([0, 0, 2, 2]), torch.tensor([2.0, 7.0, 2.0]))
+    ratios = sequence_log_ratios(logprobs, torch.zeros(4), torch.tensor([0, 0, 2, 2]))
     loss, clipped, _ = clipped_policy_loss(ratios, torch.ones(4), (0.8, 1.2))
     loss.sum().backward()
     assert loss.tolist() == approx([-1.1, -1.1, -1.2, -1.2])

@@ -5,15 +5,7 @@ import pytest
 import torch
 from support.material import recipe
 
-from mm_rl.training.objective import Objective
-
-
-class ThreeTokens:
-    """The trainer finds them 1.1, 3 and 3 times as likely as the engine did."""
-
-    def __init__(self):
-        self.rollout_logprobs, self.old_logprobs = torch.full((3,), -2.0), torch.zeros(3)
-        self.advantages, self.weights = torch.tensor([1.0, 1.0, -1.0]), torch.ones(3)
+from mm_rl.algorithms.losses import build_loss
 
 
 @pytest.mark.parametrize(
@@ -26,6 +18,9 @@ class ThreeTokens:
     ],
 )
 def test_importance_weights_by_hand(keys, gradient):
+    # The trainer finds the tokens 1.1, 3 and 3 times as likely as the engine did.
     logprobs = (torch.tensor([1.1, 3, 3]).log() - 2).requires_grad_()
-    Objective(ThreeTokens(), recipe(load="unused", **keys), True)(torch.arange(3), logprobs, torch.zeros(3)).backward()
+    tokens = {"logprobs": logprobs, "old_logprobs": logprobs.detach(), "rollout_logprobs": torch.full((3,), -2.0)}
+    tokens |= {"advantages": torch.tensor([1.0, 1.0, -1.0]), "entropy": torch.zeros(3)}
+    build_loss(recipe(load="unused", **keys).loss)(tokens)[0].sum().backward()
     np.testing.assert_allclose(logprobs.grad, gradient, rtol=1e-5)

@@ -9,8 +9,13 @@ import pytest
 import torch
 from support.material import recipe
 
-from mm_rl.algorithms.losses import clipped_policy_loss, kl_estimate, sequence_log_ratios, token_log_ratios
-from mm_rl.algorithms.token_weights import token_weights
+from mm_rl.algorithms.losses import (
+    clipped_policy_loss,
+    kl_estimate,
+    sequence_log_ratios,
+    token_log_ratios,
+    token_weights,
+)
 
 
 def test_the_recipe_wins_over_an_algorithms_defaults():
@@ -31,11 +36,7 @@ def test_losses_and_gradients_equal_trls():
     assert len(record["results"]) == 4
     for kind, level, loss, gradient in record["results"]:
         new = torch.tensor(record["new"])[mask].requires_grad_()
-        ratios = (
-            sequence_log_ratios(new, old, samples, lengths.float())
-            if level == "sequence"
-            else token_log_ratios(new, old)
-        )
+        ratios = sequence_log_ratios(new, old, samples) if level == "sequence" else token_log_ratios(new, old)
         terms, clipped, _ = clipped_policy_loss(ratios, torch.tensor(record["advantages"])[samples], (0.8, 1.28))
         weights = torch.from_numpy(token_weights(lengths.tolist(), modes[kind], mask.numel())).float()
         total = (terms + 0.04 * kl_estimate(new, reference, "k3")) @ weights[samples]
