@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from mm_rl.algorithms.advantages import estimate_advantages
 from mm_rl.checkpoint.convert import copy_companions, record_training_settings
 from mm_rl.checkpoint.run_folder import ASSETS, RunFolder
 from mm_rl.checkpoint.run_format import ADAPTERS_VERSION, FORMAT_VERSION, MANIFEST, Manifest
@@ -144,7 +145,7 @@ class Run:
 
     def advantages(self, batch: Batch, metrics: Metrics) -> list[np.ndarray]:
         with timed(metrics, "adv"):
-            return [group.advantages(self.config.loss.divide_by_std) for group in batch.kept]
+            return [estimate_advantages(group.scored_rewards, self.config.loss) for group in batch.kept]
 
     def end_rl_iteration(self, batch: Batch, metrics: Metrics) -> None:
         batch.advance(self.progress)

@@ -12,7 +12,6 @@ from statistics import fmean
 
 import numpy as np
 
-from mm_rl.algorithms.advantages import group_advantages
 from mm_rl.cluster.worker_group import Pending
 from mm_rl.config.schema import Config
 from mm_rl.data.row import Row
@@ -44,12 +43,10 @@ class ScoredGroup:
     def data_source(self) -> str:
         return self.sampled.reward_inputs[0].data_source
 
-    def advantages(self, divide_by_std: bool) -> np.ndarray:
-        """As in TRL, a response without a score has no advantage, and no part in the others'."""
-        scored, advantages = np.array([result.is_scored for result in self.results]), np.zeros(len(self.results))
-        if scored.any():
-            advantages[scored] = group_advantages(np.array(self.rewards)[scored].tolist(), divide_by_std)
-        return advantages
+    @property
+    def scored_rewards(self) -> list[float]:
+        """The rewards, with NaN for a response without any score."""
+        return [value if own.is_scored else np.nan for value, own in zip(self.rewards, self.results, strict=True)]
 
 
 Outcome = ScoredGroup | Skip

@@ -108,10 +108,6 @@ class LossSettings(Settings):
         return bool(self.kl_weight or self.reward_kl_weight)
 
     @property
-    def needs_every_sample(self) -> bool:
-        return bool(self.needs_reference or self.entropy_weight or not self.skip_zero_advantage)
-
-    @property
     def ratio_range(self) -> tuple[float, float]:
         return (1 - self.clip_low, 1 + self.clip_high) if self.clip_higher else (1 - self.clip, 1 + self.clip)
 

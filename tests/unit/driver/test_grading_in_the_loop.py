@@ -7,7 +7,9 @@ from types import SimpleNamespace
 import pytest
 from support.material import recipe
 
+from mm_rl.algorithms.advantages import estimate_advantages
 from mm_rl.config.roles import RolloutConfig
+from mm_rl.config.settings.learning import LossSettings
 from mm_rl.driver.scheduler import RewardWaits, RolloutScheduler
 from mm_rl.envs.environment import EnvironmentRunner
 from mm_rl.rewards.verifier import Reward, RewardInput
@@ -69,8 +71,10 @@ def test_a_response_without_any_score_has_no_advantage():
     scheduler, _ = scheduler_with([arrived(3, None, 1), arrived(None, None, None)])
     (_, some), (_, none) = scheduler.advance([GroupRequest(number, 0, 3, 0) for number in range(2)])
     assert some.rewards == [3, 2, 1]
-    assert some.advantages(divide_by_std=True) == pytest.approx([0.5**0.5, 0, -(0.5**0.5)], abs=1e-5)
-    assert none.advantages(divide_by_std=True).tolist() == [0, 0, 0]
+    assert estimate_advantages(some.scored_rewards, LossSettings()) == pytest.approx(
+        [0.5**0.5, 0, -(0.5**0.5)], abs=1e-5
+    )
+    assert estimate_advantages(none.scored_rewards, LossSettings()).tolist() == [0, 0, 0]
 
 
 @pytest.mark.parametrize(("generating", "count"), [(0, 1), (1000, 0)])
