@@ -39,7 +39,8 @@ class Batch:
 
     @property
     def rewards(self) -> list[list[float]]:
-        return [group.rewards for group in self.kept]
+        """NaN marks a response without a score, which also gets no advantage from a KL penalty."""
+        return [group.scored_rewards for group in self.kept]
 
     def keep_rate(self, prior: float) -> float:
         return (len(self.kept) + prior * _PRIOR_GROUPS) / (len(self.scored) + _PRIOR_GROUPS)

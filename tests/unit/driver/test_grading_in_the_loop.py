@@ -4,12 +4,14 @@ import itertools
 from concurrent.futures import Future
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from support.material import recipe
 
 from mm_rl.algorithms.advantages import estimate_advantages
 from mm_rl.config.roles import RolloutConfig
 from mm_rl.config.settings.learning import LossSettings
+from mm_rl.driver.dynamic_sampling import Batch
 from mm_rl.driver.scheduler import RewardWaits, RolloutScheduler
 from mm_rl.envs.environment import EnvironmentRunner
 from mm_rl.rewards.verifier import Reward, RewardInput
@@ -75,6 +77,9 @@ def test_a_response_without_any_score_has_no_advantage():
         [0.5**0.5, 0, -(0.5**0.5)], abs=1e-5
     )
     assert estimate_advantages(none.scored_rewards, LossSettings()).tolist() == [0, 0, 0]
+    # The trainer subtracts each response's KL from the batch's rewards.
+    with_kl = np.subtract(Batch(kept=[some]).rewards[0], [0.0, 5.0, 1.0])
+    assert estimate_advantages(with_kl, LossSettings()) == pytest.approx([0.5**0.5, 0, -(0.5**0.5)], abs=1e-5)
 
 
 @pytest.mark.parametrize(("generating", "count"), [(0, 1), (1000, 0)])
