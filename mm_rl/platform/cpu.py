@@ -51,6 +51,7 @@ class CpuPlatform(Platform):
     ) -> dict[str, Any]:
         vllm_on_cpu.keep_linear_weights()
         vllm_on_cpu.no_eager_warm_up()
+        vllm_on_cpu.own_shared_memory()
         vllm_on_cpu.plain_cpu_experts()
         # Nothing leaves host memory by offloading, so half of it stays with the trainer.
         allowed = int(psutil.virtual_memory().total * memory_share / ranks_on_node / 2)

@@ -1,6 +1,7 @@
 """Patches to vLLM's CPU back end. Each public function is one patch, and its docstring gives the reason."""
 
 import functools
+import os
 from typing import Any
 
 import torch
@@ -23,6 +24,15 @@ def keep_linear_weights() -> None:
         repack(layer, remove_weight=False)
 
     utils.dispatch_cpu_unquantized_gemm = repack_and_keep
+
+
+@functools.cache
+def own_shared_memory() -> None:
+    """With an external launcher, all runs on a machine give their engines' all-reduce the same shared memory name."""
+    from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed
+
+    name_of = _CPUSHMDistributed.make_group_name
+    _CPUSHMDistributed.make_group_name = staticmethod(lambda group: f"{name_of(group)}{os.getenv('MASTER_PORT', '')}")
 
 
 def unpacked_tied_head(model: torch.nn.Module) -> None:

@@ -122,3 +122,22 @@ def test_no_dashboard_process(workers):
     commands = [child.as_dict(["cmdline"])["cmdline"] or [] for child in psutil.Process().children()]
     assert any("gcs_server" in word for command in commands for word in command[:1])
     assert not any(word.endswith("dashboard.py") for command in commands for word in command)
+
+
+@on_cpu
+def test_own_shared_memory(in_worker):
+    def names_in_two_runs():
+        from vllm.distributed.device_communicators import cpu_communicator
+
+        from mm_rl.platform.patches.vllm_on_cpu import own_shared_memory
+
+        own_shared_memory()
+        original = unpatched(cpu_communicator)
+        group, names = mock.Mock(unique_name="tp:0", ranks=[0, 1]), []
+        for module in (original, cpu_communicator):
+            for port in ("1", "2"):
+                with mock.patch.dict("os.environ", VLLM_DIST_IDENT="//", MASTER_PORT=port):
+                    names.append(module._CPUSHMDistributed.make_group_name(group))
+        return len(set(names[:2])), len(set(names[2:]))
+
+    assert in_worker(names_in_two_runs) == (1, 2)
