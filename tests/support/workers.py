@@ -212,6 +212,8 @@ def _leave_process_group(process):
         groups._EP = None if groups._EP is groups._TP else groups._EP
         groups.destroy_model_parallel()
         groups.destroy_distributed_environment()
+        # Ranks share memory only where their groups have the same names, which vLLM numbers per process.
+        groups._group_name_counter.clear()
     if dist.is_initialized():
         dist.destroy_process_group()
 

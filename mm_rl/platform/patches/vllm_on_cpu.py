@@ -2,6 +2,7 @@
 
 import functools
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,11 +29,24 @@ def keep_linear_weights() -> None:
 
 @functools.cache
 def own_shared_memory() -> None:
-    """With an external launcher, all runs on a machine give their engines' all-reduce the same shared memory name."""
-    from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed
+    """Under an external launcher, every tensor-parallel engine on a machine gives its shared memory the same name.
 
-    name_of = _CPUSHMDistributed.make_group_name
-    _CPUSHMDistributed.make_group_name = staticmethod(lambda group: f"{name_of(group)}{os.getenv('MASTER_PORT', '')}")
+    A killed one leaves the file behind, and no later one can start. Here the name holds the port of the
+    rendezvous, and the file is unlinked once all ranks have mapped it.
+    """
+    from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed as SharedMemory
+
+    make_name, attach = SharedMemory.make_group_name, SharedMemory._init_cpu_shm
+
+    def attach_and_unlink(memory: Any) -> int:
+        handle = attach(memory)
+        Path("/dev/shm", f"{memory.group_name}_{memory.communicator.rank}").unlink(missing_ok=True)
+        return handle
+
+    SharedMemory.make_group_name = staticmethod(
+        lambda group: os.getenv("MASTER_PORT", "") + make_name(group).lstrip("/")
+    )
+    SharedMemory._init_cpu_shm = attach_and_unlink
 
 
 def unpacked_tied_head(model: torch.nn.Module) -> None:

@@ -27,13 +27,15 @@ def small_device(worker):
     """It holds 300 tokens in training, and after the first passes the engine only without the optimizer."""
     dry_run = worker.actor.dry_run
 
+    def device_memory():
+        return 8 * GIB * ("optimizer" in worker.worker(ActorWorker).config.offloaded), 8 * GIB
+
     def rehearse_or_fail(purpose, plan, groups):
         lengths = [len(part.token_ids) for group in groups.values() for part in (group.prompt, *group.responses)]
         if sum(lengths) > 300:
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
         dry_run(purpose, plan, groups)
-        offloaded = worker.worker(ActorWorker).config.offloaded
-        worker.platform.device_memory = lambda: (8 * GIB * ("optimizer" in offloaded), 8 * GIB)
+        worker.platform.device_memory = device_memory
 
     worker.actor.dry_run = rehearse_or_fail
 

@@ -4,6 +4,8 @@ import contextlib
 import importlib.machinery
 import importlib.util
 import inspect
+import os
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -105,6 +107,20 @@ def test_keep_linear_weights(in_worker):
     if without:
         pytest.skip("vLLM does not repack weights on this processor")
     assert kept == 32 * 32
+
+
+@on_cpu
+def test_own_shared_memory_is_unlinked(workers, qwen, mixed_rows):
+    def mapped(_):
+        files = {
+            line.split(maxsplit=5)[5] for line in Path("/proc/self/maps").read_text().splitlines() if "cpushm" in line
+        }
+        return {file for file in files if file.startswith(f"/dev/shm/{os.environ['MASTER_PORT']}-")}
+
+    group = workers.of(recipe(load=qwen(), data_path=mixed_rows, num_npus=2, infer_tensor_parallel_size=2))
+    group.build_rollout()
+    for files in group.run_on([0, 1], mapped):
+        assert len(files) == 2 and all(file.endswith("(deleted)") for file in files)
 
 
 def test_no_dashboard_process(workers):
