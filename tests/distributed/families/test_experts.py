@@ -119,6 +119,7 @@ def engine(workers, moe):
     group.build_rollout()
     group.actors.call(ActorWorker.offload, ACTOR_STATE).result()
     group.rollout.wake("weights")
+    group.run_on([0], sync_weights)
     return group
 
 
