@@ -36,7 +36,8 @@ def start_from(worker, tensors):
     from megatron.core import parallel_state
 
     actor, step = worker.actor, worker.actor.optimizer.step
-    group, tp = parallel_state.get_tensor_model_parallel_group(), worker.worker(ActorWorker).config.layout.tp
+    group = parallel_state.get_tensor_model_parallel_group()
+    tp = group.size()
     trained = {name: weight for name, weight in actor.model.named_parameters() if weight.requires_grad}
     for name, parameter in trained.items():
         weight = actor.model.weight_of[name]
