@@ -2,7 +2,7 @@
 
 
 class InputError(Exception):
-    """A recipe, file or argument is wrong. The message names it and the cure; commands exit with 2."""
+    """A recipe, file or argument is wrong. The message names it and the fix; commands exit with 2."""
 
 
 class RunError(Exception):

@@ -27,7 +27,7 @@ def timed(metrics: Metrics, phase: str) -> Iterator[None]:
 
 
 def mean_of(name: str, values: Iterable[float]) -> Metrics:
-    """Empty where there are no values."""
+    """The mean as a metric, or no metric if there are no values."""
     listed = list(values)
     return {name: sum(listed) / len(listed)} if listed else {}
 

@@ -35,7 +35,7 @@ def estimate_advantages(rewards: Sequence[float], settings: LossSettings) -> np.
 
 
 def judge_group(scores: Sequence[float], correct: Sequence[bool], min_spread: float = 0.0) -> FilterResult:
-    """`scores` are a verifier's own: a length penalty would make wrong answers look different."""
+    """Whether the filter keeps a group. `scores` exclude the length penalty, which makes wrong answers differ."""
     if max(scores) - min(scores) > min_spread:
         return "kept"
     return "all_right" if all(correct) else "all_equal" if any(correct) else "all_wrong"

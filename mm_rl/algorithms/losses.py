@@ -99,7 +99,7 @@ LOSSES: dict[str, Callable[[LossSettings, bool], Loss]] = {
 
 
 def build_loss(settings: LossSettings, supervised: bool = False, stale: bool = False) -> Loss:
-    """`stale` says that samples may come from older weights than the trainer's."""
+    """The recipe's loss. `stale` says that samples may come from older weights than the actor's."""
     return LOSSES["sft" if supervised else settings.algorithm](settings, stale)
 
 

@@ -62,7 +62,7 @@ class Splitter:
 
 
 def fill_bins(items: Sequence[Item], cost: Callable[[Item], float], budget: float) -> list[list[Item]]:
-    """First fit, largest first."""
+    """Bin packing by first fit, with the largest item first."""
     bins: list[list[Item]] = []
     loads: list[float] = []
     for size, item in sorted(((cost(item), item) for item in items), key=lambda pair: -pair[0]):

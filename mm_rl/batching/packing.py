@@ -77,7 +77,7 @@ class Packed:
 def pack(
     groups: Sequence[PackedGroup], positions_of: Callable[[Prompt], np.ndarray], image_token_id: int, multiple: int = 1
 ) -> Packed:
-    """The length is padded to `multiple`. No groups give filler, which predicts nothing."""
+    """Packs groups into one sequence, padded to `multiple`. Without groups, the sequence is only padding."""
     parts, length = [], 0
     for member in groups:
         parts.append(_pack_group(member, length, positions_of, image_token_id))

@@ -12,7 +12,7 @@ from mm_rl.data.group import Group, GroupShape
 
 
 class TokenBatch:
-    """Each loss token has one slot in every field, however the passes are packed."""
+    """A rank's per-token fields. Each loss token has one slot in every field, however the passes are packed."""
 
     def __init__(self, plan: RankPlan, groups: Mapping[int, Group], device: torch.device) -> None:
         self.plan, self._groups = plan, groups

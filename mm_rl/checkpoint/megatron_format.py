@@ -38,7 +38,7 @@ def _rank_folder(rank: int, stage: int, stages: int, part: int, ep: int) -> str:
 
 
 def _as_stored(weight: Weight) -> Weight:
-    """In these files TP splits an expert like any MLP. The trainer keeps it whole."""
+    """The weight as Megatron files hold it: TP splits an expert there, whereas the actor keeps it whole."""
     return weight if weight.expert is None else replace(weight, axis=0 if ".linear_fc1." in weight.name else 1)
 
 
@@ -120,7 +120,7 @@ class MegatronWeights(WeightSource):
 
 
 def _distinct_shards(weight: Weight, shards: list[StoredTensor], folder: Path) -> list[StoredTensor]:
-    """A tower may be split fewer ways than the decoder, with its shards repeated."""
+    """The shards without repeats. A tower that is split fewer ways than the decoder repeats its shards."""
     tp = len(shards)
     # Never the decoder: there, a shard of a whole tensor's shape means a wider model.
     for ways in range(1, tp + 1) if weight.name.startswith("image_encoder.") else [tp]:

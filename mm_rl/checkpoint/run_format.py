@@ -125,7 +125,7 @@ class RunCheckpoint(WeightSource):
         return weight.shard(self._read_whole(weight, kind), rank, tp).flatten()[span]
 
     def stored_as(self, name: str, weight: Weight) -> Weight:
-        """The last stage's copy of a tied embedding has an entry of its own, if it was saved by a pipeline."""
+        """The weight under its stored name. A pipeline saves the last stage's copy of a tied embedding separately."""
         return replace(weight, name=name) if name == OUTPUT_LAYER and name in self._slices else weight
 
     def untrained(self, weights: Iterable[Weight]) -> list[str]:

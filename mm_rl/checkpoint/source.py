@@ -39,7 +39,7 @@ def check_names(folder: Path, found: Iterable[str], expected: Iterable[str]) -> 
 
 
 def check_tied(folder: Path, embedding_rows: Tensor, output_rows: Tensor) -> None:
-    """A tied model's output layer is not read, so one with values of its own would be lost."""
+    """Refuses a tied output layer that differs from the embedding, since it is not read and would be lost."""
     if embedding_rows.shape != output_rows.shape or not embedding_rows.allclose(
         output_rows.to(embedding_rows.dtype), rtol=0, atol=0, equal_nan=True
     ):

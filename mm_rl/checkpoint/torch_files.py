@@ -37,7 +37,7 @@ class StoredTensor(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The entries in use: Megatron's parameters are views of one large buffer."""
+        """The number of storage entries that the tensor spans. Megatron's parameters are views of one buffer."""
         return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
 
     def first_rows(self, count: int) -> "StoredTensor":

@@ -50,7 +50,7 @@ def place_ranks(devices: Sequence[int | None], spec: ProcessSpec) -> list[int]:
 
 
 def _place(nodes: list[str], resource: str | None, spec: ProcessSpec) -> list[str]:
-    """Before a restart, Ray takes a moment to count the old workers' devices as free."""
+    """Each rank's node. Retries, because after a restart Ray is slow to count the old workers' devices as free."""
     deadline = time.monotonic() + ANSWER_SECONDS
     while True:
         free = available_resources_per_node()
@@ -67,7 +67,7 @@ def _place(nodes: list[str], resource: str | None, spec: ProcessSpec) -> list[st
 def new_processes(
     spec: ProcessSpec, before_setup: Callable[[WorkerGroup[WorkerProcess]], None] = lambda _: None
 ) -> Iterator[WorkerGroup[WorkerProcess]]:
-    """Yields them once each has taken its device and all have joined one process group."""
+    """Starts the worker processes, and yields them once each has its device and all share a process group."""
     platform, own_node = current_platform(), ray.get_runtime_context().get_node_id()
     resource, platform_name = (platform.ray_resource, platform.name) if spec.uses_devices else (None, "cpu")
     # The driver's node first, then in an order that survives a restart.

@@ -57,7 +57,7 @@ class WorkerProcess:
         self.workers[type(worker)] = worker
 
     def worker(self, kind: type[W]) -> W:
-        """Colocated workers reach each other by this."""
+        """This process's worker of the class `kind`. Colocated workers reach each other through it."""
         return self.workers[kind]
 
     def device_index(self) -> int:
@@ -88,7 +88,7 @@ class WorkerProcess:
         return self.listen()
 
     def listen(self) -> Address:
-        """On a socket of our own, because torch's store would listen on every interface."""
+        """Opens the rendezvous socket on this node's address. torch's store would listen on every interface."""
         self._listener = socket.create_server((ray.util.get_node_ip_address(), 0))
         return self._listener.getsockname()[:2]
 
@@ -135,7 +135,7 @@ class WorkerProcess:
 
     @ray.method(concurrency_group="watch")
     def status(self) -> Status:
-        """Runs in a second thread, so it answers while a call is running."""
+        """What this rank is doing. Runs in a second thread, so it answers while a call is running."""
         if (frame := sys._current_frames().get(self._thread)) is None:
             return Status(False, "starting", seconds_without_progress())
         place = traceback.extract_stack(frame, limit=1)[0]

@@ -168,7 +168,7 @@ def _announcing_the_end(node: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def ray_cluster() -> Iterator[None]:
-    """Stops only what it started."""
+    """Connects to Ray, starting it if necessary. On exit, stops only what it started."""
     if ray.is_initialized():
         yield
         return

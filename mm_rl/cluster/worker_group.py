@@ -40,7 +40,7 @@ class Processes:
     answer_seconds: float = ANSWER_SECONDS
 
     def statuses(self) -> list[Status | RayError | None]:
-        """An error where a rank is dead, and None where it is silent."""
+        """Each rank's status: an error if the rank is dead, and None if it does not answer."""
         questions = [handle.status.remote() for handle in self.handles]
         answered, _ = ray.wait(questions, num_returns=len(questions), timeout=self.answer_seconds)
         answers: list[Status | RayError | None] = []
@@ -147,7 +147,7 @@ class WorkerGroup(Generic[W]):
         return Pending(self.processes, ranks, (self._send(rank, method, args, kwargs) for rank in ranks))
 
     def call_each(self, method: Callable[[W, *Args], R], arguments: Sequence[tuple[*Args]]) -> Pending[R]:
-        """With each rank's own arguments."""
+        """Calls `method` on every rank, each with its own arguments."""
         references = (self._send(rank, method, own, {}) for rank, own in zip(self.ranks, arguments, strict=True))
         return Pending(self.processes, self.ranks, references)
 

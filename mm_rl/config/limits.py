@@ -31,7 +31,7 @@ class Budget:
         self.values = self.characters = self.references = 0
 
     def spend(self, values: int, characters: int, references: int = 0, depth: int = 0) -> None:
-        """References count apart, since OmegaConf's parser is slow."""
+        """Adds to the counts. References have their own limit, since OmegaConf's parser is slow."""
         self.references += references
         self.values += values
         self.characters += characters
@@ -46,7 +46,7 @@ class Budget:
                 )
 
     def spend_tree(self, tree: Any, depth: int = 0) -> None:
-        """A map's keys count as values."""
+        """Counts a nested value. A map's keys count as values."""
         text = tree if isinstance(tree, str) else ""
         self.spend(1, len(text), text.count("${"), depth)
         if isinstance(tree, dict | list | tuple):

@@ -43,7 +43,7 @@ def build_config(
     origin: str = "the recipe",
     changes: Mapping[str, Any] | None = None,
 ) -> Config:
-    """`changes`, by dotted key, apply after the recipe and before the overrides."""
+    """The checked config of a recipe. `changes`, by dotted key, apply after the recipe and before the overrides."""
     check_overrides(overrides := list(overrides))
     Budget(origin).spend_tree(dict(recipe))
     stages, sections = recipe.get(STAGES) or {}, {name: value for name, value in recipe.items() if name != STAGES}
@@ -134,7 +134,7 @@ def as_literal(value: Any) -> Any:
 
 
 def _canonical(name: str) -> str:
-    """MindSpeed merges two sections, so each of their keys may stand in either."""
+    """The key in its own section. MindSpeed merges two sections, so their keys may stand in either."""
     for section, other in ((MEGATRON, ACTOR), (ACTOR, MEGATRON)):
         if name.startswith(section) and other + name.removeprefix(section) in KEYS:
             return other + name.removeprefix(section)
@@ -255,7 +255,7 @@ def _refuse_unsupported(given: Mapping[str, Any]) -> None:
 
 
 def _same_value(value: Any, supported: Any) -> bool:
-    """Quotes, or a reference to the environment, give a number or a switch as text."""
+    """Whether the values are equal once typed. Quotes or an environment reference give a number as text."""
     try:
         return bool(TypeAdapter(type(supported)).validate_python(value) == supported)
     except ValidationError:

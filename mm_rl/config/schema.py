@@ -100,7 +100,7 @@ class Config(BaseModel):
 
     @property
     def builds_reference(self) -> bool:
-        """With LoRA, the reference is the actor without its adapters."""
+        """Whether a separate reference model is needed. With LoRA, it is the actor without its adapters."""
         return self.loss.needs_reference and not self.lora.rank
 
     @property
@@ -132,7 +132,7 @@ class Config(BaseModel):
         return self.filter.verifier or self.reward.verifiers[0]
 
     def mismatch_limit(self, has_experts: bool = False) -> float:
-        """Rounding errors of the logits are divided by the temperature, so the default limit is too.
+        """The limit of the train-rollout mismatch. Its default grows, as rounding errors do, at low temperature.
 
         With experts, rounding also flips a route now and then.
         """

@@ -49,7 +49,7 @@ def sort_overrides(overrides: Iterable[str], stages: Any, origin: str) -> tuple[
 
 
 def chain(whole: Config, names: Sequence[str], build: Callable[[str, Mapping[str, Any]], Config]) -> dict[str, Config]:
-    """Each stage has a folder of its own, and starts from what the last training stage exported."""
+    """Each stage's config. A stage has its own folder, and starts from the last training stage's export."""
     if names and whole.lora.adapter:
         raise InputError(f"{whole.lora.key_of('adapter')} would be added in every stage. Set it in one stage alone.")
     stages, start = {}, dict[str, Any]()

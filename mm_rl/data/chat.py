@@ -28,7 +28,7 @@ You then get its result. A reply without a call is your final answer."""
 
 
 class Chat:
-    """`processor` is a tokenizer where the model takes no images. `tools` are the schemas to describe."""
+    """Applies the chat template. `processor` is a tokenizer for a text model. `tools` are schemas to describe."""
 
     def __init__(self, processor: Any, settings: DataSettings, tools: Sequence[dict[str, Any]] = ()) -> None:
         self._processor, self._settings = processor, settings
@@ -50,7 +50,7 @@ class Chat:
         return next((role for role, segments in texts if any(segment not in printed for segment in segments)), None)
 
     def prompt(self, messages: Sequence[Message], answer_follows: bool = True) -> str:
-        """Raises `TemplateError`."""
+        """The messages as prompt text, with the tools' description. Raises `TemplateError`."""
         if self.tools:
             own = [messages[0]["content"]] if messages and messages[0]["role"] == "system" else []
             messages = [{"role": "system", "content": "\n\n".join([*own, self.tools])}, *messages[len(own) :]]

@@ -51,7 +51,7 @@ def _file_content(path: Path, subject: str) -> bytes:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep grey at 255, which leaves a white image."""
+    """Scales 16-bit and float grey to 8 bits. Pillow's own conversion clips at 255, which leaves a white image."""
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
     values = np.asarray(image)

@@ -52,7 +52,7 @@ def unread_images(
 
 
 def warn_of_left_out(record: Record, row: Row, read: Collection[str], folder: Path, warn: Warn) -> None:
-    """`read` are the columns whose whole content the row has."""
+    """Warns of content that does not reach the prompt. `read` are the columns that the row holds in full."""
     known = {plain_name(name) for name in read}
     prompt = "\n".join(message["content"] for message in row.messages)
     images = dict(unread_images(record, read, folder, row.images))
@@ -151,7 +151,7 @@ def _is_image(name: str, value: Any, folder: Path) -> bool:
 
 
 def _is_shown(name: str, value: Any, folder: Path, shown: Sequence[ImageSource]) -> bool:
-    """Data sets often keep an image's name or address, or a second copy, beside it."""
+    """Whether the prompt already has this image. Data sets often keep its name, address or a copy beside it."""
     if isinstance(value, bool):
         return True
     with suppress(CellError, OSError, ValueError):
@@ -186,7 +186,7 @@ class RowWarnings:
         self._warn, self.said = warn, set(said)
 
     def read(self, rows: Rows, indices: Iterable[int], more: Callable[[Row], list[str]]) -> None:
-        """Decodes no image. A bad row is reported where it is skipped."""
+        """Passes on these rows' warnings, without decoding images. A bad row is reported where it is skipped."""
         for index in indices:
             with suppress(RowError):
                 row = rows[index]

@@ -39,7 +39,7 @@ class PromptEncoder:
         self._tokenizer_lock = threading.Lock()
 
     def encode(self, row: Row, warn: Warn = lambda _: None) -> Prompt:
-        """`warn` receives each part of the row that the recipe or the model leaves out."""
+        """The row's prompt. `warn` receives each part of the row that the recipe or the model leaves out."""
         settings = self._settings
         if row.images and not settings.multimodal:
             raise RowError(f"{row.origin} has an image, but rl_config.is_multimodal is false. Set it to true.")
@@ -118,7 +118,7 @@ class PromptEncoder:
         return Prompt(np.array(ids, np.int32), tuple(pixels), spans) if len(ids) <= room else None
 
     def decode(self, token_ids: np.ndarray, *, special_tokens: bool) -> str:
-        """Ids beyond the tokenizer, which a padded vocabulary can produce, give no text."""
+        """The ids as text. Ids beyond the tokenizer, which a padded vocabulary can produce, give none."""
         with self._tokenizer_lock:
             return str(self.tokenizer.backend_tokenizer.decode(token_ids.tolist(), not special_tokens))
 
@@ -157,7 +157,7 @@ class PromptEncoder:
             raise RowError(f"{row.origin} does not suit the model's chat template: {error}") from None
 
     def _tokenize(self, text: str, origin: str = "", *, bare: bool = False, as_plain_text: bool = False) -> list[int]:
-        """A bare text gets the tokenizer's own start token. In plain text, no word is a special token."""
+        """The text's ids. `bare` adds the tokenizer's start token, and `as_plain_text` parses no special token."""
         if SURROGATE.search(text):
             raise RowError(f"{origin} is not valid Unicode: it holds half of a surrogate pair. Fix its text.")
         options = {"add_special_tokens": bare, "split_special_tokens": as_plain_text, "verbose": False}

@@ -17,7 +17,7 @@ def derive_seed(*parts: int | str) -> int:
 
 
 class Sampler:
-    """Without weights the files are one pool. With them, each file makes its own passes at its own rate."""
+    """Maps positions to rows. Unweighted files are one pool. A weighted file makes its own passes at its rate."""
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float] | None, shuffle: bool, seed: int) -> None:
         self._sizes = list(sizes) if weights else [sum(sizes)]

@@ -57,7 +57,7 @@ class Schema:
         self._reads_prompt = not self._template or self._template.reads_prompt
 
     def check(self, sample: Sequence[Record]) -> None:
-        """A column that none of these records has is a fault of the file or the recipe, not of one row."""
+        """Refuses a missing column. If no record has it, the file or the recipe is at fault, and not one row."""
 
         def has(part: str) -> bool:
             return any(self._column(record, part) for record in sample)
@@ -257,7 +257,7 @@ def _without_pixels(value: Any) -> Any:
 
 
 def _json_value(value: Any) -> Any:
-    """Answers and extra columns travel to verifiers and logs, so they hold JSON values only, and no pixels."""
+    """The value as JSON types without pixels, since answers and extra columns travel to verifiers and logs."""
     if isinstance(value, dict):
         return {str(name): _json_value(item) for name, item in value.items() if not isinstance(item, bytes)}
     if isinstance(value, list | tuple):

@@ -32,7 +32,7 @@ class Skip:
 
 
 class SkipLedger:
-    """Counts each row once, however often it is sampled."""
+    """Counts the skipped rows against their limits. A row counts once, however often it is sampled."""
 
     def __init__(self, total: int, settings: DataSettings, warn: Warn) -> None:
         self.rows: dict[str, set[int]] = {"bad": set(), "dropped": set()}

@@ -24,7 +24,7 @@ class SeenRow:
 
 
 class Survey:
-    """`measure` gives a row's prompt length, or the reason why the row would be dropped."""
+    """Statistics of a file's rows. `measure` gives a row's prompt length, or why the row would be dropped."""
 
     def __init__(self, warnings: RowWarnings, measure: Callable[[Row], int | str] | None = None) -> None:
         self._warnings, self._measure = warnings, measure

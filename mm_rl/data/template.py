@@ -35,7 +35,7 @@ _OTHER_QUESTION = "\ue000"
 
 
 def load_template(given: str, key: str) -> "PromptTemplate | JinjaTemplate":
-    """`given` is a template's text, or the path of its file."""
+    """The template that `given` holds as text, or whose file it names."""
     if cause := lost_backslash(given):
         raise InputError(f"{key} {cause}. Put it in single quotes, or double each backslash.")
     if not (file := _FILE.fullmatch(given.strip())):
@@ -95,7 +95,7 @@ def _field_text(name: str, value: Any) -> str:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Jinja's sandbox keeps a template from the program, but not from its memory."""
+    """Jinja's sandbox with size limits. On its own, it does not stop a template from exhausting memory."""
 
     intercepted_binops = frozenset(("*", "**", "+"))
 

@@ -127,7 +127,7 @@ def _bare(result: str) -> str:
 
 
 def _result_of_solution(text: str) -> str:
-    """A `solution` may be the bare answer, or the working that leads to it."""
+    """The answer in a `solution` cell, which may be the bare answer or the working that leads to it."""
     if "<answer>" in text and text.endswith("</answer>"):
         text = text.removesuffix("</answer>").rpartition("<answer>")[2].strip()
     before, answer = last_box(text)

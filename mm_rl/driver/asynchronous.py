@@ -78,7 +78,7 @@ class _BatchQueue:
                 pass
 
     def _has_room(self) -> bool:
-        """A batch begun now must be at most `max_staleness` iterations old when it is trained on."""
+        """Whether a batch begun now would be needed, and at most `max_staleness` iterations old when trained on."""
         starved = any(batch.starved for batch, _ in self.ready)
         more = self._generated.iteration < self._config.run.iterations and not starved
         return more and len(self.ready) < self._config.placement.staleness

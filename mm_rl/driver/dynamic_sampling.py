@@ -39,7 +39,7 @@ class Batch:
 
     @property
     def rewards(self) -> list[list[float]]:
-        """NaN marks a response without a score, which also gets no advantage from a KL penalty."""
+        """The kept groups' rewards. NaN marks a response without a score, which gets no KL advantage either."""
         return [group.scored_rewards for group in self.kept]
 
     def keep_rate(self, prior: float) -> float:
@@ -148,7 +148,7 @@ class DynamicSampler:
         return full or batch.prompts_used >= self._prompt_limit or batch.starved
 
     def _drop_surplus(self, window: _Window, batch: Batch) -> list[GroupRequest]:
-        """Once the batch is sure to fill by some request, later ones need not finish."""
+        """Removes and returns the requests that come after the one that is sure to fill the batch."""
         sure, missing = self._sure_to_keep(window), self._config.groups_per_iteration - len(batch.kept)
         surplus = [request for request in window if len(sure) >= missing and request.number > sure[missing - 1].number]
         for request in surplus:

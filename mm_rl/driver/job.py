@@ -76,7 +76,7 @@ def check_stage(config: Config, warn: Callable[[str], None]) -> RunContext:
 
 
 def run_stage(config: Config, signals: StopSignals, checked: tuple[RunContext, list[str]] | None = None) -> RunResult:
-    """`checked` is the result of a `check_stage` that has just run, with its warnings."""
+    """Runs one stage. `checked` is the result of a `check_stage` that has just run, with its warnings."""
     if config.run.stage == "eval":
         return RunResult(evaluate_as_stage(for_scoring(config)), 0, "finished")
     with RunDisplay(config.run.iterations) as display:
@@ -184,7 +184,7 @@ def train(config: Config) -> RunResult:
 
 
 def _train_chain(config: Config) -> RunResult:
-    """The result is the last training stage's, unless one is cut short."""
+    """Runs the stages in order. The result is the last training stage's, unless one is cut short."""
     first = None
     for name, stage in config.stages.items():
         warnings: list[str] = []

@@ -100,7 +100,7 @@ def _with_length(config: Config, rows: int) -> Config:
 
 
 def memory_warnings(config: Config, model: Architecture, platform: Platform) -> list[str]:
-    """This node stands for all. It has an even part of the ranks, or one for each of its devices."""
+    """Warns if the recipe exceeds this node's device or host memory. All nodes are assumed to be like it."""
     devices = reported_memory(platform.name)
     ranks = math.ceil(config.layout.ranks / Launch.from_environment().nodes)
     host, on_cpu = psutil.virtual_memory().total, platform.ray_resource is None
@@ -111,7 +111,7 @@ def memory_warnings(config: Config, model: Architecture, platform: Platform) -> 
 
 
 def worker_environment(config: Config, platform: Platform, warn: Callable[[str], None]) -> dict[str, str]:
-    """By rising priority: the platform's defaults, this shell, the recipe's file, required ones."""
+    """The workers' variables, by rising priority: the platform's, this shell's, the recipe's, required ones."""
     required = REQUIRED | platform.environment(eager=config.engine_eager, deterministic=config.run.deterministic)
     variables = {name: os.environ.get(name, value) for name, value in platform.default_environment.items()}
     variables |= {name: os.environ[name] for name in ("VLLM_API_KEY",) if name in os.environ}

@@ -73,7 +73,7 @@ class RolloutManager:
 def score_validation_rows(
     scheduler: RolloutScheduler, rows: int, config: Config, skips: SkipLedger, samples: int | None = None
 ) -> Iterator[ScoredGroup]:
-    """Each row once: greedy, unless a number of samples is given. Bounded in memory, however many rows there are."""
+    """Scores each row, greedily unless `samples` is given. Memory does not grow with the number of rows."""
     engines = max(scheduler.rollout.config.layout.replicas, len(config.servers.addresses))
     room, seed = 3 * engines * -(-config.engine.max_sequences // (samples or 1)), config.sampling.seed
     submitted = done = 0

@@ -55,7 +55,7 @@ class RunLogger:
             self.refresh_report()
 
     def flush(self) -> None:
-        """Raises `OSError`. A checkpoint must not get ahead of the metrics."""
+        """Writes pending metrics, so that a checkpoint never gets ahead of them. Raises `OSError`."""
         self._history.flush()
 
     def refresh_report(self) -> None:
@@ -169,7 +169,7 @@ class Run:
         self._save_if_due(metrics.get("val/accuracy"))
 
     def _warn_of_rows(self, positions: range) -> None:
-        """The check before the run tried only a sample, so each row is looked at when it is first used."""
+        """Gives each row's warnings when it is first used, since the check before the run read only a sample."""
         for index in map(self.rows.row_at, positions):
             if not self._rows_seen[index]:
                 self._rows_seen[index] = True
@@ -203,7 +203,7 @@ class Run:
             self._save()
 
     def _save(self) -> bool:
-        """A failed save is a warning: the older checkpoints stand, and the next one may succeed."""
+        """Saves a checkpoint. A failure only warns: the older checkpoints remain, and the next save may succeed."""
         target = self._folder.checkpoint(self.progress.iteration)
         if target.exists():
             return True

@@ -89,7 +89,7 @@ def launch(context: RunContext, logs: Path) -> Iterator[tuple[Processes, Process
 def build_workers(
     context: RunContext, processes: tuple[Processes, Processes], start: StartingPoint, folder: Path, console: Console
 ) -> Workers:
-    """Leaves the actor on its devices, and a colocated engine asleep."""
+    """Builds the workers. Leaves the actor on its devices, and a colocated engine asleep."""
     config, model, placement = context.config, context.assets.architecture, context.config.placement
     console.status("loading the trainer")
     ranks, dtype = len(processes[0].ranks), torch.bfloat16 if config.model.bf16 else torch.float32
@@ -150,7 +150,7 @@ def build_rollout(context: RunContext, processes: Processes, warn: Callable[[str
 
 
 def warn_by_rank(warnings: Sequence[Sequence[str]], warn: Callable[[str], None]) -> None:
-    """Each warning once, with the ranks that gave it."""
+    """Reports each warning once, with the ranks that gave it."""
     for text in dict.fromkeys(text for own in warnings for text in own):
         ranks = [str(rank) for rank, own in enumerate(warnings) if text in own]
         warn(f"{'Every rank' if len(ranks) == len(warnings) else 'Rank ' + ', '.join(ranks)}: {text}")

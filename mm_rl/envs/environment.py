@@ -25,7 +25,7 @@ class Step:
 
 
 class Environment(Protocol):
-    """One per episode. It lives beside the driver, so all ranks of a replica get the same steps."""
+    """Answers the turns of one episode. It runs beside the driver, so all ranks of a replica get the same steps."""
 
     @staticmethod
     def is_final(action: str) -> bool:
@@ -49,7 +49,7 @@ class _RunningStep(Generic[_Group]):
 
 
 class EnvironmentRunner(Generic[_Group]):
-    """An episode is named by its group and its sample. A step that is out of time comes back as None."""
+    """Runs the environments of episodes, which are keyed by group and sample. A step that times out gives None."""
 
     def __init__(self, new_environment: Callable[[], Environment]) -> None:
         self._new_environment, self._loop = new_environment, BackgroundLoop("environments")
@@ -59,7 +59,7 @@ class EnvironmentRunner(Generic[_Group]):
     def start(
         self, episode: tuple[_Group, int], row: Callable[[], Row], action: str, seconds: float, call: int
     ) -> None:
-        """`seconds` is the time that the episode has left. `call` counts the driver's calls to the engines."""
+        """Starts a step. `seconds` is the episode's remaining time. `call` counts the driver's engine calls."""
         future = futures.Future[Step]()
         try:
             if seconds > 0:

@@ -15,7 +15,7 @@ _DECODER = json.JSONDecoder()
 
 
 class ToolEnvironment:
-    """A turn without a call is the answer. The verifiers give the whole reward."""
+    """Runs a turn's tool calls. A turn without a call is the answer. The verifiers give the whole reward."""
 
     def __init__(self, pool: ToolPool) -> None:
         self._pool = pool

@@ -68,7 +68,7 @@ def read_launch(
 
 
 def _find_config(name: str, script: Path) -> Path:
-    """A script is started from the repository's root, which is usually one of its parent folders."""
+    """Finds the script's YAML file. Its path starts at the repository's root, usually a parent of the script."""
     if why := unknowns.explain(name):
         raise InputError(f"config {why}, or add config=FILE to the command.")
     for folder in (Path(), *user_path(script).resolve().parents):

@@ -138,7 +138,7 @@ def _read_script(
     secrets: Secrets,
     ignored: Sequence[str],
 ) -> tuple[Foreign, Draft]:
-    """Arguments with `=` are further overrides, and the others are the script's `$1`, `$2` and so on."""
+    """Translates a script. Arguments with `=` are further overrides, and the others are `$1`, `$2` and so on."""
     overrides = [argument for argument in arguments if hydra.OVERRIDE.fullmatch(argument)]
     walk = Walk([argument for argument in arguments if argument not in overrides], environment)
     try:

@@ -64,7 +64,7 @@ class Assets:
 
 
 def find_assets(settings: ModelSettings, *, weights_may_be_absent: bool = False) -> Assets:
-    """The config beside the weights wins over the tokenizer folder's, since it describes those weights."""
+    """Finds the model's folders and config. The weights' config wins over the tokenizer folder's."""
     tokenizer = weights = None
     if settings.tokenizer:
         tokenizer = find_folder(settings.tokenizer, settings.key_of("tokenizer"), weights=False)

@@ -41,7 +41,7 @@ class Weight:
 
     @property
     def is_vocabulary(self) -> bool:
-        """These are padded with zero rows until TP divides them."""
+        """Whether this is the embedding or the output layer, which get zero rows until TP divides them."""
         return self.name in (EMBEDDING, OUTPUT_LAYER)
 
     def shard_shape(self, tp: int) -> Shape:

@@ -44,7 +44,7 @@ def memory_in_use(config: Config, used: Sequence[int]) -> int:
 
 
 def choose_defaults(config: Config, model: Architecture, device: int | None, in_use: int = 0) -> Config:
-    """Without a device's size, and where nothing better fits, the keys keep their own defaults."""
+    """Chooses budgets and offloads. Without a device's size, or if nothing better fits, the keys' defaults stay."""
     if not device or not config.placement.actor:
         return config
     changes: Changes = {}
@@ -132,7 +132,7 @@ def _largest_budget(config: Config, model: Architecture, free: int, purpose: Pur
 
 
 def _offloads(config: Config, model: Architecture, device: int, free: int) -> Changes:
-    """The fewest bytes copied to the host, and then the fewest parts. Gradients are freed without a copy."""
+    """The offloads that fit and copy the fewest bytes, then the fewest parts. Gradients are freed, not copied."""
     fields = [field for field in _OFFLOADS if field not in config.engine.model_fields_set]
     state = fullest_state(config, model)
     copied = {"offload_gradients": 1, "offload_parameters": state.weights, "offload_optimizer": state.optimizer}

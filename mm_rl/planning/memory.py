@@ -116,7 +116,7 @@ def training_phases(config: Config, model: Architecture) -> dict[str, Usage]:
 
 
 def trainer_fits(config: Config, model: Architecture, device: int) -> bool:
-    """Returns early where the state alone is too large, as it is for most layouts that a search tries."""
+    """Whether the actor fits a device. Checks its state first, which rules out most layouts quickly."""
     if fullest_state(config, model).total > tensor_room(config, device):
         return False
     return not shortages(config, model, training_phases(config, model), device)
@@ -166,7 +166,7 @@ def engine_phases(config: Config, model: Architecture, device: int | None) -> di
 
 
 def _engine_at_work(config: Config, model: Architecture, device: int | None) -> Usage:
-    """vLLM fills its share of a device with cache. Without the device's size, the cache is all that it could use."""
+    """Memory during generation. vLLM fills its fraction of a device with cache, or without a size all it can use."""
     settings, tp, width = config.engine, config.layout.engine_tp, engine_width(config)
     step_tokens = settings.max_batched_tokens or max(2048, settings.max_sequences)
     image_tokens = max(step_tokens, config.data.max_prompt_tokens)
@@ -205,7 +205,7 @@ def gib(size: float) -> str:
 
 
 def _pinned_engine(config: Config, model: Architecture) -> int:
-    """Sleep at level 1 pins each block of the device's allocator alone. vLLM fuses weights as Megatron does."""
+    """Pinned bytes of sleep at level 1, which pins each allocator block alone. vLLM fuses as Megatron does."""
     tp, tensors = config.layout.engine_tp, Counter[object]()
     for weight in model.weights:
         if weight.expert is None:

@@ -160,7 +160,7 @@ def _trainer_candidates(config: Config, model: Architecture) -> list[Config]:
 
 
 def _with_idle_ranks(config: Config, sizes: Option) -> Option:
-    """A DP rank without a sample does nothing, which costs more than splitting the model."""
+    """Adds a penalty for DP ranks without a sample, since idling costs more than splitting the model."""
     samples = config.groups_per_step * config.samples_per_group
     return Option(sizes.distance + 3 * max(config.changed(sizes.changes).layout.dp / samples - 1, 0), sizes.changes)
 

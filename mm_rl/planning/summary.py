@@ -118,7 +118,7 @@ def _chosen(given: Config, settled: Config) -> dict[str, Any]:
 
 
 def _fit(planned: Config, config: Config, model: Architecture, device: int) -> dict[str, Any]:
-    """Proposals start from `config`, in which the keys that the planner would choose need the least memory."""
+    """Whether the plan fits, with proposals. Those start from `config`, whose planned keys need the least memory."""
     reasons = shortages(planned, model, device_phases(planned, model, device), device)
     least, least_overrides = least_devices(config, model, device) or (None, None)
     return {

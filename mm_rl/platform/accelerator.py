@@ -53,7 +53,7 @@ class Accelerator(Platform):
     def engine_arguments(
         self, *, memory_share: float, full_cache_bytes: int, ranks_on_node: int, weight_bytes: int = 0
     ) -> dict[str, Any]:
-        """vLLM fills its share with cache, and visits every block at each reset: millions, for a small model."""
+        """Caps the KV cache: vLLM visits every block at each reset, and a small model would get millions."""
         arguments = copy.deepcopy(dict(self.vllm_arguments))
         arguments.update(gpu_memory_utilization=memory_share, enable_sleep_mode=True)
         # Large enough that the check of the engine's sleep can measure it.

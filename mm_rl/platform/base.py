@@ -65,7 +65,7 @@ class Platform(ABC):
         torch.use_deterministic_algorithms(deterministic, warn_only=True)
 
     def prepare_bf16(self) -> None:  # noqa: B027 - most platforms need nothing
-        """Called where the trainer computes in bf16."""
+        """Prepares this process for an actor that computes in bf16."""
 
     def building_engine(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds the import of vLLM and the building of its engine."""

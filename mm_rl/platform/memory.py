@@ -17,7 +17,7 @@ _CHIP = r"\| *\w{4}:\w\w:\w\w\.\w *\|.*\b(?P<used>\d+) */ *(?P<total>\d+) *\|"
 
 
 def pinned_size(requested: int) -> int:
-    """The pinned allocators of torch and torch_npu round each block up to a power of two, and keep it."""
+    """The bytes that a pinned block takes: torch and torch_npu round it up to a power of two, and keep it."""
     return requested and 1 << (requested - 1).bit_length()
 
 
@@ -28,7 +28,7 @@ def pinned_blocks(total: int) -> list[int]:
 
 
 def _output(*command: str) -> str:
-    """Empty where the monitor is absent or fails."""
+    """A device monitor's output, or empty text if the monitor is absent or fails."""
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout
     except (OSError, subprocess.SubprocessError):

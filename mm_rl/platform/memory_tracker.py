@@ -26,7 +26,7 @@ class MemoryTracker:
         """What the engine's sleep gave back to the device, which torch goes on counting."""
 
     def release_cache(self, release: Callable[[], None]) -> None:
-        """torch keeps the memory that any step frees, and the engine maps its own outside that cache."""
+        """Releases torch's cached memory, which the engine cannot use because it maps its own."""
         release()
         self._cache_is_released = True
 

@@ -55,7 +55,7 @@ def without_expandable_segments(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def clean_environment() -> None:
-    """Runs in a worker: Ray can set variables but not remove them, and only the worker knows its own node's."""
+    """Removes unusable variables in a worker. Ray cannot remove any, and only a worker knows its node's."""
     os.environ.update(without_expandable_segments(os.environ))
     for name in [name for name, value in os.environ.items() if _reason_to_remove(name, value)]:
         del os.environ[name]

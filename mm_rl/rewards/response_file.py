@@ -117,7 +117,7 @@ def _schema(answer_column: str, folder: Path) -> Schema:
 
 
 def _as_in_training(sample: RewardInput, record: Record, answer_column: str, folder: Path) -> RewardInput:
-    """A file of responses may lack the prompt, the images or the answer's text, so placeholders fill those missing."""
+    """The sample as training would read its row. Placeholders fill a missing prompt, image or answer text."""
     left_out = set(map(plain_name, _RESPONSE_COLUMNS))
     own = {name: cell for name, cell in record.cells.items() if plain_name(name) not in left_out}
     own |= {name: sample.answer for name in own if plain_name(name) == plain_name(answer_column)}

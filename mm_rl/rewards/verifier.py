@@ -48,7 +48,7 @@ class RewardInput:
         return self.messages or [{"role": "user", "content": self.prompt}]
 
     def keeping(self, needs: Container[str]) -> "RewardInput":
-        """Without the optional fields that are not among `needs`."""
+        """A copy without the optional fields that are not among `needs`."""
         unread = [name for name in ("token_ids", "images", "messages", "columns") if name not in needs]
         emptied = {name: type(value)() for name in unread if (value := getattr(self, name))}
         return replace(self, **emptied) if emptied else self

@@ -77,7 +77,7 @@ def _without_loop(reply: Coroutine[Any, Any, dict[str, Any]]) -> dict[str, Any]:
 async def _serve_concurrently(
     verifiers: Mapping[str, Form | _BuiltIn], requests: BinaryIO, send: Send, width: int
 ) -> None:
-    """Time for which a call blocks the loop does not count towards the deadlines of the others."""
+    """Runs many calls at once. Time for which one blocks the loop does not count towards the others' deadlines."""
     loop, clock = asyncio.get_running_loop(), 0.0
     threading.stack_size(_THREAD_STACK)
     loop.set_default_executor(ThreadPoolExecutor(width))

@@ -39,7 +39,7 @@ _check_requests = itertools.count(-1, -1)
 
 
 class Engine:
-    """All ranks build theirs together. The ranks of one replica must make the same calls."""
+    """One rank of vLLM. All ranks build theirs together, and those of one replica must make the same calls."""
 
     def __init__(
         self, config: RolloutConfig, assets: Assets, encoder: PromptEncoder, platform: Platform, ranks_on_node: int
@@ -71,7 +71,7 @@ class Engine:
     def submit(
         self, request: int, prompt: Prompt, samples: int, seed: int | None, max_tokens: int | None = None
     ) -> None:
-        """Without a seed the response is greedy."""
+        """Adds a request. Without a seed the response is greedy."""
         arguments = sampling_arguments(self._config.sampling, samples, seed, max_tokens, self._stop_ids)
         parameters = SamplingParams(**arguments, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
         self._vllm.add_request(str(request), self._engine_input(prompt), parameters)
@@ -109,7 +109,7 @@ class Engine:
         self.weight_version = version
 
     def sleep(self) -> None:
-        """At level 2 the weights are dropped, since a sync follows every waking."""
+        """Frees the weights and the KV cache. Level 2 keeps no copy, since a sync follows every wake."""
         if self._platform.engine_sleeps:
             weights = sum(parameter.nbytes for parameter in self._runner.get_model().parameters())
             cache = sum(tensor.size for tensor in self._runner.kv_cache_config.kv_cache_tensors)
@@ -154,7 +154,7 @@ class Engine:
         )
 
     def _engine_input(self, prompt: Prompt) -> Any:
-        """Already tokenised, expanded and resized, so that the engine cannot see a prompt other than the trainer's."""
+        """The prompt for vLLM, already tokenised and resized, so that it cannot differ from the actor's."""
         token_ids = prompt.token_ids.tolist()
         if not prompt.images:
             return tokens_input(token_ids)
@@ -170,7 +170,7 @@ class Engine:
         return mm_input(token_ids, MultiModalKwargsItems({"image": items}), {"image": hashes}, {"image": places})
 
     def _hash(self, image: np.ndarray) -> str:
-        """Computed once for each array, which an episode submits in every turn and `image_features` looks up."""
+        """The image's hash, cached per array because an episode submits its images again in every turn."""
         if id(image) not in self._hashes:
             self._hashes[id(image)] = f"{image.shape}{hashlib.sha256(image.data).hexdigest()}"
             weakref.finalize(image, self._hashes.pop, id(image))
@@ -178,7 +178,7 @@ class Engine:
 
 
 def _check_routes(output: Any) -> None:
-    """A back end whose kernels do not report their routes gives none, or leaves vLLM's buffer of zeros."""
+    """Refuses missing routes. A back end that does not report them gives none, or vLLM's buffer of zeros."""
     for sample in output.outputs:
         routes, inputs = sample.routed_experts, len(output.prompt_token_ids) + len(sample.token_ids) - 1
         if routes is None or len(routes) != inputs or (routes[..., 1:] == routes[..., :1]).any():

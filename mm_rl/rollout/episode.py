@@ -57,7 +57,7 @@ class Episode:
         return None if self.outcome else text
 
     def take_step(self, step: Step | None) -> None:
-        """`step` is None where the episode's time ran out."""
+        """Adds the environment's step to the episode. `step` is None if the episode's time ran out."""
         if step is None:
             self._end("episode_timeout")
             return

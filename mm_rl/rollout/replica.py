@@ -28,7 +28,7 @@ _Loaded = tuple[Row, Prompt] | Skip
 
 
 class Generator(Protocol):
-    """vLLM, in this process or behind addresses."""
+    """What a replica needs of vLLM, which runs in this process or on external servers."""
 
     weight_version: int | None
 

@@ -72,7 +72,7 @@ class Guard:
 
 
 def _counting_separators(receive: Receive) -> Receive:
-    """Parsing costs by the number of values, which is at most that of the commas and opening brackets."""
+    """Limits a body's commas and opening brackets, which bound its values and so the cost of parsing it."""
     count = 0
 
     async def counted() -> Message:
@@ -94,7 +94,7 @@ def _check_token(headers: Headers, token: str) -> None:
 
 
 def _keep_browsers_out(headers: Headers) -> None:
-    """Any page can make its visitor's browser call loopback: directly, or by pointing its own name there."""
+    """Refuses calls from web pages, which can reach loopback directly or by pointing their own name there."""
     host = headers.get("host", "")
     name = re.fullmatch(r"(?:\[(.+)\]|([^:]+))(?::\d+)?", host)
     if not name or not is_loopback(name[1] or name[2]):

@@ -98,4 +98,4 @@ class Answer(BaseModel):
 
 
 class Problem(BaseModel):
-    error: str = Field(description="What is wrong, and the cure")
+    error: str = Field(description="What is wrong, and how to fix it")

@@ -20,7 +20,7 @@ def _checksum(flat: Tensor) -> int:
 
 
 class WeightLink:
-    """Rank 0 sends. It is a process group of its own, since trainer and engines each have their own world."""
+    """The process group in which rank 0 broadcasts weights. Actor and engines each have their own default group."""
 
     def __init__(
         self, store: dist.Store, name: Any, rank: int, size: int, platform: Platform, timeout: timedelta

@@ -40,7 +40,7 @@ class _Turn:
 
 
 class ToolPool:
-    """One thread for each running call waits for the process that does its work."""
+    """Runs tool calls. Each running call has a thread that waits for the process that does its work."""
 
     def __init__(self, settings: AgentSettings) -> None:
         self._names = tool_names(settings)

@@ -18,11 +18,11 @@ RESERVED = ("images", "extra_info")
 
 
 class BadArguments(Exception):
-    """The message is for the model."""
+    """A tool call's arguments are wrong. The message is for the model."""
 
 
 class _WithoutTitles(GenerateJsonSchema):
-    """A title repeats the name, in every prompt."""
+    """A JSON schema without titles, which would repeat each name in every prompt."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

@@ -90,7 +90,7 @@ class _AdaptedLayer:
         return self._fused({part: own @ ups[part].T for part, own in zip(ups, low.chunk(len(ups), -1), strict=True)})
 
     def _fused(self, parts: dict[str, Tensor]) -> Tensor:
-        """Joined along the last dimension, in the order of the layer's outputs."""
+        """The parts joined along the last dimension, in the order of the layer's outputs."""
         some = next(iter(parts.values()))
         if len(self._rows) == 1:
             return some
@@ -102,7 +102,7 @@ class _AdaptedLayer:
 
 
 def _require_gradient(_: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-    """A recomputed layer whose input needs no gradient gives its parameters none."""
+    """Makes a layer's input need a gradient, without which a recomputed layer gives its parameters none."""
     hidden = arguments[0] if arguments else named["hidden_states"]
     if isinstance(hidden, Tensor) and torch.is_grad_enabled():
         hidden.requires_grad_()

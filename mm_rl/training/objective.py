@@ -14,7 +14,7 @@ from mm_rl.metrics import Metrics
 
 
 class Objective:
-    """`reports` is true on one rank per DP replica: the first TP and CP rank of the last stage.
+    """Weights and sums a loss. `reports` is true on a DP replica's first TP and CP rank of the last stage.
 
     All ranks call the methods that return metrics together.
     """

@@ -16,7 +16,7 @@ def _whole_storage(tensor: Tensor) -> Tensor:
 
 
 def _host_copies(tensors: list[Tensor], pinned: bool) -> list[list[Tensor]]:
-    """The flat tensors of each type lie end to end in blocks whose sizes the pinned allocator does not round up."""
+    """Host buffers for the tensors, laid end to end in blocks that the pinned allocator does not round up."""
     unused: dict[torch.dtype, list[Tensor]] = {}
     for dtype in {tensor.dtype for tensor in tensors}:
         sizes = pinned_blocks(sum(tensor.nbytes for tensor in tensors if tensor.dtype == dtype))

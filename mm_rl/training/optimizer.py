@@ -22,7 +22,7 @@ from mm_rl.training.startup import on_all_ranks
 
 
 class DataParallel(DistributedDataParallel):
-    """Megatron's own overlap needs every parameter to get a gradient in every step, which a tower does not.
+    """DDP with overlapped reduction. Megatron's overlap needs every parameter's gradient, which a tower may lack.
 
     Here all ranks start their buckets in one fixed order. A bucket starts once each of its parameters has a gradient
     from every micro-batch. Those of the image encoder, and any others still waiting, start after the pass.

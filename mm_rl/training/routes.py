@@ -57,7 +57,7 @@ class Routes:
         self._replayed_and_differing += torch.stack([(routing.recorded[real, :, 0] >= 0).sum(), differing.sum()])
 
     def statistics(self) -> dict[str, float]:
-        """All ranks call this together."""
+        """The experts' metrics. All ranks call this together."""
         load, (replayed, differing) = _summed(self._load), _summed(self._replayed_and_differing).tolist()
         if not (routes := float(load.sum()) / self._shape[1]):
             return {}

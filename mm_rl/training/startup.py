@@ -83,7 +83,7 @@ def _groups_in_use(config: ActorConfig, model: Architecture) -> list[dist.Proces
 
 
 def warm_up_communicators(config: ActorConfig, model: Architecture, device: torch.device) -> None:
-    """NCCL and HCCL take device memory at a group's first use, which must come before the engine sizes its cache."""
+    """Uses each process group once, so that NCCL or HCCL takes its memory before the engine sizes its cache."""
     # Exchanges between pairs of ranks have buffers of their own.
     pairwise = (
         state.get_pipeline_model_parallel_group(),

@@ -37,7 +37,7 @@ References = dict[int, ray.ObjectRef]
 
 class ActorWorker:
     def __init__(self, process: WorkerProcess, config: ActorConfig, tools: Sequence[dict[str, Any]]) -> None:
-        """`tools` are the schemas that prompts describe."""
+        """Loads the config and the tokenizer, but no weights. `tools` are the schemas that prompts describe."""
         self.process, self.config, self._platform = process, config, process.platform
         self.assets = find_assets(config.model, weights_may_be_absent=True)
         self._encoder = load_prompt_encoder(config.model, config.data, self.assets, tools)
@@ -120,7 +120,7 @@ class ActorWorker:
         self._platform.take_peak_memory()
 
     def save(self, folder: Path) -> list[Slice] | OSError:
-        """A failure is returned, not raised, so that the driver waits for all ranks before it cleans up."""
+        """Writes this rank's files. Returns a failure, so that the driver waits for all ranks before it cleans up."""
         self._memory.require(*ACTOR_STATE)
         try:
             return self.actor.save(folder)

@@ -70,7 +70,7 @@ class RolloutWorker:
             self._platform.take_peak_memory()
 
     def sleep(self) -> int:
-        """Returns the bytes that it freed."""
+        """Puts the engine to sleep, and returns the bytes that this freed."""
         self.engine.sleep()
         self._memory.leave("engine weights", "kv cache")
         self._memory.sleeping_bytes = self.engine.sleeping_bytes
@@ -103,7 +103,7 @@ class RolloutGroup:
         self.workers.call(RolloutWorker.wake, tag).result()
 
     def sleep(self) -> int:
-        """Returns the most bytes that a rank freed."""
+        """Puts the engines to sleep, and returns the most bytes that a rank freed."""
         return max(self.workers.call(RolloutWorker.sleep).result())
 
     def step(self, work: StepInput, steps: int) -> Pending[StepOutput]:

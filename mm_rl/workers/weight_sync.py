@@ -19,7 +19,7 @@ from mm_rl.workers.rollout import RolloutGroup, RolloutWorker
 
 class WeightSync(ABC):
     def update_weights(self, actor: ActorGroup, rollout: RolloutGroup) -> None:
-        """The actor must be between two updates."""
+        """Gives the engines the actor's weights and weight version. The actor must be between two updates."""
         self._transfer(actor.workers, rollout, actor.weight_version)
         rollout.weight_version = actor.weight_version
 

@@ -47,13 +47,13 @@ class DataSettings(Settings):
     template_arguments: dict[str, Any] = key(
         MEGATRON + "chat_template_kwargs", {}, "Variables of the chat template, such as `enable_thinking`"
     )
-    max_rows: PositiveInt | None = key(MEGATRON + "max_samples", None, "Train on each file's first so many rows")
+    max_rows: PositiveInt | None = key(MEGATRON + "max_samples", None, "Train on only the first N rows of each file")
     max_validation_rows: PositiveInt | None = key(
-        MEGATRON + "max_val_samples", None, "Validate on each set's first so many rows"
+        MEGATRON + "max_val_samples", None, "Validate on only the first N rows of each set"
     )
     multimodal: bool = key(RL + "is_multimodal", True, "False declares a text run: a row with an image is bad")
     text_prompt_cut: PositiveInt | None = key(
-        MEGATRON + "seq_length", None, "In a text run, prompts are cut to their first so many tokens"
+        MEGATRON + "seq_length", None, "In a text run, prompts are cut after this many tokens"
     )
     max_prompt_tokens: PositiveInt = key(
         RL + "max_prompt_length", 1024, "Prompt tokens with images expanded; images shrink to fit, longer rows drop"
@@ -104,6 +104,6 @@ class DataSettings(Settings):
 
     @property
     def split_shares(self) -> tuple[float, float]:
-        """The shares of each file that are for training and for validation."""
+        """The fractions of each file that are for training and for validation."""
         weights = [float(part) for part in self.split.split(",")] + [0.0]
         return weights[0] / sum(weights), weights[1] / sum(weights)

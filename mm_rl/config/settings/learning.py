@@ -90,7 +90,7 @@ class LossSettings(Settings):
     importance_cap: float | None = key(
         RL + "importance_weight_cap",
         None,
-        "Weight tokens by trainer over engine probability, up to this; default: 2 if stale or `use_engine_logprobs`",
+        "Cap of the importance weight, actor over rollout probability; default: 2 if stale or `use_engine_logprobs`",
         ge=1,
     )
     mismatch_limit: PositiveFloat | None = key(

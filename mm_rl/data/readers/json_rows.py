@@ -32,7 +32,7 @@ _MARKS = {
 
 
 def open_json(path: Path, expected: Collection[str]) -> "TextRecords":
-    """`expected` are column names by which rows are told from the object that wraps them."""
+    """Opens JSON or JSONL. `expected` are column names that tell a row from an object that wraps the rows."""
     names = {plain_name(column.partition(".")[0]) for column in expected}
     return TextRecords(Spool(path, lambda: _blobs(path, names), str(sorted(names))))
 

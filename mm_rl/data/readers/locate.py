@@ -90,7 +90,7 @@ def open_records(file: Path, expected: Collection[str], answers: Collection[str]
 
 
 def _is_hub_name(name: str) -> bool:
-    """A mistyped path must fail at once, not after the hub's retries."""
+    """Whether this is a hub name and no mistyped path, which must fail at once and not after the hub's retries."""
     place = Path(name)
     return bool(_HUB_NAME.fullmatch(name)) and place.suffix.lower() not in SUFFIXES and not place.parent.exists()
 

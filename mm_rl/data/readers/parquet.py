@@ -40,7 +40,7 @@ def arrow_cells(row: pa.RecordBatch | pa.Table, origin: str) -> dict[str, Any]:
 
 
 def _as_written(value: Any, kind: pa.DataType) -> Any:
-    """Widened directly, a 32-bit 0.1 would become the label 0.10000000149011612."""
+    """The value with short floats in their shortest form. Widened, a 32-bit 0.1 becomes 0.10000000149011612."""
     if value is None:
         return None
     if pa.types.is_float32(kind) or pa.types.is_float16(kind):
@@ -81,7 +81,7 @@ def _blobs(path: Path) -> Iterator[Blob]:
 
 
 def _plain(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Without what every slice would repeat: the file's metadata and the dictionaries of categorical columns."""
+    """The batch without what every slice would repeat: file metadata and the categorical columns' dictionaries."""
     columns = [
         column.dictionary_decode() if pa.types.is_dictionary(column.type) else column for column in batch.columns
     ]

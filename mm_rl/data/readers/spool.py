@@ -96,7 +96,7 @@ def _private_copy(blobs: Callable[[], Iterable[Blob]]) -> int:
 
 
 def _shared_copy(path: Path, blobs: Callable[[], Iterable[Blob]], variant: str) -> int:
-    """The first process to come builds the copy while the others wait; it replaces that of an older version."""
+    """Opens the file's cached copy. The first process builds it, replacing an older one, while the others wait."""
     status, folder = path.stat(), _cache_folder()
     folder.mkdir(parents=True, exist_ok=True)
     name = _digest(path.resolve(), variant)

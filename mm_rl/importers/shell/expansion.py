@@ -142,7 +142,7 @@ class Variables:
                 return self._operand(operand, quoted) if present else ""
             if present or operation[-1] == "?":
                 return text if present else unknowns.unset(name)
-            # The user's cure for an unknown default is to set this variable.
+            # The user's fix for an unknown default is to set this variable.
             text = unknowns.with_cause(self._operand(operand, quoted), f"${name}")
             if operation[-1] == "=":
                 self.own[name] = [text.translate(_UNSHIELD)]

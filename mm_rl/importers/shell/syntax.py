@@ -17,7 +17,7 @@ class Simple:
 
 @dataclass(frozen=True)
 class If:
-    """`a && b` and `a || b` too."""
+    """An `if` command, or `a && b` or `a || b`."""
 
     condition: "list[Command]"
     then: "list[Command]"

@@ -6,7 +6,7 @@ _UNKNOWN, _UNSET = re.compile("\0([^\0]*)\0"), re.compile("\1([^\1]*)\1")
 
 
 def unknown(cause: str) -> str:
-    """`cause` has no spaces, so that the mark is never split."""
+    """The marker for a value that only running the script would give. `cause` has no spaces, so it is never split."""
     return f"\0{cause}\0"
 
 
@@ -32,7 +32,7 @@ def known_part(text: str) -> str:
 
 
 def explain(text: str) -> str | None:
-    """Why this text is incomplete, with a cure."""
+    """Why this text is incomplete, and how to fix it."""
     if found := _UNSET.search(text):
         return f"needs ${found[1]}, which is not set. Set {found[1]} in the environment"
     if found := _UNKNOWN.search(text):

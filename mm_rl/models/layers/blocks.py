@@ -113,7 +113,7 @@ def empty_parameter(config: TransformerConfig, *shape: int) -> nn.Parameter:
 
 
 class Norm(nn.Module):
-    """Megatron's own fallback without Apex refuses sequence parallelism."""
+    """RMSNorm or LayerNorm. Megatron's own fallback without Apex refuses sequence parallelism."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()

@@ -30,7 +30,7 @@ class Routing:
 
 
 class Router(nn.Module):
-    """The weights of the experts always come from the present router, so it learns under replay too."""
+    """Chooses and weights the experts. Replay fixes only the choice, so the router still learns."""
 
     def __init__(self, config: TransformerConfig, **_: Any) -> None:
         super().__init__()

@@ -55,7 +55,7 @@ class UserFunction:
         self.own_code, self.mentions = expressions(self.plain), mentions(self.plain)
 
     def asks_for(self, name: str) -> bool:
-        """A parameter with a default other than None is the function's own setting, as in `step=0.1`."""
+        """Whether the function requests a value. A default other than None marks its own setting, as `step=0.1`."""
         if parameter := self.parameters.get(name):
             return parameter.default is parameter.empty or parameter.default is None or name in TRL_ONLY
         return self.takes_any and name in self.mentions

@@ -96,7 +96,7 @@ class TrlForm(Form):
         return [Failure("error", describe(cause), "apart" if text_first else None)] * len(samples)
 
     def _shapes(self, sample: RewardInput, text_first: bool) -> list[_Shape]:
-        """In the order in which they are tried, until a call raises no error."""
+        """The ways to present the group, in the order in which they are tried until a call raises no error."""
         text, trial = _Shape(sample.is_chat, False), _Shape(True, True, is_trial=True)
         if text_first:
             differs = any(sample.columns.get(name, sample.answer) != sample.answer for name in _ANSWERS)

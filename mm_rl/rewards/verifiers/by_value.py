@@ -55,7 +55,7 @@ def _accepted(given: str | None, answer: Any, lowest_terms: bool = False) -> boo
 
 
 def first_number(sample: RewardInput) -> VerifierResult:
-    """For small models, which answer ` 4.` whatever format the prompt asks for."""
+    """Compares the first number, for small models that answer ` 4.` whatever format the prompt asks for."""
     wanted = [numerals.first_number(text) for text in references(sample.answer)]
     if None in wanted:
         raise ValueError(f"the row's answer {reprlib.repr(sample.answer)} holds no number")

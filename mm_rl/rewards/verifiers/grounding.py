@@ -34,7 +34,7 @@ def find_boxes(text: str) -> list[Box]:
 
 
 def box_iou(sample: RewardInput) -> VerifierResult:
-    """For models that answer in the pixels of the resized image, as Qwen2.5-VL does."""
+    """IoU for models that answer in the pixels of the resized image, as Qwen2.5-VL does."""
     if not sample.resized_image_sizes:
         return _judge(sample, 1.0, 1.0)
     width, height = _size(sample, sample.image_sizes)
@@ -43,7 +43,7 @@ def box_iou(sample: RewardInput) -> VerifierResult:
 
 
 def box_iou_1000(sample: RewardInput) -> VerifierResult:
-    """For models that answer in thousandths of the image's sides."""
+    """IoU for models that answer in thousandths of the image's sides."""
     width, height = _size(sample, sample.image_sizes)
     return _judge(sample, width / 1000, height / 1000)
 

@@ -39,7 +39,7 @@ class JudgeError(Exception):
 
 
 class _NoRedirects(HTTPRedirectHandler):
-    """A redirect would take the key to another host."""
+    """Refuses redirects, which would take the key to another host."""
 
     def redirect_request(self, *_: Any) -> None:
         return None

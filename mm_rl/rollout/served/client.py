@@ -38,7 +38,7 @@ class BadStatus(Failure):
 
 
 class Client:
-    """Build, use and close it within one event loop."""
+    """The HTTP client for the servers. Build, use and close it within one event loop."""
 
     def __init__(self) -> None:
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
@@ -83,7 +83,7 @@ class Client:
         raise BadStatus(f"{address} gave no result for {method}", 200)
 
     async def ping(self, address: str, seconds: float) -> None:
-        """Proxies differ in their routes, so any answer shows that one is there."""
+        """Raises unless the address answers. Any status will do, since proxies differ in their routes."""
         with contextlib.suppress(BadStatus):
             await self.call(address, "/health", seconds)
 
@@ -108,7 +108,7 @@ def _read(settings: ServerSettings, field: str) -> list[str]:
 
 
 def _base_url(text: str, entry: str) -> str:
-    """Messages name the entry and not its text, which may hold a password."""
+    """The checked base URL. Messages name the entry and not its text, which may hold a password."""
     if re.search("[@?#]", text):
         raise InputError(f"{entry} holds a user name or a query. Give the bare address, and a key in {KEY_VARIABLE}.")
     url = text if "://" in text else f"http://{text}"

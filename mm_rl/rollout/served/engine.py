@@ -24,7 +24,7 @@ _STEP_SECONDS = 0.01
 
 
 class ServedEngine:
-    """One thread calls it. The requests run in an event loop of their own."""
+    """Generates on external servers. One thread calls it, and the requests run in their own event loop."""
 
     def __init__(self, config: RolloutConfig, assets: Assets, encoder: PromptEncoder) -> None:
         self._config, self._model, self._images = config, assets.architecture, encoder.image_format
@@ -43,7 +43,7 @@ class ServedEngine:
     def submit(
         self, request: int, prompt: Prompt, samples: int, seed: int | None, max_tokens: int | None = None
     ) -> None:
-        """Without a seed the response is greedy."""
+        """Adds a request. Without a seed the response is greedy."""
         assert self.weight_version is not None, "the servers have no weights yet"
         room = context_length(self._config) - len(prompt.token_ids)
         limit = min(max_tokens or self._config.sampling.max_tokens, room)

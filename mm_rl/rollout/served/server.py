@@ -29,7 +29,7 @@ def pause_after(failures: int) -> float:
 
 
 def control_seconds(config: RolloutConfig) -> float:
-    """For a call that waits for one engine step at most."""
+    """The time-out of a control call, which waits for one engine step at most."""
     return min(config.servers.timeout, _CONTROL_SECONDS)
 
 

@@ -27,7 +27,7 @@ def route_of(prompt: Prompt) -> str:
 
 
 def request_body(prompt: Prompt, sampling: dict[str, Any], features: dict[str, Any] | None, salt: str) -> bytes:
-    """Cache entries are shared only under one `salt`, so none of other weights is hit even if a reset failed."""
+    """The encoded request. `salt` keeps it from hitting other weights' cache entries, even if a reset failed."""
     token_ids = prompt.token_ids.tolist()
     if features:
         parameters = sampling | {"detokenize": False, "output_kind": _FINAL_ONLY}

@@ -49,7 +49,7 @@ def main() -> None:
 
 
 def _reap_until(child: int) -> None:
-    """As the sandbox's first process. Bubblewrap's own is left a zombie, which many containers never reap."""
+    """Reaps children as the sandbox's first process. Bubblewrap's own would stay a zombie in many containers."""
     while (ended := os.wait())[0] != child:
         pass
     code = os.waitstatus_to_exitcode(ended[1])

@@ -43,7 +43,7 @@ _X32_CALLS, _NEW_USER_NAMESPACE = 0x40000000, 0x10000000
 
 
 class NoIsolation(Exception):
-    """The message says why."""
+    """The sandbox cannot be set up. The message says why."""
 
 
 class Sandbox:
@@ -71,12 +71,12 @@ class Sandbox:
         return [*self._command, "--seccomp", str(filter_descriptor), "--"]
 
     def user(self) -> int | None:
-        """Whom the calling thread's code must become: no other call's user, since the process limit is per user."""
+        """The user id for the calling thread's code. Each call has its own, since the process limit is per user."""
         return _FIRST_SPARE_USER + threading.get_native_id() if self._root else None
 
 
 def program_folders() -> list[Path]:
-    """Of each installation only its programs and libraries: its top folder may hold a project or `pip.conf`."""
+    """The folders that code may read: each installation's programs and libraries, never its top folder's files."""
     prefixes = ["/", "/usr", "/usr/local", sys.base_prefix, os.path.realpath(sys.base_prefix), sys.prefix]
     parts = ("bin", "sbin", "lib", "lib64", "pyvenv.cfg")
     paths = [*(Path(prefix, part) for prefix in prefixes for part in parts), *map(Path, _SYSTEM)]
@@ -99,7 +99,7 @@ def _programs() -> list[str]:
 
 
 def _devices() -> list[str]:
-    """Not `--dev`, whose /dev and /dev/shm would be writable without limit."""
+    """The options for a minimal /dev. With `--dev`, /dev and /dev/shm would be writable without limit."""
     devices = [f"/dev/{name}" for name in ("null", "zero", "random", "urandom")]
     links = {"shm": SCRATCH, "fd": "/proc/self/fd", "stdout": "/proc/self/fd/1", "stderr": "/proc/self/fd/2"}
     return [
