@@ -31,7 +31,7 @@ class Skip:
         return cls("dropped" if isinstance(error, PromptTooLong) else "bad", str(error))
 
 
-class SkipLedger:
+class SkipTracker:
     """Counts the skipped rows against their limits. A row counts once, however often it is sampled."""
 
     def __init__(self, total: int, settings: DataSettings, warn: Warn) -> None:

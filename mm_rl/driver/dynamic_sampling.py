@@ -13,7 +13,7 @@ from mm_rl.algorithms.advantages import FilterResult, judge_group
 from mm_rl.checkpoint.run_format import Progress
 from mm_rl.config.schema import Config
 from mm_rl.data.sampler import Sampler, derive_seed
-from mm_rl.data.skips import Skip, SkipLedger
+from mm_rl.data.skips import Skip, SkipTracker
 from mm_rl.driver.scheduler import Outcome, RolloutScheduler, ScoredGroup
 from mm_rl.rollout.messages import GroupRequest, Sampled
 
@@ -55,7 +55,7 @@ class Batch:
 
 
 class DynamicSampler:
-    def __init__(self, config: Config, sampler: Sampler, rows: int, skips: SkipLedger) -> None:
+    def __init__(self, config: Config, sampler: Sampler, rows: int, skips: SkipTracker) -> None:
         self._config, self._sampler, self._rows, self._skips = config, sampler, rows, skips
         self._by_rounds = config.filter.enabled and not config.filter.streaming
         rounds = config.filter.max_rounds if config.filter.enabled else 0

@@ -24,7 +24,7 @@ from mm_rl.config.settings.run import RunSettings
 from mm_rl.data.messages import place_markers
 from mm_rl.data.record import CellError
 from mm_rl.data.row import Row
-from mm_rl.data.skips import Skip, SkipLedger
+from mm_rl.data.skips import Skip, SkipTracker
 from mm_rl.driver.preflight import RunContext, check_inputs
 from mm_rl.driver.rollout_manager import score_validation_rows
 from mm_rl.driver.scheduler import RolloutScheduler, start_pools
@@ -97,7 +97,7 @@ def evaluate(config: Config, samples: int | None, warn: Callable[[str], None]) -
     """Greedy accuracy and, given `samples`, avg@k and pass@k: over all rows, per set and per data source."""
     context = check_validation_rows(config, warn)
     rows = context.dataset.validation
-    skips, failures = SkipLedger(len(rows), config.data, warn), Counter[str | None]()
+    skips, failures = SkipTracker(len(rows), config.data, warn), Counter[str | None]()
     scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     modes = [None, samples] if samples else [None]
     with engine_alone(context, warn) as scheduler, progress_bar("Scoring", len(rows) * len(modes)) as advance:

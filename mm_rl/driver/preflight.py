@@ -18,7 +18,7 @@ from mm_rl.config.schema import Config
 from mm_rl.data.dataset import Dataset, open_dataset
 from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.prompts import PromptEncoder
-from mm_rl.data.skips import SkipLedger
+from mm_rl.data.skips import SkipTracker
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import Assets, find_assets, load_prompt_encoder
@@ -85,7 +85,7 @@ def check_inputs(config: Config, warn: Callable[[str], None], trains: bool = Tru
     warnings = RowWarnings(warn)
     for rows in (dataset.training, dataset.validation):
         # Quietly: a row is reported when the run skips it.
-        ledger = SkipLedger(len(rows), config.data, lambda _: None)
+        ledger = SkipTracker(len(rows), config.data, lambda _: None)
         check_verifiers(config.reward, ledger.probe(rows, encoder, warnings))
     warnings.read(dataset.validation, range(len(dataset.validation)), encoder.template_warnings)
     config = _with_length(config, len(dataset.training))

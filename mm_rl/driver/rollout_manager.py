@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from mm_rl.checkpoint.run_format import Progress
 from mm_rl.config.schema import Config
 from mm_rl.data.sampler import derive_seed
-from mm_rl.data.skips import Skip, SkipLedger
+from mm_rl.data.skips import Skip, SkipTracker
 from mm_rl.driver.dynamic_sampling import Batch, DynamicSampler
 from mm_rl.driver.run import Run
 from mm_rl.driver.scheduler import RolloutScheduler, ScoredGroup
@@ -46,7 +46,7 @@ class RolloutManager:
         except InputError:
             self.drop_unfinished()
             raise
-        metrics["timing/grading_wait"] = scheduler.waits.seconds
+        metrics["timing/reward_wait"] = scheduler.waits.seconds
         return batch
 
     def drop_unfinished(self) -> None:
@@ -71,7 +71,7 @@ class RolloutManager:
 
 
 def score_validation_rows(
-    scheduler: RolloutScheduler, rows: int, config: Config, skips: SkipLedger, samples: int | None = None
+    scheduler: RolloutScheduler, rows: int, config: Config, skips: SkipTracker, samples: int | None = None
 ) -> Iterator[ScoredGroup]:
     """Scores each row, greedily unless `samples` is given. Memory does not grow with the number of rows."""
     engines = max(scheduler.rollout.config.layout.replicas, len(config.servers.addresses))

@@ -17,7 +17,7 @@ from mm_rl.config.loading import resolved_recipe
 from mm_rl.config.schema import Config
 from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.sampler import Sampler
-from mm_rl.data.skips import SkipLedger, TooManySkips
+from mm_rl.data.skips import SkipTracker, TooManySkips
 from mm_rl.driver.dynamic_sampling import Batch
 from mm_rl.driver.preflight import RunContext
 from mm_rl.driver.starting_point import StartingPoint
@@ -92,8 +92,8 @@ class Run:
         self._folder, self._logger, self._workers, self.interrupted = folder, logger, workers, interrupted
         self._adapters, self._starved = start.adapters, False
         settings, rows, warn = context.config.data, context.dataset.training, logger.display.warn
-        self.skips = SkipLedger(len(rows), settings, warn)
-        self.validation_skips = SkipLedger(len(context.dataset.validation), settings, warn)
+        self.skips = SkipTracker(len(rows), settings, warn)
+        self.validation_skips = SkipTracker(len(context.dataset.validation), settings, warn)
         self.skips.inherit(self.progress.skipped_rows, lambda index: context.encoder.encode(rows[index]))
         weights = [file.weight for file in settings.files if file.weight] or None
         self.rows = Sampler(rows.sizes, weights, not settings.keep_file_order, context.config.run.seed)

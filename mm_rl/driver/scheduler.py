@@ -87,7 +87,7 @@ class RewardWaits:
                 self._warned = True
                 self._warn(
                     f"The engines have waited for rewards for {self.seconds:.0f} of this rollout's {elapsed:.0f} s "
-                    f"(timing/grading_wait). {self._cure()}"
+                    f"(timing/reward_wait). {self._cure()}"
                 )
 
     def _cure(self) -> str:

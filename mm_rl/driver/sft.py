@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mm_rl.data.skips import Skip, SkipLedger
+from mm_rl.data.skips import Skip, SkipTracker
 from mm_rl.driver.run import Run
 from mm_rl.metrics import Metrics, spread_of, timed
 from mm_rl.rollout.messages import GroupRequest, Sampled
@@ -57,7 +57,7 @@ def _validation_loss(run: Run, actor: ActorGroup) -> Metrics:
     return {"val/loss": -logprob / tokens}
 
 
-def _load(actor: ActorGroup, requests: Sequence[GroupRequest], skips: SkipLedger) -> list[Sampled]:
+def _load(actor: ActorGroup, requests: Sequence[GroupRequest], skips: SkipTracker) -> list[Sampled]:
     examples = []
     for request, example in zip(requests, actor.load_examples(requests), strict=True):
         if isinstance(example, Skip):

@@ -16,9 +16,9 @@ from mm_rl.platform.kernels import Kernels, KernelSizes, kernel_faults
 
 def select_kernels(config: ActorConfig, model: Architecture, platform: Platform) -> tuple[Kernels, list[str]]:
     """The fused kernels that the recipe wants and that pass their check on every rank, and this rank's warnings."""
-    wishes, tp = config.model.kernel_wishes, config.layout.tp
+    requested, tp = config.model.requested_kernels, config.layout.tp
     wanted = platform.kernels.only(
-        name for name, wish in wishes.items() if (platform.fuses_by_default if wish is None else wish)
+        name for name, request in requested.items() if (platform.fuses_by_default if request is None else request)
     )
     specs = [spec for spec in (model.decoder, model.tower) if spec]
     sizes = KernelSizes(

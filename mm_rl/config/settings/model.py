@@ -57,7 +57,7 @@ class ModelSettings(Settings):
         return self.freeze_tower and self.freeze_projector
 
     @property
-    def kernel_wishes(self) -> dict[str, bool | None]:
+    def requested_kernels(self) -> dict[str, bool | None]:
         """The recipe's choice for each field of `Kernels`. None leaves the choice to the platform."""
         return {
             "rms_norm": self.fused_norm,

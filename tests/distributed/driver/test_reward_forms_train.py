@@ -41,4 +41,4 @@ async def f(completions, completion_ids, trainer_state, images, problem, **kwarg
     assert column(run, "reward/extra/step") == [0, 1]
     assert column(run, "reward/extra/tokens") == column(run, "response_length/mean")
     assert min(column(run, "actor/grad_norm")) > 0
-    assert len(column(run, "timing/grading_wait")) == 2
+    assert len(column(run, "timing/reward_wait")) == 2

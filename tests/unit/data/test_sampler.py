@@ -12,7 +12,7 @@ from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.prompts import PromptTooLong
 from mm_rl.data.row import Row
 from mm_rl.data.sampler import Sampler, derive_seed
-from mm_rl.data.skips import Skip, SkipLedger, TooManySkips
+from mm_rl.data.skips import Skip, SkipTracker, TooManySkips
 from mm_rl.errors import InputError, RowError
 
 
@@ -90,7 +90,7 @@ def test_a_split_that_leaves_a_side_empty(dataset, split, message):
 
 def test_a_skipped_row_counts_and_warns_once_and_each_kind_has_its_own_limit():
     warnings = []
-    ledger = SkipLedger(200, DataSettings(), warnings.append)
+    ledger = SkipTracker(200, DataSettings(), warnings.append)
     for index in (1, 1, 2, 1):
         ledger.record(index, Skip.of(RowError(f"row {index} is unreadable")))
     assert warnings == ["Skipping a row: row 1 is unreadable", "Skipping a row: row 2 is unreadable"]
@@ -111,7 +111,7 @@ def probe(total, is_bad):
                 raise RowError(row.origin)
 
     tried, rows = [], [Row(f"row {n}", [], n, data_source=f"part {2 * n // total}") for n in range(total)]
-    return SkipLedger(total, DataSettings(), lambda _: None).probe(rows, Encoder(), RowWarnings(print)), len(tried)
+    return SkipTracker(total, DataSettings(), lambda _: None).probe(rows, Encoder(), RowWarnings(print)), len(tried)
 
 
 def test_the_probe_samples_the_whole_data_and_stops_only_a_clear_excess():

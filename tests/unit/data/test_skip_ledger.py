@@ -4,7 +4,7 @@ import pytest
 from support.material import recipe
 
 from mm_rl import InputError
-from mm_rl.data.skips import Skip, SkipLedger
+from mm_rl.data.skips import Skip, SkipTracker
 from mm_rl.errors import RowError
 
 
@@ -13,7 +13,7 @@ def test_rows_mended_since_the_checkpoint_no_longer_count():
         if index == 0:
             raise RowError("still bad")
 
-    ledger = SkipLedger(100, recipe(load="unused", max_bad_row_share=0.03).data, print)
+    ledger = SkipTracker(100, recipe(load="unused", max_bad_row_share=0.03).data, print)
     ledger.inherit({"bad": [0, 1, 2]}, load)
     for index in (50, 51):
         ledger.record(index, Skip("bad", "new"))

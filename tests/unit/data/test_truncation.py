@@ -5,7 +5,7 @@ from mm_rl import InputError
 from mm_rl.data.dataset import open_dataset
 from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.prompts import truncate
-from mm_rl.data.skips import SkipLedger
+from mm_rl.data.skips import SkipTracker
 from mm_rl.models.assets import load_prompt_encoder
 
 
@@ -32,7 +32,7 @@ def test_the_key_cuts_rows_or_stops_the_run(qwen, mixed_rows):
     assert len(cut.encode(rows[0]).token_ids) == 14 and len(cut.encode(rows[0]).images) == 1
     config, encoder, rows = opened(truncation="error", max_prompt_length=30, max_dropped_row_share=0.9)
     with pytest.raises(InputError, match=r"rl_config\.truncation"):
-        SkipLedger(len(rows), config.data, print).probe(rows, encoder, RowWarnings(print))
+        SkipTracker(len(rows), config.data, print).probe(rows, encoder, RowWarnings(print))
 
 
 def test_the_template_can_be_left_out_or_given_variables(qwen, mixed_rows, tmp_path):

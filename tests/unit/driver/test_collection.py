@@ -8,7 +8,7 @@ from support.material import recipe
 
 from mm_rl.checkpoint.run_format import Progress
 from mm_rl.data.sampler import Sampler
-from mm_rl.data.skips import SkipLedger
+from mm_rl.data.skips import SkipTracker
 from mm_rl.driver.dynamic_sampling import DynamicSampler
 from mm_rl.driver.scheduler import ScoredGroup
 from mm_rl.rewards.verifier import Reward
@@ -43,7 +43,7 @@ class Recording:
 
 def iterations(recording, count=4, **keys):
     config = recipe(load="unused", **{"global_batch_size": 8} | keys)
-    collector = DynamicSampler(config, Sampler([ROWS], None, True, 0), ROWS, SkipLedger(ROWS, config.data, print))
+    collector = DynamicSampler(config, Sampler([ROWS], None, True, 0), ROWS, SkipTracker(ROWS, config.data, print))
     progress, batches = Progress(), []
     for _ in range(count):
         batches.append(batch := collector.collect(recording, progress, lambda: False))
@@ -87,7 +87,7 @@ def test_the_filters_keys():
 def test_partial_rollout_begins_the_next_batch_and_redraws_what_grew_too_old(filtered):
     keys = {"use_integrated_worker": False, "partial_rollout": True, "filter_groups_enable": filtered}
     config, recording = recipe(load="unused", global_batch_size=8, train_iters=12, **keys), Recording(0, 0)
-    collector = DynamicSampler(config, Sampler([ROWS], None, True, 0), ROWS, SkipLedger(ROWS, config.data, print))
+    collector = DynamicSampler(config, Sampler([ROWS], None, True, 0), ROWS, SkipTracker(ROWS, config.data, print))
     progress, batches, carried = Progress(), [], 0
     for iteration in range(12):
         # The update before this batch ends a few ticks into it.
