@@ -57,7 +57,7 @@ class Ranks(WorkerGroup):
 
     config = None
     after_start = None
-    """Runs in each process of a run, once its last worker is built."""
+    """Called once a run's last worker is built."""
     watchers = ()
 
     def run_on(self, ranks, function, *arguments):
@@ -66,7 +66,7 @@ class Ranks(WorkerGroup):
     def create(self, kind, *arguments):
         super().create(kind, *arguments)
         if kind is RolloutWorker and self.after_start:
-            self.run_on(self.ranks, self.after_start)
+            self.after_start()
         return Watched(self.processes, kind, lambda *call: [watch(*call) for watch in self.watchers])
 
     def _settings(self, role):
@@ -123,11 +123,12 @@ class SharedWorkers:
 
     @contextlib.contextmanager
     def lending(self, after_start=None):
-        """Runs and evaluations in here borrow these processes."""
+        """Runs and evaluations in here borrow these processes. The actor's run `after_start` once all is built."""
 
         def launcher(spec):
-            group = self._lend(spec).emptied()
-            group.after_start = after_start
+            before, group = self.last, self._lend(spec).emptied()
+            first = before if spec.log_folder.name == "rollout" else group
+            group.after_start = after_start and (lambda: first.run_on(first.ranks, after_start))
             return contextlib.nullcontext(group)
 
         self.start_ray()
