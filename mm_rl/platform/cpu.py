@@ -42,6 +42,7 @@ class CpuPlatform(Platform):
         megatron_on_cpu.apply()
         torch_on_cpu.one_gloo_loop()
         torch_on_cpu.kept_heap()
+        torch_on_cpu.one_openmp_team()
 
     def prepare_bf16(self) -> None:
         torch_on_cpu.wide_bf16_products()
@@ -63,6 +64,8 @@ class CpuPlatform(Platform):
         }
 
     def adapt_engine(self, model_runner: Any) -> None:
+        # Again, since building the engine sets the count for all threads.
+        torch_on_cpu.one_openmp_team()
         vllm_on_cpu.unpacked_tied_head(model_runner.get_model())
         vllm_on_cpu.capture_routes(model_runner)
         # In bf16 those kernels triple the train-rollout mismatch.

@@ -10,6 +10,7 @@ import ctypes
 import functools
 import os
 import platform
+import threading
 import warnings
 from datetime import timedelta
 from typing import Any
@@ -67,3 +68,16 @@ def kept_heap() -> None:
         # The pad is a whole heap of a thread, or glibc would delete each one that falls empty.
         for option, size in ((_MMAP_THRESHOLD, 32 * _MIB), (_TOP_PAD, 64 * _MIB), (_TRIM_THRESHOLD, 1024 * _MIB)):
             ctypes.CDLL(None).mallopt(option, size)
+
+
+def one_openmp_team() -> None:
+    """Each thread that runs a torch operator keeps its own OpenMP team, and gloo's and the loaders' threads do.
+
+    With more such threads than cores, libgomp stops spinning and sleeps after each operator, which slows decoding by
+    half. So the calling thread keeps its count, and threads that have not yet computed get 1.
+    """
+    # Reading the count fixes it for this thread.
+    torch.get_num_threads()
+    # vLLM replaces torch.set_num_threads by a warning.
+    (other := threading.Thread(target=torch._C.set_num_threads, args=(1,))).start()
+    other.join()
