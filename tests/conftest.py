@@ -20,11 +20,14 @@ def pytest_xdist_auto_num_workers():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One pytest process runs the distributed tests, so that their workers start once. No file is split."""
+    """Distributed tests stay together, so that their workers start once in each pytest process. No file is split."""
+    distributed = Path(__file__).with_name("distributed")
     for item in items:
         if not item.get_closest_marker("xdist_group"):
-            shares_workers = item.path.is_relative_to(Path(__file__).with_name("distributed"))
-            item.add_marker(pytest.mark.xdist_group("distributed" if shares_workers else item.path.stem))
+            group = "distributed" if item.path.is_relative_to(distributed) else item.path.stem
+            # The other process takes these, which evens out the two.
+            group = "training" if item.path.is_relative_to(distributed / "training") else group
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_collection_finish():

@@ -3,6 +3,8 @@
 wide_bf16_products: on a CPU without bf16 instructions, torch multiplies bf16 matrices in a plain, slow loop.
 one_gloo_loop: each gloo group starts a thread that wakes a hundred times a second, even when idle. Megatron and vLLM
 make some forty groups, whose threads interrupt those that compute. With the patch, a process's groups use one thread.
+one_openmp_team: each thread that runs a torch operator keeps its own OpenMP team, and gloo's and the loaders' threads
+do. With more such threads than cores, libgomp sleeps after each operator, and decoding takes half as long again.
 kept_heap: glibc releases freed memory at once, so each pass on a CPU faults its activations in again.
 """
 
@@ -71,11 +73,7 @@ def kept_heap() -> None:
 
 
 def one_openmp_team() -> None:
-    """Each thread that runs a torch operator keeps its own OpenMP team, and gloo's and the loaders' threads do.
-
-    With more such threads than cores, libgomp stops spinning and sleeps after each operator, which slows decoding by
-    half. So the calling thread keeps its count, and threads that have not yet computed get 1.
-    """
+    """The calling thread keeps its thread count, and threads that have not yet computed get 1."""
     # Reading the count fixes it for this thread.
     torch.get_num_threads()
     # vLLM replaces torch.set_num_threads by a warning.

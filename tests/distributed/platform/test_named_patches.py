@@ -157,3 +157,25 @@ def test_own_shared_memory(in_worker):
         return len(set(names[:2])), len(set(names[2:]))
 
     assert in_worker(names_in_two_runs) == (1, 2)
+
+
+@on_cpu
+def test_one_openmp_team(in_worker):
+    def counts():
+        from concurrent.futures import ThreadPoolExecutor
+
+        from mm_rl.platform.patches.torch_on_cpu import one_openmp_team
+
+        def own_and_a_new_threads():
+            with ThreadPoolExecutor(1) as new:
+                return torch.get_num_threads(), new.submit(torch.get_num_threads).result()
+
+        before = torch.get_num_threads()
+        torch._C.set_num_threads(3)
+        without = own_and_a_new_threads()
+        one_openmp_team()
+        patched = own_and_a_new_threads()
+        torch._C.set_num_threads(before)
+        return without, patched
+
+    assert in_worker(counts) == ((3, 3), (3, 1))
