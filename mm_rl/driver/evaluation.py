@@ -26,10 +26,10 @@ from mm_rl.data.record import CellError
 from mm_rl.data.row import Row
 from mm_rl.data.skips import Skip, SkipTracker
 from mm_rl.driver.preflight import RunContext, check_inputs
-from mm_rl.driver.rollout_manager import score_validation_rows
 from mm_rl.driver.scheduler import RolloutScheduler, start_pools
 from mm_rl.driver.startup import build_rollout, launch, with_fallbacks
 from mm_rl.driver.statistics import check_rewards
+from mm_rl.driver.validation import score_validation_rows
 from mm_rl.errors import InputError, RunError
 from mm_rl.files import write_json
 from mm_rl.models.assets import find_folder, initial_weights_folder
