@@ -166,6 +166,8 @@ class Architecture(ABC):
     banned_ids: tuple[int, ...]
     """Placeholders, which a response must never hold."""
     rope_scaling: RopeScaling | None = field(default=None, kw_only=True)
+    deepstack: tuple[int, ...] = field(default=(), kw_only=True)
+    """The tower blocks whose outputs are added after the decoder's first layers, one after each."""
 
     image_encoder: ClassVar[str]
     """`module:class` of the family's `ImageEncoder`; a name, because that module imports Megatron."""
@@ -186,6 +188,11 @@ class Architecture(ABC):
     def positions(self, prompt: Prompt) -> np.ndarray:
         """[3, P]. Plain 1-D positions are three equal axes."""
         return np.tile(np.arange(len(prompt.token_ids)), (3, 1))
+
+    @property
+    def rotary_axes(self) -> tuple[int, ...]:
+        """The position axis that each rotary frequency follows."""
+        return tuple(axis for axis, count in enumerate(self.mrope_section) for _ in range(count))
 
     def tower_attention_pairs(self, rows: int, columns: int) -> int:
         """Pairs of query and key in all of the tower's layers, for an image of so many patches."""

@@ -9,10 +9,13 @@ from mm_rl.models.architecture import Architecture
 from mm_rl.models.idefics3.architecture import Idefics3
 from mm_rl.models.mistral3.architecture import Mistral3
 from mm_rl.models.qwen2_5_vl.architecture import Qwen25VL
+from mm_rl.models.qwen3_vl.architecture import Qwen3VL, Qwen3VLMoe
 from mm_rl.models.text import Llama, Qwen2, Qwen3, Qwen3Moe
 
 FAMILIES: dict[str, type[Architecture]] = {
     "qwen2_5_vl": Qwen25VL,
+    "qwen3_vl": Qwen3VL,
+    "qwen3_vl_moe": Qwen3VLMoe,
     "idefics3": Idefics3,
     "mistral3": Mistral3,
     "llama": Llama,

@@ -17,6 +17,7 @@ from mm_rl.config.settings.model import ModelSettings
 from mm_rl.errors import SelfCheckError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.layers.blocks import AttentionMetadata, block_spec, own_tokens, rotation_by, transformer_config
+from mm_rl.models.layers.deepstack import add_levels
 from mm_rl.models.layers.experts import Routing, expert_options
 from mm_rl.models.weight_map import stage_weights
 from mm_rl.platform.attention import Segments
@@ -49,7 +50,7 @@ class _Angles:
             kept = ((rotations - scaling.low_rotations) / (scaling.high_rotations - scaling.low_rotations)).clamp(0, 1)
             frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
         self._frequencies = frequencies.repeat(2).to(device)
-        self._axes = torch.arange(3).repeat_interleave(torch.tensor(model.mrope_section)).repeat(2).to(device)
+        self._axes = torch.tensor(model.rotary_axes).repeat(2).to(device)
 
     def __call__(self, position_ids: Tensor) -> Tensor:
         """[3, T] -> fp32 [T, 1, 1, head size]"""
@@ -131,6 +132,8 @@ class VisionLanguageModel(MegatronModule):
         self._angles = _Angles(model, platform.device)
         self._context = parallel_state.get_context_parallel_group()
         self.layer_span = slice(sum(stage_layers[:stage]), sum(stage_layers[: stage + 1]))
+        add_levels(self.text_decoder.decoder, max(len(model.deepstack) - self.layer_span.start, 0))
+        self._received: Tensor | None = None
 
         own_experts = model.decoder.own_experts(parallel_state.get_expert_model_parallel_rank(), layout.ep)
         self.weight_of = stage_weights(model.weights, stage_layers, stage, own_experts)
@@ -149,7 +152,7 @@ class VisionLanguageModel(MegatronModule):
             parameter.allreduce = not is_expert
 
     def set_input_tensor(self, tensor: list[Tensor | None]) -> None:
-        self.text_decoder.set_input_tensor(tensor)
+        (self._received,) = tensor
 
     def shared_embedding_or_output_weight(self) -> Tensor:
         """On the last stage this is the output head [vocabulary / TP, hidden], tied or not."""
@@ -171,23 +174,43 @@ class VisionLanguageModel(MegatronModule):
     ) -> Tensor:
         """token_ids [T], position_ids [3, T], the projector's output -> [T / CP, hidden], or the next stage's input."""
         own, context = own_tokens(len(token_ids), self._context), self._context if self._context.size() > 1 else None
-        embedded = None
-        if self.pre_process:
-            embedded = self.text_decoder.embedding(token_ids[None, own], None)
-            if image_features is not None:
-                if context is not None:
-                    here = (image_places >= own.start) & (image_places < own.stop)
-                    image_places, image_features = image_places[here] - own.start, image_features[here]
-                embedded = embedded.index_copy(0, image_places, image_features[:, None])
-            if self.config.sequence_parallel:
-                embedded = tensor_parallel.scatter_to_sequence_parallel_region(embedded)
+        inputs = self._embed(token_ids, own, image_features, image_places) if self.pre_process else self._received
+        assert inputs is not None
+        levels = None
+        if inputs.shape[1] > 1:
+            inputs, levels = inputs[:, :1].contiguous(), inputs[:, 1:]
+        self.text_decoder.set_input_tensor(None if self.pre_process else inputs)
         rotation = rotation_by(self._angles(position_ids[:, own]), self.config.params_dtype)
         metadata = AttentionMetadata(
             segments=segments, rotation=rotation, context=context, routing=routing, first_layer=self.layer_span.start
         )
-        hidden = self.text_decoder(None, None, None, decoder_input=embedded, packed_seq_params=metadata)
+        hidden = self.text_decoder(
+            None,
+            None,
+            None,
+            decoder_input=inputs if self.pre_process else None,
+            packed_seq_params=metadata,
+            extra_block_kwargs={"context": levels},
+        )
         if not self.post_process:
-            return hidden
+            # DeepStack's levels for the layers of later stages travel beside the hidden states.
+            layers = len(self.text_decoder.decoder.layers)
+            return hidden if levels is None or levels.shape[1] <= layers else torch.cat([hidden, levels[:, layers:]], 1)
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
         return hidden.squeeze(1)
+
+    def _embed(self, token_ids: Tensor, own: slice, features: Tensor | None, places: Tensor) -> Tensor:
+        """[this rank's tokens, 1 + levels, hidden]: the embeddings, and DeepStack's levels, which are 0 for text"""
+        embedded = self.text_decoder.embedding(token_ids[None, own], None)
+        if features is not None:
+            if self._context.size() > 1:
+                here = (places >= own.start) & (places < own.stop)
+                places, features = places[here] - own.start, features[here]
+            features = features.unflatten(1, (-1, embedded.shape[2]))
+            if levels := features.shape[1] - 1:
+                embedded = nn.functional.pad(embedded, (0, 0, 0, levels))
+            embedded = embedded.index_copy(0, places, features)
+        if self.config.sequence_parallel:
+            embedded = tensor_parallel.scatter_to_sequence_parallel_region(embedded)
+        return embedded

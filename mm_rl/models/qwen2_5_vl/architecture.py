@@ -18,10 +18,33 @@ _TOWER_NAMES = LayerNames(attention_norm="norm1", qkv=("attn.qkv",), attention_o
 
 
 @dataclass(frozen=True)
-class Qwen25VL(Architecture):
+class QwenVL(Architecture):
+    """The image format and the positions that Qwen's vision models share."""
+
     tower: TransformerSpec
     frames: int
     """An image is repeated to this many frames."""
+
+    def image_format(self, processor: Any, settings: DataSettings) -> "ImageFormat":
+        from mm_rl.models.qwen2_5_vl.images import Qwen25VLImages
+
+        return Qwen25VLImages(self, self.frames, processor.image_processor, settings)
+
+    def positions(self, prompt: Prompt) -> np.ndarray:
+        """Text advances on all axes; an image's tokens take (0, row, column) from where it starts."""
+        runs, place, position = [], 0, 0
+        side = self.patch * self.merge
+        for (start, length), (width, height) in zip(prompt.image_spans, prompt.image_sizes, strict=True):
+            runs.append(np.tile(position + np.arange(start - place), (3, 1)))
+            position += start - place
+            runs.append(position + np.indices((1, height // side, width // side)).reshape(3, length))
+            position, place = position + max(height, width) // side, start + length
+        runs.append(np.tile(position + np.arange(len(prompt.token_ids) - place), (3, 1)))
+        return np.concatenate(runs, axis=1)
+
+
+@dataclass(frozen=True)
+class Qwen25VL(QwenVL):
     window: int
     """The side of an attention window, in pixels."""
     full_attention_layers: tuple[int, ...]
@@ -78,24 +101,7 @@ class Qwen25VL(Architecture):
             yield from linear(name, {f"visual.merger.{hf}": rows}, merged, axis, bias=True)
         yield from self.decoder.decoder_weights("model", self.vocabulary, self.tied)
 
-    def image_format(self, processor: Any, settings: DataSettings) -> "ImageFormat":
-        from mm_rl.models.qwen2_5_vl.images import Qwen25VLImages
-
-        return Qwen25VLImages(self, self.frames, processor.image_processor, settings)
-
     def tower_attention_pairs(self, rows: int, columns: int) -> int:
         side, full = self.window // self.patch, sum(n < self.tower.layers for n in self.full_attention_layers)
         along_rows, along_columns = (count // side * side**2 + (count % side) ** 2 for count in (rows, columns))
         return full * (rows * columns) ** 2 + (self.tower.layers - full) * along_rows * along_columns
-
-    def positions(self, prompt: Prompt) -> np.ndarray:
-        """Text advances on all axes; an image's tokens take (0, row, column) from where it starts."""
-        runs, place, position = [], 0, 0
-        side = self.patch * self.merge
-        for (start, length), (width, height) in zip(prompt.image_spans, prompt.image_sizes, strict=True):
-            runs.append(np.tile(position + np.arange(start - place), (3, 1)))
-            position += start - place
-            runs.append(position + np.indices((1, height // side, width // side)).reshape(3, length))
-            position, place = position + max(height, width) // side, start + length
-        runs.append(np.tile(position + np.arange(len(prompt.token_ids) - place), (3, 1)))
-        return np.concatenate(runs, axis=1)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mm_rl.models.layers import blocks
 from mm_rl.models.layers.blocks import AttentionMetadata, Norm, empty_parameter, parallel_linear
 from mm_rl.models.layers.model import ImageEncoder
-from mm_rl.models.qwen2_5_vl.architecture import Qwen25VL
+from mm_rl.models.qwen2_5_vl.architecture import Qwen25VL, QwenVL
 from mm_rl.platform.attention import Segments
 from mm_rl.platform.upload import upload
 
@@ -28,6 +28,14 @@ def _windows(rows: int, columns: int, merge: int, side: int) -> tuple[np.ndarray
     corners = np.stack([row[order], column[order]], axis=1) * merge
     places = corners[:, None] + np.indices((merge, merge)).reshape(2, -1).T
     return order, np.unique(window, return_counts=True)[1] * merge**2, places.reshape(-1, 2)
+
+
+def patch_rotation(places: np.ndarray, head_dim: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Each patch's (y, x) -> its rotation, in which half of the frequencies follow each of the two."""
+    quarter = head_dim // 4
+    frequencies = 1 / _ROPE_THETA ** (torch.arange(quarter, device=like.device) / quarter)
+    angles = (upload(places, like.device)[..., None] * frequencies).flatten(1)
+    return blocks.rotation_by(angles.repeat(1, 2)[:, None, None], like.dtype)
 
 
 class _Tower(nn.Module):
@@ -50,13 +58,10 @@ class _Tower(nn.Module):
         hidden = torch.cat([image["pixel_values"].to(kernel.dtype) for image in images]) @ kernel.flatten(1).T
         hidden = hidden.view(len(order), -1)[upload(order, kernel.device)].view(-1, 1, model.tower.hidden)
 
-        quarter = model.tower.head_dim // 4
-        frequencies = 1 / _ROPE_THETA ** (torch.arange(quarter, device=kernel.device) / quarter)
-        angles = (upload(np.concatenate(places), kernel.device)[..., None] * frequencies).flatten(1)
         windows, whole = (
             Segments(n, n, causal=False) for n in (np.concatenate(window_lengths), tokens * model.merge**2)
         )
-        rotation = blocks.rotation_by(angles.repeat(1, 2)[:, None, None], kernel.dtype)
+        rotation = patch_rotation(np.concatenate(places), model.tower.head_dim, kernel)
         metadata = AttentionMetadata(
             segments=windows, by_layer=dict.fromkeys(model.full_attention_layers, whole), rotation=rotation
         )
@@ -64,11 +69,13 @@ class _Tower(nn.Module):
         return hidden.view(len(order), -1)[upload(np.argsort(order), kernel.device)]
 
 
-class _Merger(nn.Module):
-    def __init__(self, model: Qwen25VL, config: TransformerConfig) -> None:
+class Merger(nn.Module):
+    """Maps a token's patches to the decoder's width. The norm covers `normed` entries: one patch, or all."""
+
+    def __init__(self, model: QwenVL, config: TransformerConfig, normed: int) -> None:
         super().__init__()
         merged = model.tower.hidden * model.merge**2
-        self.layernorm = Norm(config, model.tower.hidden, model.tower.eps)
+        self.layernorm = Norm(config, normed, model.tower.eps)
         self.encoder = nn.ModuleDict(
             {
                 "linear_fc1": parallel_linear(ColumnParallelLinear, merged, merged, config, bias=True),
@@ -87,4 +94,4 @@ class _Merger(nn.Module):
 
 class Qwen25VLImageEncoder(ImageEncoder):
     def __init__(self, model: Qwen25VL, config: TransformerConfig) -> None:
-        super().__init__(_Tower(model, config), _Merger(model, config))
+        super().__init__(_Tower(model, config), Merger(model, config, normed=model.tower.hidden))
