@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from mm_rl.checkpoint.formats import open_weights
+from mm_rl.checkpoint.fused_experts import with_published_experts
 from mm_rl.checkpoint.hf_format import INDEX, write_hf_weights
 from mm_rl.checkpoint.megatron_format import write_megatron_weights
 from mm_rl.checkpoint.run_format import MANIFEST
@@ -80,7 +81,7 @@ def hf_tensors(
 
 def write_hf(weights: Path, assets: Assets, folder: Path, advance: Advance = lambda _: None) -> None:
     model = assets.architecture
-    write_hf_weights(hf_tensors(open_weights(weights, model), model, advance), folder)
+    write_hf_weights(with_published_experts(hf_tensors(open_weights(weights, model), model, advance), model), folder)
     copy_companions(assets, folder)
     config = read_json(folder / "config.json")
     if config.get("tie_word_embeddings") != model.tied:

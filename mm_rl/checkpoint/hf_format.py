@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from mm_rl.checkpoint.fused_experts import Part, stored_fused_tensors
 from mm_rl.checkpoint.source import (
     TIED_ROWS,
     WeightSource,
@@ -18,7 +19,7 @@ from mm_rl.errors import InputError
 from mm_rl.files import write_json
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.families import read_json
-from mm_rl.models.weight_map import EMBEDDING, Weight
+from mm_rl.models.weight_map import EMBEDDING, Shape, Weight
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _FILE_BYTES = 2**30
@@ -28,16 +29,23 @@ class HfWeights(WeightSource):
     def __init__(self, folder: Path, model: Architecture) -> None:
         expected = {name: shape for weight in model.weights for name, shape in weight.hf.items()}
         self._places: dict[str, tuple[Path, str]] = {}
+        shapes: dict[str, Shape] = {}
         for path in _weight_files(folder):
             with open_tensors(path) as file:
                 for stored in file.keys():  # noqa: SIM118 - not a dict
                     name = _published_name(stored, model)
                     if name.endswith("inv_freq"):
                         continue
-                    shape = tuple(file.get_slice(stored).get_shape())
-                    if shape != expected.get(name, shape):
-                        raise wrong_shape(folder, stored, shape, expected[name])
-                    self._places[name] = (path, stored)
+                    shapes[name], self._places[name] = tuple(file.get_slice(stored).get_shape()), (path, stored)
+        fused = stored_fused_tensors(model, shapes)
+        self._parts: dict[str, tuple[str, Part]] = {
+            name: (whole, part) for whole, tensor in fused.items() for name, part in tensor.parts.items()
+        }
+        expected = {name: shape for name, shape in expected.items() if name not in self._parts}
+        expected |= {name: tensor.shape for name, tensor in fused.items()}
+        for name, shape in shapes.items():
+            if shape != expected.get(name, shape):
+                raise wrong_shape(folder, self._places[name][1], shape, expected[name])
         tied_copy = self._places.pop(model.hf_head, None) if model.tied else None
         check_names(folder, self._places, expected)
         if tied_copy:
@@ -45,11 +53,15 @@ class HfWeights(WeightSource):
             check_tied(folder, _first_rows(*self._places[embedding]), _first_rows(*tied_copy))
 
     def read(self, weight: Weight) -> list[Tensor]:
-        tensors = []
-        for path, stored in (self._places[name] for name in weight.hf):
-            with open_tensors(path) as file:
-                tensors.append(file.get_tensor(stored))
-        return tensors
+        return [self._read(name) for name in weight.hf]
+
+    def _read(self, name: str) -> Tensor:
+        whole, part = self._parts.get(name, (name, None))
+        path, stored = self._places[whole]
+        with open_tensors(path) as file:
+            if part is None:
+                return file.get_tensor(stored)
+            return part.oriented(file.get_slice(stored)[part.index]).contiguous()
 
 
 def _weight_files(folder: Path) -> list[Path]:

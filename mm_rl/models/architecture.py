@@ -174,6 +174,8 @@ class Architecture(ABC):
     hf_head: ClassVar[str] = HF_HEAD
     hf_renames: ClassVar[Mapping[str, str]] = {}
     """Prefixes that some transformers versions write, and the published ones for them."""
+    hf_experts: ClassVar[Literal["separate", "fused", "fused_transposed"]] = "separate"
+    """How the published files hold a layer's experts, and so an export does. All three layouts are read."""
 
     @classmethod
     @abstractmethod

@@ -113,9 +113,16 @@ class Qwen3VL(QwenVL):
 
 
 class Qwen3VLMoe(Qwen3VL):
+    hf_experts = "fused_transposed"
+
     @classmethod
     def read_decoder(cls, text: Mapping[str, Any]) -> TransformerSpec:
         # transformers renormalises whatever the config says, and vLLM needs the entry.
         if not text["norm_topk_prob"]:
             raise ValueError("norm_topk_prob is false, and only true is supported")
+        if text["hidden_size"] in (text["moe_intermediate_size"], 2 * text["moe_intermediate_size"]):
+            raise ValueError(
+                "hidden_size is one or two times moe_intermediate_size. transformers tells the experts' layout by "
+                "their shapes, and would load an export of this model wrongly"
+            )
         return Qwen3Moe.read_decoder(text)
