@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, TypeVarTuple, cast
@@ -95,6 +95,17 @@ class Pending(Generic[R]):
 
     def __init__(self, processes: Processes, ranks: Iterable[int], references: Iterable[ray.ObjectRef]) -> None:
         self._owners = {reference: (processes, rank) for reference, rank in zip(references, ranks, strict=True)}
+        self._sent, self._timeout = time.monotonic(), processes.timeout
+
+    @staticmethod
+    def returning(calls: Collection["Pending[R]"]) -> list["Pending[R]"]:
+        """The calls that a rank has returned from or that are overdue, after a short wait. Ask these for `result`."""
+        references = {reference: call for call in calls for reference in call._owners}
+        # A wait costs time for every rank, so with many ranks it is longer, and gathers more results.
+        seconds = max(0.005, len(references) * 1e-4)
+        done = ray.wait(list(references), num_returns=len(references), timeout=seconds)[0] if references else []
+        answered, now = {references[reference] for reference in done}, time.monotonic()
+        return [call for call in calls if call in answered or now > call._sent + call._timeout]
 
     def done(self) -> bool:
         return not ray.wait(list(self._owners), num_returns=len(self._owners), timeout=0)[1]
@@ -107,7 +118,7 @@ class Pending(Generic[R]):
         pending, values = self._owners | (together_with._owners if together_with else {}), {}
         groups = list({id(processes): processes for processes, _ in pending.values()}.values())
         limit = max(groups[0].timeout, LEAST_START_SECONDS * starting)
-        deadline = time.monotonic() + limit
+        deadline = self._sent + limit
         while pending:
             # All at once where they are quick, since each wait costs time for every rank.
             done, _ = ray.wait(list(pending), num_returns=len(pending), timeout=0.1)

@@ -39,7 +39,7 @@ def _placement(config: Config) -> Iterator[str]:
     if placement.colocated and config.run.stage != "sft" and config.layout.rollout_ranks:
         yield f"{config.layout.key_of('rollout_ranks')} asks for devices that only do rollout. {separate}"
     if placement.partial_rollout and not config.placement.staleness:
-        yield f"{placement.key_of('partial_rollout')} needs use_integrated_worker false, and max_staleness above 0."
+        yield f"{placement.key_of('partial_rollout')} needs max_staleness above 0."
     if placement.partial_rollout and config.filter.enabled and not config.filter.streaming:
         yield f"{placement.key_of('partial_rollout')} needs {config.filter.key_of('streaming')}."
 

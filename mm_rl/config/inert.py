@@ -113,6 +113,7 @@ def keys_without_effect(config: Config) -> dict[str, str]:
     offload_keys = "offload_train_optimizer offload_train_grad offload_train_param"
     flat_schedule = config.optimizer.decay == "constant" and not config.optimizer.warmup_share
     supervised = config.run.stage == "sft"
+    on_policy = config.disaggregation.colocated and not config.disaggregation.partial_rollout
     for off, section, names, switch in (
         (not config.batch.token_budgets, RL, budgets, "use_dynamic_bsz is false"),
         (config.batch.token_budgets, ACTOR, "micro_batch_size", "use_dynamic_bsz is true"),
@@ -125,7 +126,7 @@ def keys_without_effect(config: Config) -> dict[str, str]:
         (config.lora.rank and not supervised, ACTOR, "lora_dropout", "RL has no dropout"),
         (not supervised, MEGATRON, "response_template", "stage is not sft"),
         (MEGATRON + "train_iters" in config.given, MEGATRON, "train_epochs", "train_iters is set"),
-        (config.disaggregation.colocated, RL, "max_staleness partial_rollout", "use_integrated_worker is true"),
+        (on_policy, RL, "max_staleness", "use_integrated_worker is true and partial_rollout is false"),
         (config.servers.addresses, RL, "rollout_resource.num_npus", "the servers do the rollout"),
         (not config.disaggregation.colocated, GENERATE, offload_keys, "use_integrated_worker is false"),
         (not config.servers.addresses, "", " ".join(keys_of("servers", but="addresses")), "there are no servers"),

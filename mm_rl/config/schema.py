@@ -94,7 +94,7 @@ class Config(BaseModel):
             actor if trains else None,
             rollout if generates else None,
             colocated=trains and generates and mode.colocated and not served,
-            staleness=0 if mode.colocated else mode.max_staleness,
+            staleness=0 if mode.colocated and not mode.partial_rollout else mode.max_staleness,
             partial_rollout=mode.partial_rollout,
         )
 

@@ -12,7 +12,7 @@ from mm_rl.data.skips import TooManySkips
 from mm_rl.driver.dynamic_sampling import Batch
 from mm_rl.driver.rollout_manager import RolloutManager
 from mm_rl.driver.run import Run
-from mm_rl.metrics import Metrics, spread_of, timed
+from mm_rl.metrics import Metrics, timed
 from mm_rl.workers.actor import ActorGroup, Update
 from mm_rl.workers.rollout import RolloutGroup
 from mm_rl.workers.weight_sync import WeightSync
@@ -38,8 +38,7 @@ def train_async(run: Run, manager: RolloutManager, actor: ActorGroup, rollout: R
             batch, rollout_metrics = queue.ready.popleft()
             if not run.accepts(batch):
                 return
-            staleness = (actor.weight_version - group.weight_version for group in batch.groups)
-            metrics |= rollout_metrics | spread_of("rollout/staleness", staleness)
+            metrics |= rollout_metrics | batch.staleness(actor.weight_version)
             update = actor.start_update(batch.groups, run.advantages(batch, metrics), batch.rewards)
             queue.generate_during(update, functools.partial(sync_weights, metrics))
             run.display.status("training")

@@ -18,6 +18,7 @@ def train_colocated(
 ) -> None:
     def validate() -> Metrics:
         with generating(actor, rollout, sync, {}):
+            manager.drop_unfinished()
             return manager.validate()
 
     for metrics in run.iterations(validate):
@@ -26,6 +27,8 @@ def train_colocated(
                 batch = manager.collect(run.progress, metrics)  # generate, reward, filter
             if batch is None or not run.accepts(batch):
                 return
+            if run.config.placement.partial_rollout:
+                metrics |= batch.staleness(actor.weight_version)
             run.display.status("training")
             metrics |= actor.update(batch.groups, run.advantages(batch, metrics), batch.rewards)
         run.end_rl_iteration(batch, metrics)

@@ -4,9 +4,10 @@ Groups are accepted in the order of their requests, since the order of finishing
 Requests after the last accepted group are surplus, and their prompts are used again in the next iteration.
 """
 
+import bisect
 import math
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from mm_rl.algorithms.advantages import FilterResult, judge_group
@@ -15,11 +16,11 @@ from mm_rl.config.schema import Config
 from mm_rl.data.sampler import Sampler, derive_seed
 from mm_rl.data.skips import Skip, SkipTracker
 from mm_rl.driver.scheduler import Outcome, RolloutScheduler, ScoredGroup
+from mm_rl.metrics import Metrics, spread_of
 from mm_rl.rollout.messages import GroupRequest, Sampled
 
 # The last iteration's keep rate counts as this many groups of the present one.
 _PRIOR_GROUPS = 16
-_Window = dict[GroupRequest, Outcome | None]
 
 
 @dataclass
@@ -42,6 +43,9 @@ class Batch:
         """The kept groups' rewards. NaN marks a response without a score, which gets no KL advantage either."""
         return [group.scored_rewards for group in self.kept]
 
+    def staleness(self, weight_version: int) -> Metrics:
+        return spread_of("rollout/staleness", (weight_version - group.weight_version for group in self.groups))
+
     def keep_rate(self, prior: float) -> float:
         return (len(self.kept) + prior * _PRIOR_GROUPS) / (len(self.scored) + _PRIOR_GROUPS)
 
@@ -54,6 +58,57 @@ class Batch:
         progress.unkept_streak = dict(self.unkept_streak)
 
 
+class _Window:
+    """The requests that are not yet accepted, with consecutive numbers. No step has to scan them."""
+
+    def __init__(self) -> None:
+        self.requests: deque[GroupRequest] = deque()
+        self.to_keep: list[int] = []
+        """The sorted numbers of the groups that have passed the filter."""
+        self._outcomes: dict[int, tuple[Outcome, FilterResult | None]] = {}
+
+    def __contains__(self, request: GroupRequest) -> bool:
+        place = request.number - self.requests[0].number if self.requests else -1
+        return 0 <= place < len(self.requests) and self.requests[place] == request
+
+    @property
+    def unfinished(self) -> int:
+        return len(self.requests) - len(self._outcomes)
+
+    @property
+    def first_is_finished(self) -> bool:
+        return bool(self.requests) and self.requests[0].number in self._outcomes
+
+    def finish(self, request: GroupRequest, outcome: Outcome, decision: FilterResult | None) -> None:
+        self._outcomes[request.number] = outcome, decision
+        if decision == "kept":
+            bisect.insort(self.to_keep, request.number)
+
+    def pop_first(self) -> tuple[GroupRequest, Outcome, FilterResult | None]:
+        request = self.requests.popleft()
+        outcome, decision = self._outcomes.pop(request.number)
+        del self.to_keep[: decision == "kept"]
+        return request, outcome, decision
+
+    def drop_after(self, kept: int) -> list[GroupRequest]:
+        """Removes and returns the requests after the one that is sure to make so many kept groups."""
+        surplus = []
+        while len(self.to_keep) >= kept and self.requests[-1].number > self.to_keep[kept - 1]:
+            surplus.append(request := self.requests.pop())
+            self._outcomes.pop(request.number, None)
+        del self.to_keep[kept:]
+        return surplus[::-1]
+
+    def renew(self, oldest: int, now: int) -> dict[GroupRequest, GroupRequest]:
+        """Replaces the requests from before the weight version `oldest`. Returns the new ones by the old."""
+        again = {old: replace(old, weight_version=now) for old in self.requests if old.weight_version < oldest}
+        self.requests = deque(again.get(request, request) for request in self.requests)
+        for request in again:
+            self._outcomes.pop(request.number, None)
+        self.to_keep = [number for number in self.to_keep if number in self._outcomes]
+        return again
+
+
 class DynamicSampler:
     def __init__(self, config: Config, sampler: Sampler, rows: int, skips: SkipTracker) -> None:
         self._config, self._sampler, self._rows, self._skips = config, sampler, rows, skips
@@ -64,8 +119,7 @@ class DynamicSampler:
         replicas = config.layout.engine_ranks // config.layout.engine_tp
         at_once = replicas * config.engine.max_sequences // config.batch.samples_per_prompt
         self._most_unfinished = max(config.batch.prompts_per_round, 4 * at_once)
-        self._window: _Window = {}
-        """The requests that are not yet accepted, in order, each with its outcome once it is scored."""
+        self._window = _Window()
 
     def _request(self, progress: Progress, offset: int, weight_version: int = 0) -> GroupRequest:
         number, samples = progress.draws + offset, self._config.batch.samples_per_prompt
@@ -83,38 +137,37 @@ class DynamicSampler:
     ) -> Batch | None:
         """The batch that follows `progress`, which is not changed. None if interrupted.
 
-        With `weight_version`, which gives the engines' present one, the next batch
-        is begun as soon as those are new enough for it, and what is unfinished is carried over.
+        With `weight_version`, which gives the engines' present one, this is partial rollout:
+        the later batches for which that version is new enough are begun, and what is unfinished is carried over.
         """
         batch = Batch(unkept_streak=Counter(progress.unkept_streak))
         oldest = progress.iteration - self._config.placement.staleness
+        later_batches = self._config.run.iterations - progress.iteration - 1
         if weight_version is None:
             self.forget()
-        now = weight_version() if weight_version else 0
-        abort = [request for request in self._window if request.weight_version < oldest]
-        again = {request: replace(request, weight_version=now) for request in abort}
-        self._window = window = {again.get(r, r): None if r in again else done for r, done in self._window.items()}
-        submit, submitted = list(again.values()), len(window)
+        window = self._window
+        again = window.renew(oldest, weight_version() if weight_version else 0)
+        abort, submit, submitted = list(again), list(again.values()), len(window.requests)
+        if not again:
+            # A batch that was carried over whole begins no later one, whose prompts would only be computed twice.
+            self._accept_finished(batch)
         while not self._is_complete(batch):
             if interrupted():
                 return None
             now = weight_version() if weight_version else 0
-            ahead = bool(weight_version) and now > oldest and progress.iteration + 1 < self._config.run.iterations
-            abort += [] if self._by_rounds or ahead else self._drop_surplus(window, batch)
-            count = int(min(self._wanted(window, batch, progress.keep_rate, ahead), self._prompt_limit - submitted))
+            ahead = max(min(now - oldest, later_batches), 0) if weight_version else 0
+            if not (self._by_rounds or ahead):
+                abort += window.drop_after(self._config.groups_per_iteration - len(batch.kept))
+            count = int(min(self._wanted(batch, progress.keep_rate, ahead), self._prompt_limit - submitted))
             # Surplus that was dropped is requested again, should the next batch be begun.
-            new = [self._request(progress, batch.prompts_used + len(window) + offset, now) for offset in range(count)]
+            first = batch.prompts_used + len(window.requests)
+            new = [self._request(progress, offset, now) for offset in range(first, first + count)]
             submit, submitted = [request for request in submit if request in window] + new, submitted + len(new)
-            window |= dict.fromkeys(new)
-            window |= {request: outcome for request, outcome in scheduler.advance(submit, abort) if request in window}
+            window.requests += new
+            self._take(scheduler.advance(submit, abort))
             submit, abort = [], []
-            if self._by_rounds and any(outcome is None for outcome in window.values()):
-                continue
-            for request, outcome in list(window.items()):
-                if outcome is None or self._is_complete(batch):
-                    break
-                self._accept(request, outcome, batch)
-                del window[request]
+            if not (self._by_rounds and window.unfinished):
+                self._accept_finished(batch)
         batch.surplus = submitted - batch.prompts_used
         return batch
 
@@ -125,7 +178,12 @@ class DynamicSampler:
 
     def forget(self) -> None:
         """Drops the requests that partial rollout carried over."""
-        self._window = {}
+        self._window = _Window()
+
+    def _take(self, outcomes: Sequence[tuple[GroupRequest, Outcome]]) -> None:
+        for request, outcome in outcomes:
+            if request in self._window:
+                self._window.finish(request, outcome, None if isinstance(outcome, Skip) else self._filter(outcome))
 
     def _filter(self, group: ScoredGroup) -> FilterResult:
         if not self._config.filter.enabled:
@@ -139,41 +197,34 @@ class DynamicSampler:
         scores, correct = zip(*pairs, strict=True)
         return judge_group(scores, correct, self._config.filter.min_spread)
 
-    def _sure_to_keep(self, window: _Window) -> list[GroupRequest]:
-        scored = ((request, group) for request, group in window.items() if isinstance(group, ScoredGroup))
-        return [request for request, group in scored if self._filter(group) == "kept"]
-
     def _is_complete(self, batch: Batch) -> bool:
         full = len(batch.kept) == self._config.groups_per_iteration
         return full or batch.prompts_used >= self._prompt_limit or batch.starved
 
-    def _drop_surplus(self, window: _Window, batch: Batch) -> list[GroupRequest]:
-        """Removes and returns the requests that come after the one that is sure to fill the batch."""
-        sure, missing = self._sure_to_keep(window), self._config.groups_per_iteration - len(batch.kept)
-        surplus = [request for request in window if len(sure) >= missing and request.number > sure[missing - 1].number]
-        for request in surplus:
-            del window[request]
-        return surplus
-
-    def _wanted(self, window: _Window, batch: Batch, prior_rate: float, ahead: bool) -> int:
-        config = self._config
-        missing = config.groups_per_iteration * (1 + ahead) - len(batch.kept) - len(self._sure_to_keep(window))
+    def _wanted(self, batch: Batch, prior_rate: float, ahead: int) -> int:
+        """The requests to add, for this batch and so many later ones."""
+        config, window = self._config, self._window
+        missing = config.groups_per_iteration * (1 + ahead) - len(batch.kept) - len(window.to_keep)
         if missing <= 0:
             return 0
         if self._by_rounds:
-            return 0 if window else config.batch.prompts_per_round
+            return 0 if window.requests else config.batch.prompts_per_round
         rate = max(batch.keep_rate(prior_rate), 1e-3)
         # Half a standard deviation more than the expected need: falling short costs a whole further tail.
         needed = math.ceil((missing + math.sqrt(missing * (1 - rate)) / 2) / rate - 1e-9)
-        return max(min(needed, self._most_unfinished) - sum(outcome is None for outcome in window.values()), 0)
+        return max(min(needed, self._most_unfinished) - window.unfinished, 0)
 
-    def _accept(self, request: GroupRequest, outcome: Outcome, batch: Batch) -> None:
+    def _accept_finished(self, batch: Batch) -> None:
+        while self._window.first_is_finished and not self._is_complete(batch):
+            self._accept(*self._window.pop_first(), batch)
+
+    def _accept(self, request: GroupRequest, outcome: Outcome, decision: FilterResult | None, batch: Batch) -> None:
         batch.prompts_used += 1
         if isinstance(outcome, Skip):
             self._skips.record(request.row, outcome)
             batch.unkept_streak["skipped"] += 1
         else:
-            decision = self._filter(outcome)
+            assert decision is not None
             if decision != "kept":
                 # Lets its pixels leave Ray's store.
                 outcome = replace(outcome, sampled=replace(outcome.sampled, group=None))

@@ -1,9 +1,8 @@
-"""Takes requests for groups and returns scored groups. Each call to the replicas runs a few engine steps."""
+"""Takes requests for groups and returns scored groups."""
 
 import contextlib
 import itertools
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from concurrent.futures import Future
@@ -12,22 +11,21 @@ from statistics import fmean
 
 import numpy as np
 
-from mm_rl.cluster.worker_group import Pending
 from mm_rl.config.schema import Config
 from mm_rl.data.row import Row
 from mm_rl.data.skips import Skip
 from mm_rl.driver.preflight import RunContext
+from mm_rl.driver.stepping import Independent, Lockstep, Stepper, steps_per_call
 from mm_rl.envs.environment import EnvironmentRunner
 from mm_rl.envs.tool_calling import ToolEnvironment
 from mm_rl.metrics import Metrics
 from mm_rl.rewards.pool import RewardPool
 from mm_rl.rewards.shaping import overlong_penalty
 from mm_rl.rewards.verifier import Reward
-from mm_rl.rollout.messages import Action, GroupRequest, Sampled, StepInput, StepOutput
+from mm_rl.rollout.messages import Action, GroupRequest, Sampled, StepInput
 from mm_rl.tools.pool import ToolPool
 from mm_rl.workers.rollout import RolloutGroup
 
-_STEPS_PER_CALL = 8
 _LONG_WAIT_SECONDS, _LONG_WAIT_FRACTION = 5.0, 0.25
 
 
@@ -113,9 +111,8 @@ class RolloutScheduler:
         self.waits, self._step, self._needs = RewardWaits(config, warn), step, self._rewards.needs
         self.upcoming: Sequence[GroupRequest] = ()
         """The requests whose rows the workers start to load when a batch ends."""
-        self._pending: deque[Pending[StepOutput]] = deque()
-        self._calls, self._idle, self._gave_work = 0, False, False
-        self._lag = -(-config.run.reward_lag // _STEPS_PER_CALL)
+        self._stepper: Stepper = Lockstep(rollout) if config.run.reproducible else Independent(rollout)
+        self._calls, self._lag = 0, -(-config.run.reward_lag // steps_per_call(rollout.config.layout))
         self._generating: set[GroupRequest] = set()
         self._scoring: list[tuple[int, Sampled, Future[list[Reward]]]] = []
 
@@ -127,19 +124,13 @@ class RolloutScheduler:
         self._generating.difference_update(abort)
         self._environments.keep_only(self._generating)
         self._generating.update(submit)
-        idle = self._idle and not submit
+        idle = self._stepper.idle and not submit
         if self._config.run.reproducible:
             replies = self._environments.started_until(self._calls - (0 if idle else self._lag))
         else:
             replies = self._environments.finished(wait=idle)
-        self._send(StepInput(list(submit), abort, replies))
-        # A second call is queued behind the running one, so that the workers never wait for the driver.
-        if len(self._pending) == 1 and self._generating:
-            self._send(StepInput())
-
-        outputs = self._pending.popleft().result()
+        outputs = self._stepper.advance(StepInput(list(submit), abort, replies, self._needs), bool(self._generating))
         self._calls += 1
-        self._idle = all(output.idle for output in outputs) and not self._gave_work
         for action in (action for output in outputs for action in output.actions):
             if action.request in self._generating:
                 self._start_step(action)
@@ -159,14 +150,9 @@ class RolloutScheduler:
             self._environments.keep_only(())
             for _, _, future in self._scoring:
                 future.cancel()
-            while self._pending:
-                self._pending.popleft().result()
-            self._generating, self._scoring, self._idle, self._gave_work = set(), [], False, False
+            self._stepper.drain()
+            self._generating, self._scoring = set(), []
         return self.rollout.end_batch(self.upcoming, abort)
-
-    def _send(self, work: StepInput) -> None:
-        self._gave_work = bool(work.submit or work.replies)
-        self._pending.append(self.rollout.step(replace(work, needs=self._needs), _STEPS_PER_CALL))
 
     def _start_step(self, action: Action) -> None:
         request, seconds = action.request, self._config.agent.episode_timeout - action.age

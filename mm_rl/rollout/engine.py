@@ -109,12 +109,15 @@ class Engine:
         self.weight_version = version
 
     def sleep(self) -> None:
-        """Frees the weights and the KV cache. Level 2 keeps no copy, since a sync follows every wake."""
+        """Frees the weights and the KV cache. Level 2 keeps no copy, since a sync follows every wake.
+
+        Unfinished responses keep their tokens, and vLLM computes their keys and values again after waking.
+        """
         if self._platform.engine_sleeps:
             weights = sum(parameter.nbytes for parameter in self._runner.get_model().parameters())
             cache = sum(tensor.size for tensor in self._runner.kv_cache_config.kv_cache_tensors)
             with self._platform.freeing(weights + cache, "The engine's sleep"):
-                self._vllm.sleep(level=self.sleep_level)
+                self._vllm.sleep(level=self.sleep_level, mode="keep")
             self.sleeping_bytes = weights + cache
 
     def wake(self, tag: str) -> None:

@@ -1,6 +1,7 @@
 """The small records that pass between the driver and a replica."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from mm_rl.config.placement import EngineLayout
@@ -81,16 +82,27 @@ class StepInput:
     needs: frozenset[str] = frozenset()
     """The optional fields of `RewardInput` that the verifiers read."""
 
-    def by_rank(self, layout: EngineLayout) -> list["StepInput"]:
-        """Each engine rank's part. The ranks of one replica get the same."""
-        parts = [StepInput(needs=self.needs) for _ in range(layout.replicas)]
+    def by_replica(self, layout: EngineLayout) -> dict[int, "StepInput"]:
+        """The parts of the replicas that have any."""
+        parts = defaultdict[int, StepInput](lambda: StepInput(needs=self.needs))
         for request in self.submit:
             parts[request.replica(layout)].submit.append(request)
         for request in self.abort:
             parts[request.replica(layout)].abort.append(request)
         for (request, sample), step in self.replies.items():
             parts[request.replica(layout)].replies[request, sample] = step
-        return [part for part in parts for _ in range(layout.ranks_per_replica)]
+        return dict(parts)
+
+    def by_rank(self, layout: EngineLayout) -> list["StepInput"]:
+        """Each engine rank's part. The ranks of one replica get the same."""
+        parts, nothing = self.by_replica(layout), StepInput(needs=self.needs)
+        return [parts.get(rank // layout.ranks_per_replica, nothing) for rank in range(layout.ranks)]
+
+    def followed_by(self, later: "StepInput") -> "StepInput":
+        """Both as one. A replica aborts first, so what `later` aborts is not submitted."""
+        aborted = set(later.abort)
+        submit = [request for request in self.submit if request not in aborted] + later.submit
+        return replace(later, submit=submit, abort=self.abort + later.abort, replies=self.replies | later.replies)
 
 
 @dataclass(frozen=True)

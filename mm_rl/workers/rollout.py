@@ -1,6 +1,6 @@
 """The rollout: its worker on each rank, and the driver's handle on all of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import ray
@@ -109,6 +109,14 @@ class RolloutGroup:
     def step(self, work: StepInput, steps: int) -> Pending[StepOutput]:
         """Each replica takes its part of the work, and then runs so many engine steps."""
         return self.workers.call_each(RolloutWorker.step, [(own, steps) for own in work.by_rank(self.config.layout)])
+
+    def step_replica(self, replica: int, work: StepInput, steps: int) -> Pending[StepOutput]:
+        size = self.config.layout.ranks_per_replica
+        return self.workers.call_on(range(replica * size, (replica + 1) * size), RolloutWorker.step, work, steps)
+
+    def returning(self, calls: Collection[Pending[StepOutput]]) -> list[Pending[StepOutput]]:
+        """Those of the replicas' calls whose results are due."""
+        return Pending.returning(calls)
 
     def end_batch(self, upcoming: Sequence[GroupRequest] = (), abort: bool = True) -> Metrics:
         """Aborts what is unfinished, unless it is to carry over, and starts loading the upcoming rows."""

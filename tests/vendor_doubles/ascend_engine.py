@@ -46,9 +46,9 @@ def build_like_vllm_ascend(build, arguments):
     }
     asleep, step = set(), engine.step
 
-    def sleep(level):
+    def sleep(level, mode):
         assert level == 1 and not asleep and not torch.npu.busy, "level 1, after a synchronisation"
-        engine.reset_prefix_cache()
+        engine.reset_prefix_cache(reset_running_requests=mode == "keep")
         asleep.update(held)
         torch.npu.free += sum(held.values())
 

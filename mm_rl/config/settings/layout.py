@@ -42,16 +42,18 @@ class LayoutSettings(Settings):
 
 
 class DisaggregationSettings(Settings):
-    """Disaggregated rollout"""
+    """Disaggregated and partial rollout"""
 
     colocated: bool = key(
         RL + "use_integrated_worker", True, "The actor and the engine share each device, and run alternately"
     )
     max_staleness: NonNegativeInt = key(
-        RL + "max_staleness", 1, "If disaggregated: iterations by which a sample's weights may lag; 0 is on-policy"
+        RL + "max_staleness",
+        1,
+        "With disaggregated or partial rollout: iterations by which a sample's weights may lag; 0 is on-policy",
     )
     partial_rollout: bool = key(
         RL + "partial_rollout",
         False,
-        "Sync weights during generation; unfinished responses continue under the new ones",
+        "Begin later batches while a batch's longest responses finish; unfinished ones continue under new weights",
     )

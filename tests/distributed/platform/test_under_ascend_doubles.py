@@ -173,7 +173,7 @@ def test_the_doctor_passes_and_then_finds_a_sleep_that_frees_nothing(ascend, doc
 
     cycle = Cycle(group := ascend.of(doctor_context.config), doctor_context)
     cycle.build()
-    group.run_on(BOTH, lambda worker: setattr(worker.engine._vllm, "sleep", lambda level: None))
+    group.run_on(BOTH, lambda worker: setattr(worker.engine._vllm, "sleep", lambda level, mode: None))
     with pytest.raises(SelfCheckError, match="The engine's sleep freed 0 MiB"):
         cycle.sleep_and_wake()
 

@@ -29,9 +29,9 @@ def like_cuda(worker, fault=None):
         model = vllm.model_executor.driver_worker.worker.model_runner.get_model()
 
         @torch.no_grad()
-        def sleep(level):
+        def sleep(level, mode):
             seen["levels"].append(level)
-            vllm.reset_prefix_cache()
+            vllm.reset_prefix_cache(reset_running_requests=mode == "keep")
             for tensor in model.parameters() if level == 2 else ():
                 tensor.fill_(torch.nan)
             if level == 2 and fault == "lost state":

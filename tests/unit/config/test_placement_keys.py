@@ -13,7 +13,7 @@ APART = {"use_integrated_worker": False}
     ("keys", "message"),
     [
         ({ROLLOUT: 2}, "devices that only do rollout"),
-        ({"partial_rollout": True}, "max_staleness above 0"),
+        ({"partial_rollout": True, "max_staleness": 0}, "max_staleness above 0"),
         (APART | {ROLLOUT: 3, "infer_tensor_parallel_size": 2}, r"rollout_resource.num_npus \(3\) must be a multiple"),
     ],
 )

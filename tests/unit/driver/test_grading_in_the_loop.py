@@ -39,10 +39,19 @@ def test_each_request_goes_once_to_the_ranks_of_its_replica():
 class Rollout:
     """Finishes each group in the call that submits it."""
 
+    config = RolloutConfig.of(recipe(load="unused", num_npus=1))
+
+    def step_replica(self, replica, work, steps):
+        return self.step(work, steps)
+
+    def returning(self, calls):
+        return list(calls)
+
     def step(self, work, steps):
         shape, inputs = SimpleNamespace(response_lengths=[1] * 3), [RewardInput("", "", token_ids=[1])] * 3
         output = StepOutput([(request, Sampled(request, shape, inputs, [], None)) for request in work.submit])
-        return SimpleNamespace(result=lambda: [output])
+        (call := Future()).set_result([output])
+        return call
 
     def end_batch(self, upcoming, abort):
         return {}
