@@ -32,15 +32,15 @@ def _scaled(logits: Tensor, excluded: Tensor, temperature: float) -> Tensor:
     return (logits if temperature == 1 else logits.div_(temperature)).index_fill_(1, excluded, EXCLUDED_LOGIT)
 
 
-def _owned(targets: Tensor, columns: int) -> tuple[Tensor, Tensor]:
-    """Each target's column [R, 1], and whether it really lies there and not on another rank."""
-    column = targets[:, None].clamp(0, columns - 1)
-    return column, column == targets[:, None]
+def owned_columns(targets: Tensor, columns: int) -> tuple[Tensor, Tensor]:
+    """Each target's column, and whether it really lies there and not on another rank."""
+    column = targets.clamp(0, columns - 1)
+    return column, column == targets
 
 
 def _logit_statistics(logits: Tensor, excluded: Tensor, temperature: float, targets: Tensor) -> Tensor:
     logits = _scaled(logits, excluded, temperature)
-    column, owned = _owned(targets, logits.shape[1])
+    column, owned = owned_columns(targets[:, None], logits.shape[1])
     peak, chosen = logits.amax(1), (logits.gather(1, column) * owned).squeeze(1)
     mass = logits.sub_(peak[:, None]).exp()
     return torch.stack([peak, mass.sum(1), logits.mul_(mass).sum(1), chosen])
@@ -56,7 +56,7 @@ def _logit_gradients(
     d_logprobs: Tensor,
     d_entropy: Tensor | None,
 ) -> Tensor:
-    dtype, (column, owned) = logits.dtype, _owned(targets, logits.shape[1])
+    dtype, (column, owned) = logits.dtype, owned_columns(targets[:, None], logits.shape[1])
     logits = _scaled(logits, excluded, temperature).sub_(normalizers[:, None])
     d_chosen = d_logprobs[:, None] / temperature
     factor = -d_chosen

@@ -32,7 +32,7 @@ from mm_rl.platform.memory_tracker import Resident
 from mm_rl.platform.patches.megatron_weight_gradients import fused_weight_gradients
 from mm_rl.training import state
 from mm_rl.training.image_features import ImageFeatures
-from mm_rl.training.logprobs import LogProbHead
+from mm_rl.training.logprobs import LogProbHead, policy_distribution
 from mm_rl.training.lora import Lora
 from mm_rl.training.objective import Objective
 from mm_rl.training.offload import Offloader
@@ -59,7 +59,7 @@ class Actor:
         self.kernels, self.warnings = select_kernels(config, architecture, platform)
         initialize_parallelism(config, architecture)
         features = ImageFeatures(image_format, config.model, platform.device)
-        self.head = LogProbHead(config, architecture, self.kernels, platform.device)
+        self.head = LogProbHead(policy_distribution(config, architecture, self.kernels, platform.device))
         self.loss = build_loss(config.loss, config.supervised, stale=bool(config.staleness))
 
         # The reference comes first and is offloaded at once, so that the device holds one model at a time.

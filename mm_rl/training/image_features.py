@@ -16,8 +16,11 @@ from mm_rl.platform.upload import upload
 class ImageFeatures:
     """A frozen tower or projector runs at most once per group. Its output stays on the host for the iteration."""
 
-    def __init__(self, image_format: ImageFormat, settings: ModelSettings, device: torch.device) -> None:
-        self._format, self._settings, self._device = image_format, settings, device
+    def __init__(
+        self, image_format: ImageFormat, settings: ModelSettings, device: torch.device, is_actors: bool = True
+    ) -> None:
+        """The engine's features are those of the actor's tower, so a critic or teacher computes its own."""
+        self._format, self._settings, self._device, self._is_actors = image_format, settings, device, is_actors
         self._kept: dict[tuple[int, int | None], Tensor] = {}
         self._engine_checked = False
 
@@ -27,7 +30,7 @@ class ImageFeatures:
             return None
         frozen, all_frozen = self._settings.freeze_tower, self._settings.freezes_image_encoder
         features = self._kept if frozen else {}
-        for run in (run for run in runs if run.engine_features is not None):
+        for run in (run for run in runs if run.engine_features is not None and self._is_actors):
             features[run.key] = self._from_the_engine(run, encoder)
         if new := {run.key: run for run in runs if run.key not in features}:
             with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):

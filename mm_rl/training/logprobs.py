@@ -5,6 +5,7 @@ their memory does not grow with the response length.
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from mm_rl.config.roles import ActorConfig
 from mm_rl.models.architecture import Architecture
-from mm_rl.platform.kernels import Kernels
+from mm_rl.platform.kernels import EXCLUDED_LOGIT, Kernels, owned_columns
 from mm_rl.platform.memory import CHUNK_LOGITS
 
 
@@ -45,10 +46,14 @@ class _TokenLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, policy: Distribution) -> tuple[Tensor, Tensor]:
         columns, statistics = targets - policy.first_id, hidden.new_empty(4, len(hidden), dtype=torch.float32)
+        several = statistics.new_empty(columns.shape) if columns.ndim > 1 else None
         for chunk in policy.chunks(hidden, head):
-            statistics[:, chunk] = policy.kernels.logprobs.statistics(
-                hidden[chunk] @ head.T, policy.excluded, policy.temperature, columns[chunk]
-            )
+            if several is None:
+                statistics[:, chunk] = policy.kernels.logprobs.statistics(
+                    hidden[chunk] @ head.T, policy.excluded, policy.temperature, columns[chunk]
+                )
+            else:
+                statistics[:, chunk], several[chunk] = _of_several(policy, hidden[chunk] @ head.T, columns[chunk])
         # The ranks reduce once for all chunks, after rescaling their sums to the common maximum.
         own_peak, mass, weighted, chosen = statistics
         peak = policy.reduce(own_peak.clone(), dist.ReduceOp.MAX)
@@ -59,6 +64,8 @@ class _TokenLogProbs(torch.autograd.Function):
         ctx.save_for_backward(hidden, head, columns, peak + mass.log(), entropy)
         ctx.policy = policy
         ctx.set_materialize_grads(False)
+        if several is not None:
+            return policy.reduce(several) - (peak + mass.log())[:, None], entropy
         return chosen - peak - mass.log(), entropy
 
     @staticmethod
@@ -68,8 +75,9 @@ class _TokenLogProbs(torch.autograd.Function):
         kernels, trained, d_hidden = policy.kernels, ctx.needs_input_grad[1], torch.empty_like(hidden)
         in_place = trained and "weight_gradient" in kernels.fused
         d_head = head.main_grad if in_place else torch.zeros_like(head, dtype=torch.float32) if trained else None
+        gradients = kernels.logprobs.gradients if columns.ndim == 1 else partial(_gradients_of_several, kernels)
         for chunk in policy.chunks(hidden, head):
-            d_logits = kernels.logprobs.gradients(
+            d_logits = gradients(
                 hidden[chunk] @ head.T, policy.excluded, policy.temperature, columns[chunk], normalizers[chunk],
                 entropy[chunk], d_logprobs[chunk], None if d_entropy is None else d_entropy[chunk],
             )  # fmt: skip
@@ -79,6 +87,34 @@ class _TokenLogProbs(torch.autograd.Function):
             del d_logits
         d_head = _placeholder_gradient(head) if in_place else None if d_head is None else d_head.to(head.dtype)
         return policy.reduce(d_hidden), d_head, None, None
+
+
+def _of_several(policy: Distribution, logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """For targets [R, K]: the kernel's statistics, and the scaled logits of the targets that this rank has."""
+    places, owned = owned_columns(columns, logits.shape[1])
+    chosen, first = logits.gather(1, places).float() * owned / policy.temperature, columns[:, 0].contiguous()
+    return policy.kernels.logprobs.statistics(logits, policy.excluded, policy.temperature, first), chosen
+
+
+def _gradients_of_several(
+    kernels: Kernels,
+    logits: Tensor,
+    excluded: Tensor,
+    temperature: float,
+    columns: Tensor,
+    normalizers: Tensor,
+    entropy: Tensor,
+    d_logprobs: Tensor,
+    d_entropy: Tensor | None,
+) -> Tensor:
+    """The logits' gradient for targets [R, K]. In fp32, since its two terms cancel as a student nears its teacher."""
+    # With no target on this rank, the kernel gives the normaliser's term alone.
+    nowhere = torch.full_like(normalizers, -1, dtype=columns.dtype)
+    d_logits = kernels.logprobs.gradients(
+        logits.float(), excluded, temperature, nowhere, normalizers, entropy, d_logprobs.sum(1), d_entropy
+    )
+    places, owned = owned_columns(columns, logits.shape[1])
+    return d_logits.scatter_add_(1, places, d_logprobs * owned / temperature).to(logits.dtype)
 
 
 def _placeholder_gradient(head: Any) -> Tensor | None:
@@ -92,36 +128,59 @@ def _placeholder_gradient(head: Any) -> Tensor | None:
 
 
 def token_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, policy: Distribution) -> tuple[Tensor, Tensor]:
-    """hidden [L, H], head [vocabulary / TP, H], targets [L] -> fp32 log-probs [L] and entropies [L]"""
+    """hidden [L, H], head [vocabulary / TP, H], targets [L] or [L, K] -> their fp32 log-probs, and entropies [L]"""
     return _TokenLogProbs.apply(hidden, head, targets, policy)
 
 
+def likeliest_tokens(hidden: Tensor, head: Tensor, count: int, policy: Distribution) -> tuple[Tensor, Tensor]:
+    """hidden [L, H] -> the ids [L, count] of the likeliest tokens, and their log-probs. There is no gradient."""
+    kept = min(count, len(head))
+    # Each TP rank's best logits, their ids, and its log-sum-exp. fp32 holds any id exactly.
+    own = hidden.new_empty(len(hidden), 2 * kept + 1, dtype=torch.float32)
+    for chunk in policy.chunks(hidden, head):
+        logits = (hidden[chunk] @ head.T).float().div_(policy.temperature)
+        best, columns = logits.index_fill_(1, policy.excluded, EXCLUDED_LOGIT).topk(kept)
+        own[chunk] = torch.cat([best, (columns + policy.first_id).float(), logits.logsumexp(1, keepdim=True)], 1)
+    parts = [own] if policy.group is None else [torch.empty_like(own) for _ in range(policy.group.size())]
+    if policy.group is not None and len(own):
+        dist.all_gather(parts, own, policy.group)
+    logits, ids, masses = (part.flatten(1) for part in torch.stack(parts, 1).split([kept, kept, 1], 2))
+    best, places = logits.topk(count)
+    return ids.gather(1, places), best - masses.logsumexp(1, keepdim=True)
+
+
+def policy_distribution(
+    config: ActorConfig, model: Architecture, kernels: Kernels, device: torch.device, actor: Architecture | None = None
+) -> Distribution:
+    """The model's distribution. Given an `actor`, a teacher's: at temperature 1, over what that actor may write."""
+    # Imported here, since the functions above also run without Megatron.
+    from megatron.core import parallel_state
+
+    tp, tp_group, writer = config.layout.tp, parallel_state.get_tensor_model_parallel_group(), actor or model
+    rows = -(-model.vocabulary // tp)
+    first, usable = rows * tp_group.rank(), min(model.vocabulary, writer.vocabulary)
+    excluded = (*writer.banned_ids, *range(usable, rows * tp))
+    own = torch.tensor([n - first for n in excluded if 0 <= n - first < rows], dtype=torch.long, device=device)
+    temperature = 1.0 if actor else config.sampling.temperature
+    return Distribution(temperature, first, own, tp_group if tp > 1 else None, config.chunk_logits, kernels)
+
+
 class LogProbHead:
-    """The `Head` that gives each target's log-prob, and the entropy at its position."""
+    """The `Head` that gives each target's log-prob, and the entropy at its position.
 
-    outputs: tuple[str, ...] = ("logprobs", "entropy")
+    Given `candidates` [slots, K], which are further ids for each token, it also gives their log-probs.
+    """
 
-    def __init__(self, config: ActorConfig, model: Architecture, kernels: Kernels, device: torch.device) -> None:
-        # Imported here, since the functions above also run without Megatron.
-        from megatron.core import parallel_state as state
+    def __init__(self, distribution: Distribution, candidates: Tensor | None = None) -> None:
+        self.distribution, self._candidates = distribution, candidates
+        self.outputs: dict[str, tuple[int, ...]] = {"logprobs": (), "entropy": ()}
+        if candidates is not None:
+            self.outputs["top_logprobs"] = candidates.shape[1:]
 
-        self._context, tp_group = state.get_context_parallel_group(), state.get_tensor_model_parallel_group()
-        rows = -(-model.vocabulary // config.layout.tp)
-        first, excluded = rows * tp_group.rank(), (*model.banned_ids, *range(model.vocabulary, rows * config.layout.tp))
-        own = torch.tensor([n - first for n in excluded if 0 <= n - first < rows], dtype=torch.long, device=device)
-        group = tp_group if config.layout.tp > 1 else None
-        self.distribution = Distribution(config.sampling.temperature, first, own, group, config.chunk_logits, kernels)
-
-    def __call__(self, module: Any, hidden: Tensor, predictors: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Every CP rank gets all L values, since a loss may need whole samples, but gradients only through its own."""
-        group, head, policy = self._context, module.shared_embedding_or_output_weight(), self.distribution
-        if group.size() == 1:
-            values = token_logprobs(hidden.index_select(0, predictors), head, targets, policy)
-        else:
-            (own,) = (predictors // len(hidden) == group.rank()).nonzero(as_tuple=True)
-            values = token_logprobs(hidden.index_select(0, predictors[own] % len(hidden)), head, targets[own], policy)
-            whole = values[0].new_zeros(2, len(predictors)).index_copy_(1, own, torch.stack(values).detach())
-            if len(predictors):
-                dist.all_reduce(whole, group=group)
-            values = whole[0].index_copy(0, own, values[0]), whole[1].index_copy(0, own, values[1])
-        return dict(zip(self.outputs, values, strict=True))
+    def __call__(self, module: Any, hidden: Tensor, targets: Tensor, slots: Tensor) -> dict[str, Tensor]:
+        head = module.shared_embedding_or_output_weight()
+        if self._candidates is None:
+            return dict(zip(self.outputs, token_logprobs(hidden, head, targets, self.distribution), strict=True))
+        ids = torch.cat([targets[:, None], self._candidates[slots].long()], 1)
+        logprobs, entropy = token_logprobs(hidden, head, ids, self.distribution)
+        return {"logprobs": logprobs[:, 0], "entropy": entropy, "top_logprobs": logprobs[:, 1:]}

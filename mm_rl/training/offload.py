@@ -46,10 +46,12 @@ class Offloader:
         self._copies: list[list[Tensor]] = []
         """For each tensor, the consecutive parts of its copy."""
 
-    def offload(self) -> None:
+    def offload(self, unchanged: bool = False) -> None:
+        """Tensors that are `unchanged` since they were onloaded are not copied again, if their copies were kept."""
+        copying = not (unchanged and self._copies)
         self._copies = self._copies or _host_copies(self._tensors, self._platform.pins_host_memory)
         for tensor, copies in zip(self._tensors, self._copies, strict=True):
-            for part, copy in _paired(tensor, copies):
+            for part, copy in _paired(tensor, copies) if copying else ():
                 # Blocking, because the source is freed next.
                 copy.copy_(part)
             tensor.untyped_storage().resize_(0)
@@ -66,6 +68,7 @@ class Offloader:
 
     @contextlib.contextmanager
     def onloaded(self) -> Iterator[None]:
+        """Holds frozen weights on the device for a pass."""
         self.onload()
         yield
-        self.offload()
+        self.offload(unchanged=True)

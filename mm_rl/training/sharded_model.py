@@ -30,16 +30,15 @@ MicroBatchLoss = Callable[[Tensor, dict[str, Tensor]], Tensor]
 class Head(Protocol):
     """What a pass computes from the last stage's hidden states, such as log-probs."""
 
-    outputs: tuple[str, ...]
+    outputs: dict[str, tuple[int, ...]]
+    """Each output's shape for one token."""
 
-    def __call__(
-        self, module: VisionLanguageModel, hidden: Tensor, predictors: Tensor, targets: Tensor
-    ) -> dict[str, Tensor]:
-        """hidden [T / CP, H], and the positions [L] that predict the targets [L] -> fp32 [L] for each output"""
+    def __call__(self, module: Any, hidden: Tensor, targets: Tensor, slots: Tensor) -> dict[str, Tensor]:
+        """The hidden states [L, H] that predict the targets [L] -> fp32 [L, ...] for each output"""
 
 
 class ShardedModel:
-    """The policy or the reference. It holds no optimizer. All ranks call its passes together."""
+    """The policy, the reference, the critic or a teacher, without optimizer. All ranks call its passes together."""
 
     def __init__(
         self,
@@ -50,7 +49,7 @@ class ShardedModel:
         replays_routes: bool = False,
         active: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        """`infer` runs inside `active`, in which a reference is onloaded or has the LoRA adapters switched off."""
+        """`infer` runs inside `active`, in which a frozen model is onloaded or LoRA's adapters are switched off."""
         self.module, self._architecture, self._features, self._active = module, architecture, features, active
         self._layout, self._device = config.layout, next(module.parameters()).device
         decoder = architecture.decoder
@@ -59,8 +58,9 @@ class ShardedModel:
 
     @torch.no_grad()
     def infer(self, batch: TokenBatch, mini_batches: Iterable[int], budget: int, head: Head) -> dict[str, Tensor]:
-        """The head's outputs [slots]. They are zero in other mini-batches, and before the last pipeline stage."""
-        fields = {name: torch.zeros_like(batch.fields["weights"]) for name in head.outputs}
+        """The head's outputs [slots, ...]. They are zero in other mini-batches, and before the last pipeline stage."""
+        weights = batch.fields["weights"]
+        fields = {name: weights.new_zeros(len(weights), *shape) for name, shape in head.outputs.items()}
 
         def record(slots: Tensor, outputs: dict[str, Tensor]) -> Tensor:
             for name, values in outputs.items():
@@ -93,7 +93,27 @@ class ShardedModel:
             dist.all_reduce(most, dist.ReduceOp.MAX, parallel_state.get_data_parallel_group())
         own += [[]] * (int(most) - len(own))
         multiple = layout.cp * (layout.tp if layout.sequence_parallel else 1)
-        return [pack(groups, model.positions, model.image_token_id, multiple) for groups in own]
+        packs = [pack(groups, model.positions, model.image_token_id, multiple) for groups in own]
+        # The actor may sample a padding id that a critic or teacher lacks. That model's last row is padding too.
+        for ids in (ids for packed in packs for ids in (packed.token_ids, packed.targets)):
+            ids.clip(max=model.vocabulary - 1, out=ids)
+        return packs
+
+    def _predict(
+        self, head: Head, hidden: Tensor, predictors: Tensor, targets: Tensor, slots: Tensor
+    ) -> dict[str, Tensor]:
+        """Every CP rank gets all L values, since a loss may need whole samples, but gradients only through its own."""
+        group = parallel_state.get_context_parallel_group()
+        if group.size() == 1:
+            return head(self.module, hidden.index_select(0, predictors), targets, slots)
+        (own,) = (predictors // len(hidden) == group.rank()).nonzero(as_tuple=True)
+        outputs = head(self.module, hidden.index_select(0, predictors[own] % len(hidden)), targets[own], slots[own])
+        for name, values in outputs.items():
+            whole = values.new_zeros(len(predictors), *values.shape[1:]).index_copy_(0, own, values.detach())
+            if len(predictors):
+                dist.all_reduce(whole, group=group)
+            outputs[name] = whole.index_copy(0, own, values)
+        return outputs
 
     def _run(self, wrapped: nn.Module, micro_batches: list[Packed], head: Head, loss: MicroBatchLoss) -> None:
         # Megatron averages over micro-batches and DP ranks; the token weights already hold the denominator.
@@ -107,8 +127,9 @@ class ShardedModel:
                 return upload(getattr(packed, field), self._device)
 
             def finish(hidden: Tensor) -> tuple[Tensor, None]:
-                outputs = head(self.module, hidden, on_device("predictors"), on_device("targets"))
-                return loss(on_device("slots"), outputs) * undo_averaging, None
+                slots = on_device("slots")
+                outputs = self._predict(head, hidden, on_device("predictors"), on_device("targets"), slots)
+                return loss(slots, outputs) * undo_averaging, None
 
             features = self._features.of(packed.image_runs, self.module.image_encoder)
             segments = Segments(packed.query_lengths, packed.key_lengths, causal=True, key_index=packed.key_index)
