@@ -127,14 +127,14 @@ def tower_sizes(model: Architecture) -> tuple[int, int]:
 
 
 def tower_forward(model: Architecture, image_tokens: float, width: int, tp: int) -> float:
-    """The tower's peak without gradients: the pixels in fp32, the embedded patches and one layer."""
+    """The tower's peak without gradients: the pixels in fp32, the embedded patches, DeepStack's levels, one layer."""
     if model.tower is None:
         return 0
     patches, pixels = tower_sizes(model)
     layer = Layer(model.tower, Tokens.plain(image_tokens * patches), width, tp)
     # The images are joined, in bf16 after each is narrowed.
     joining = image_tokens * pixels * width * (2 if width < FP32 else 1)
-    return image_tokens * pixels * FP32 + layer.residual + max(layer.forward(), joining)
+    return image_tokens * pixels * FP32 + (1 + len(model.deepstack)) * layer.residual + max(layer.forward(), joining)
 
 
 class StagePass:
@@ -158,6 +158,9 @@ class StagePass:
         ) * self._width
         has_images = self._first and config.data.multimodal and model.tower is not None
         self._image_tokens = sum(group.prompt_length for group in batch.groups) if has_images else 0
+        self._levels = len(model.deepstack) if has_images else 0
+        # DeepStack's levels are in one tensor with the embeddings, which the layers get a copy of.
+        self._with_levels = (1 + self._levels) * self._layer.residual if self._levels else 0
         self._predicted = sum(sum(group.response_lengths) for group in batch.groups)
         # The last CP rank's tokens may all be responses.
         self._predicted = min(self._predicted, math.ceil(tokens.inputs / layout.cp))
@@ -170,14 +173,18 @@ class StagePass:
     def inference(self) -> Iterator[tuple[float, float]]:
         held = self._gather_buffer + self._features
         yield self._gather_buffer + tower_forward(self._model, self._image_tokens, self._width, self._tp), 0
+        if self._levels:
+            # The embeddings, and their copy with the levels, before sequence parallelism splits it.
+            yield held + (2 + self._levels) * self._hidden, 0
         # The stage's input lives as long as its layers run.
-        yield held + self._shared_by_layers + self._layer.residual + self._layer.forward(), 0
+        yield held + self._shared_by_layers + self._with_levels + self._layer.residual + self._layer.forward(), 0
         if self._last:
             yield self._gather_buffer + self._hidden + self._predictors, self._forward_logits
 
     def training(self) -> Iterator[tuple[float, float]]:
         layer, tower, (decoder, recomputed) = self._layer, self._tower_saved(), self._decoder_saved()
         own = tower + decoder + self._shared_by_layers + layer.residual
+        own += self._with_levels if self._settings.recompute == "full" else 0
         others = self._gather_buffer + self._waiting * own
         # A tied head's gradient waits for the embedding's, and the two are added.
         tied = self._table if self._model.tied and self._first and self._last else 0
@@ -191,8 +198,8 @@ class StagePass:
 
     @property
     def _features(self) -> float:
-        tower = self._model.tower
-        return self._image_tokens * tower_sizes(self._model)[0] * tower.hidden * self._width if tower else 0
+        tower, patches = self._model.tower, self._image_tokens * tower_sizes(self._model)[0]
+        return patches * (1 + self._levels) * tower.hidden * self._width if tower else 0
 
     @property
     def _forward_logits(self) -> float:
@@ -230,7 +237,7 @@ class StagePass:
         if tower is None or (settings.freeze_tower and settings.freeze_projector):
             return 0
         layer = self._tower_layer(tower)
-        projector = layer.norm + 2 * self._features / self._tp
+        projector = (1 + self._levels) * layer.norm + 2 * self._features / self._tp
         if settings.freeze_tower:
             return projector
         per_layer = layer.residual if settings.recompute == "full" else layer.saved()

@@ -241,7 +241,7 @@ def host_memory(config: Config, model: Architecture) -> dict[str, int]:
     state = fullest_state(config, model)
     prompts = math.ceil(config.groups_per_iteration / config.layout.dp)
     patches = tower_sizes(model)[0] * prompts * config.data.max_prompt_tokens * config.data.multimodal
-    tower_width = model.tower.hidden if model.tower else 0
+    tower_width = model.tower.hidden * (1 + len(model.deepstack)) if model.tower else 0
     # A checkpoint holds the masters and the moments; in fp32 the masters are the weights.
     checkpoint = state.optimizer if config.model.bf16 else state.optimizer * 3 // 2
     parts = pinned_memory(config, model, config.platform) | {

@@ -26,7 +26,7 @@ from mm_rl.metrics import note_progress
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import Assets
 from mm_rl.platform.base import Platform
-from mm_rl.platform.patches.vllm_images import KeptFeatures
+from mm_rl.platform.patches.vllm_images import KeptFeatures, zero_deepstack_inputs
 from mm_rl.platform.patches.vllm_sampler import RecordingSampler
 from mm_rl.rollout.engine_arguments import engine_arguments
 from mm_rl.rollout.replica import sampling_arguments
@@ -104,6 +104,7 @@ class Engine:
         load_and_verify(
             self._runner, ((name, t.to(self._platform.device, self._dtype)) for name, t in tensors), self._model
         )
+        zero_deepstack_inputs(self._runner.get_model())
         self.reset_caches()
         self._check_caches_empty()
         self.weight_version = version

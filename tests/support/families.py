@@ -5,12 +5,15 @@ from pathlib import Path
 
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
+from mm_rl.demo.tiny_model import tiny_processor
 from support.material import roughen, write_qwen
 
-WITH_IMAGES = ("qwen2_5_vl", "idefics3", "mistral3")
+WITH_IMAGES = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "idefics3", "mistral3")
 TEXT_ONLY = ("llama", "qwen2", "qwen3", "qwen3_moe")
 FAMILIES = WITH_IMAGES + TEXT_ONLY
+WITH_EXPERTS = tuple(name for name in FAMILIES if name.endswith("_moe"))
 
 # Like the published text templates, it takes a message's content only as a string.
 _TEXT_TEMPLATE = (
@@ -42,12 +45,18 @@ def write_family(name, folder, seed=0, vision=None, **config):
         torch.manual_seed(seed)
         if name in TEXT_ONLY:
             model, processor = _text_model(name, config)
+        elif name.startswith("qwen3_vl"):
+            model, processor = _qwen3_vl(name, config, vision or {})
         else:
             model, processor = {"mistral3": _mistral3, "idefics3": _idefics3}[name](config, vision or {})
     roughen(model, seed)
     # By default transformers gives Mistral3's tensors names that only it reads.
     model.save_pretrained(folder, save_original_format=name != "mistral3")
     processor.save_pretrained(folder)
+    if name == "qwen3_vl_moe":
+        # The published files hold the experts transposed, and vLLM reads no others.
+        saved = load_file(path := Path(folder) / "model.safetensors")
+        save_file(saved | {key: saved[key].mT.contiguous() for key in saved if ".experts." in key}, path)
     if name == "mistral3" and not model.config.tie_word_embeddings:
         # The published config is silent on this, and transformers' default is wrong.
         saved = json.loads((path := Path(folder) / "config.json").read_text())
@@ -93,6 +102,31 @@ def _text_model(name, config):
     if name == "qwen2":
         del sizes["head_dim"]
     return hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(name, **sizes)), tokenizer
+
+
+def _qwen3_vl(name, config, vision):
+    """The decoder has a layer after DeepStack's last, since only later layers pass an image's tokens on to the text."""
+    older = tiny_processor(["Find x.", "How many shapes are there?"])
+    tokenizer, token = older.tokenizer, older.tokenizer.convert_tokens_to_ids
+    # Unequal sections, and a base at which every frequency turns noticeably within an image.
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [8, 5, 3], "mrope_interleaved": True}
+    experts = _TEXT_SIZES["qwen3_moe"] if name in WITH_EXPERTS else {}
+    text = _decoder(tokenizer) | {"num_hidden_layers": 3, "rope_parameters": rope} | experts | config
+    tower = {"depth": 3, "hidden_size": 64, "intermediate_size": 96, "num_heads": 2, "num_position_embeddings": 49}
+    whole = hf.AutoConfig.for_model(
+        name,
+        text_config=text,
+        vision_config=tower | {"deepstack_visual_indexes": [0, 1], "out_hidden_size": text["hidden_size"]} | vision,
+        image_token_id=token("<|image_pad|>"),
+        video_token_id=token("<|video_pad|>"),
+        vision_start_token_id=token("<|vision_start|>"),
+        vision_end_token_id=token("<|vision_end|>"),
+        tie_word_embeddings=text["tie_word_embeddings"],
+    )
+    pixels = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    images = hf.Qwen2VLImageProcessor(size=dict(older.image_processor.size), **pixels)
+    processor = hf.Qwen3VLProcessor(images, tokenizer, hf.Qwen3VLVideoProcessor(), chat_template=older.chat_template)
+    return hf.AutoModelForImageTextToText.from_config(whole), processor
 
 
 def _mistral3(config, vision):

@@ -208,9 +208,7 @@ class VisionLanguageModel(MegatronModule):
                 here = (places >= own.start) & (places < own.stop)
                 places, features = places[here] - own.start, features[here]
             features = features.unflatten(1, (-1, embedded.shape[2]))
-            if levels := features.shape[1] - 1:
-                embedded = nn.functional.pad(embedded, (0, 0, 0, levels))
-            embedded = embedded.index_copy(0, places, features)
+            embedded = nn.functional.pad(embedded, (0, 0, 0, features.shape[1] - 1)).index_copy_(0, places, features)
         if self.config.sequence_parallel:
             embedded = tensor_parallel.scatter_to_sequence_parallel_region(embedded)
         return embedded

@@ -91,12 +91,11 @@ class Qwen3VL(QwenVL):
 
     def list_weights(self) -> Iterator[Weight]:
         tower = self.tower
-        for name, shape in (
-            ("patch_embed.proj.weight", (tower.hidden, 3, self.frames, self.patch, self.patch)),
-            ("patch_embed.proj.bias", (tower.hidden,)),
-            ("pos_embed.weight", (self.table_side**2, tower.hidden)),
-        ):
+        kernel = (tower.hidden, 3, self.frames, self.patch, self.patch)
+        for name, shape in (("patch_embed.proj.weight", kernel), ("patch_embed.proj.bias", kernel[:1])):
             yield Weight(f"image_encoder.encoder.{name}", {f"{_VISUAL}.{name}": shape})
+        table = {f"{_VISUAL}.pos_embed.weight": (self.table_side**2, tower.hidden)}
+        yield Weight("image_encoder.encoder.position_embedding.weight", table)
         for index in range(tower.layers):
             yield from tower.layer_weights(f"{TOWER_LAYERS}{index}", f"{_VISUAL}.blocks.{index}", _TOWER_NAMES)
         yield from self._merger_weights("merger", tower.hidden)

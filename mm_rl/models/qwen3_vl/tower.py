@@ -40,7 +40,7 @@ class _Tower(nn.Module):
         kernel = empty_parameter(config, hidden, 3, model.frames, model.patch, model.patch)
         projection = nn.ParameterDict({"weight": kernel, "bias": empty_parameter(config, hidden)})
         self.patch_embed = nn.ModuleDict({"proj": projection})
-        self.pos_embed = nn.ParameterDict({"weight": empty_parameter(config, model.table_side**2, hidden)})
+        self.position_embedding = nn.ParameterDict({"weight": empty_parameter(config, model.table_side**2, hidden)})
         self.blocks = tower_blocks(config, final_norm=False)
         collect_levels(self.blocks, model.deepstack)
 
@@ -48,7 +48,7 @@ class _Tower(nn.Module):
         """-> [tokens, (1 + levels) x a token's patches x hidden]: the last block's output, then DeepStack's levels"""
         model, merge = self._model, self._model.merge
         kernel, bias = (self.patch_embed.get_parameter(f"proj.{kind}") for kind in ("weight", "bias"))
-        table = self.pos_embed["weight"].float().unflatten(0, (model.table_side, -1))
+        table = self.position_embedding["weight"].float().unflatten(0, (model.table_side, -1))
         learned, places, lengths = [], [], []
         for steps, rows, columns in (image["image_grid_thw"][0].tolist() for image in images):
             # Each step in time is placed as an image is, and attends only to itself.

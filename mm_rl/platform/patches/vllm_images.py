@@ -4,6 +4,8 @@ KeptFeatures: vLLM drops an image's features at each weight sync, and does not e
 frozen they never change, so a copy on the host serves later rollouts, validations and the trainer.
 sparse_placeholders: `vllm serve`'s token route takes every token of an image's placeholder for a feature. Some
 families put other tokens among them, such as one at the end of each row.
+zero_deepstack_inputs: Qwen3-VL adds some tensors to every token's hidden state, and relies on their being zero for
+text. They lie among the weights but are no parameters or buffers, so after sleep at level 2 their values are undefined.
 """
 
 import copy
@@ -48,6 +50,12 @@ class KeptFeatures:
         self._room -= features.nbytes
         while self._room < 0:
             self._room += self._kept.popitem(last=False)[1].nbytes
+
+
+@torch.inference_mode()
+def zero_deepstack_inputs(model: Any) -> None:
+    for level in getattr(model, "deepstack_input_embeds", ()):
+        level.zero_()
 
 
 def sparse_placeholders(runner: Any, image_token_id: int) -> None:

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from support import oracle
-from support.families import FAMILIES, WITH_IMAGES, load_whole
+from support.families import FAMILIES, WITH_EXPERTS, WITH_IMAGES, load_whole
 from support.runs import assert_engine_agrees, assert_same_run
 from support.updates import assert_same_update, fixed_rollout, run_update
 
@@ -19,12 +19,13 @@ EP2 = {"num_npus": 2, "expert_model_parallel_size": 2}
 EXPERT_LAYOUTS = {"ep2": EP2, "ep2-tp2": TP2 | EP2 | {"num_npus": 4}}
 # Stages cut only the decoder, and other families have these decoders too.
 _SLOW = {(family, "pp2-recompute") for family in ("qwen2_5_vl", "idefics3", "qwen2")}
+_SLOW |= {("qwen3_vl_moe", name) for name in ("one-rank", "tp2-sp", "pp2-recompute", "ep2-tp2")}
 
 
 def with_layouts(layouts):
-    """Each family in each of these, and the one with experts also in its own."""
+    """Each family in each of these, and those with experts also in their own."""
     cases = [(family, name, layouts[name]) for family in FAMILIES for name in layouts]
-    cases += [("qwen3_moe", name, layout) for name, layout in EXPERT_LAYOUTS.items()]
+    cases += [(family, name, layout) for family in WITH_EXPERTS for name, layout in EXPERT_LAYOUTS.items()]
     parameters = [
         pytest.param(family, layout, id=f"{family}-{name}", marks=[pytest.mark.slow] * ((family, name) in _SLOW))
         for family, name, layout in cases

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support import oracle
-from support.families import FAMILIES, load_whole
+from support.families import FAMILIES, WITH_EXPERTS, load_whole
 from support.in_process import output_of
 from support.weight_files import assert_same_bits
 
@@ -14,7 +14,7 @@ from mm_rl.models.families import read_architecture
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_weights_return_bit_for_bit_through_two_layouts(tiny, tmp_path, family, tied):
-    source, ep = tiny(family, tie_word_embeddings=tied), 2 if family == "qwen3_moe" else 1
+    source, ep = tiny(family, tie_word_embeddings=tied), 2 if family in WITH_EXPERTS else 1
     output_of("convert", "hf-to-megatron", source, tmp_path / "a", "--tp", 2, "--ep", ep)
     output_of("convert", "reshard", tmp_path / "a", tmp_path / "b", "--pp", 2, "--ep", ep**2)
     output_of("convert", "megatron-to-hf", tmp_path / "b", tmp_path / "back")

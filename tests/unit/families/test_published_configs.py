@@ -23,6 +23,11 @@ def plan(tmp_path, model, *overrides):
         ("Qwen3-0.6B", "qwen3_0.6b"),
         ("Qwen3-4B", "qwen3_4b"),
         ("Qwen3-30B-A3B", "qwen3_30b_a3b"),
+        ("Qwen2.5-VL-3B-Instruct", "qwen2.5vl_3b"),
+        ("Qwen2.5-VL-7B-Instruct", "qwen2.5vl_7b"),
+        ("Qwen3-VL-4B-Instruct", "qwen3vl_4b"),
+        ("Qwen3-VL-8B-Instruct", "qwen3vl_8b"),
+        ("Qwen3-VL-30B-A3B-Instruct", "qwen3vl_30b_a3b"),
         ("Mistral-Small-3.1-24B-Instruct-2503", "magistral_small"),
     ],
 )
@@ -32,7 +37,7 @@ def test_a_published_config_plans_with_its_model_file_to_transformers_count(tmp_
 
     config = hf.AutoConfig.from_pretrained(reference(f"data/model-configs/{model}"))
     has_tower = hasattr(config, "vision_config")
-    if has_tower:
+    if config.model_type == "mistral3":
         # transformers learns this only from the weights.
         config.tie_word_embeddings = False
     with torch.device("meta"):

@@ -1,7 +1,7 @@
 """Which modules get adapters."""
 
 import pytest
-from support.families import FAMILIES
+from support.families import FAMILIES, WITH_EXPERTS
 from support.material import recipe
 from support.peft_models import trained_tensors, with_adapters
 
@@ -13,7 +13,7 @@ from mm_rl.planning.layout import with_unadapted_parts_frozen
 LORA = {"lora_rank": 4, "lora_alpha": 8}
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "qwen3_moe"])
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in WITH_EXPERTS])
 def test_all_linear_is_pefts(tiny, name):
     model = read_architecture(tiny(name))
     config = recipe(load="x", **LORA)
