@@ -34,7 +34,7 @@ class HfWeights(WeightSource):
             with open_tensors(path) as file:
                 for stored in file.keys():  # noqa: SIM118 - not a dict
                     name = _published_name(stored, model)
-                    if name.endswith("inv_freq"):
+                    if name.endswith("inv_freq") or name.startswith(model.hf_unused):
                         continue
                     shapes[name], self._places[name] = tuple(file.get_slice(stored).get_shape()), (path, stored)
         fused = stored_fused_tensors(model, shapes)

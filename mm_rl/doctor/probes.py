@@ -43,10 +43,11 @@ def _compare_with_portable(case: str, segments: Segments, head_size: int) -> Non
 
 def fused_kernels(_: Any) -> str | None:
     platform = current_platform()
+    kernels = platform.kernels.needed_for(KernelSizes())
     for dtype in _PRECISIONS:
-        if faults := kernel_faults(platform.kernels, platform.device, dtype, KernelSizes()):
+        if faults := kernel_faults(kernels, platform.device, dtype, KernelSizes()):
             raise SelfCheckError(f"{' '.join(faults.values())} A run would use the slower portable form.")
-    return f"{', '.join(fused)}: forward and backward, in bf16 and fp32" if (fused := platform.kernels.fused) else None
+    return f"{', '.join(fused)}: forward and backward, in bf16 and fp32" if (fused := kernels.fused) else None
 
 
 def collectives(_: Any) -> str | None:

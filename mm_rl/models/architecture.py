@@ -11,6 +11,7 @@ import numpy as np
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.data.group import Prompt
 from mm_rl.models import weight_map
+from mm_rl.models.delta_net import DeltaNet
 from mm_rl.models.weight_map import HF_HEAD, LayerNames, Weight, linear
 
 if TYPE_CHECKING:
@@ -26,9 +27,17 @@ class Experts:
     ffn: int
     renormalized: bool = True
     """The chosen experts' weights are scaled to sum to 1."""
+    shared_ffn: int = 0
+    """The width of one more MLP, which every token passes, weighted by a gate of its own."""
 
     def weights(self, name: str, hf: str, hidden: int) -> Iterator[Weight]:
         yield Weight(f"{name}.mlp.router.weight", {f"{hf}.mlp.gate.weight": (self.count, hidden)})
+        if self.shared_ffn:
+            own, theirs = f"{name}.mlp.shared_experts", f"{hf}.mlp.shared_expert"
+            yield Weight(f"{own}.gate_weight", {f"{theirs}_gate.weight": (1, hidden)})
+            rows = {f"{theirs}.{part}_proj": self.shared_ffn for part in ("gate", "up")}
+            yield from linear(f"{own}.linear_fc1", rows, hidden, 0, bias=False)
+            yield from linear(f"{own}.linear_fc2", {f"{theirs}.down_proj": hidden}, self.shared_ffn, 1, bias=False)
         for index in range(self.count):
             own, theirs = f"{name}{weight_map.EXPERTS}{index}", f"{hf}.mlp.experts.{index}"
             gate_and_up = {f"{theirs}.{part}_proj.weight": (self.ffn, hidden) for part in ("gate", "up")}
@@ -38,7 +47,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class TransformerSpec:
-    """The sizes of a decoder's or tower's layers, which are all equal, and their entries in the weight map."""
+    """The sizes of a decoder's or tower's layers, and their entries in the weight map."""
 
     layers: int
     hidden: int
@@ -56,6 +65,15 @@ class TransformerSpec:
     """Each head's queries and keys are normalised."""
     experts: Experts | None = None
     """Experts replace the MLP, whose `ffn` is then unused."""
+    zero_centered: bool = False
+    """An RMSNorm multiplies by 1 + its weight."""
+    gated_attention: bool = False
+    """The query projection also gives a gate for each of attention's outputs."""
+    delta_net: DeltaNet | None = None
+
+    @property
+    def attention_layers(self) -> int:
+        return self.layers - (len(self.delta_net.layers) if self.delta_net else 0)
 
     @property
     def gated(self) -> bool:
@@ -85,17 +103,26 @@ class TransformerSpec:
         for kind in ("weight",) if self.norm == "rms" else ("weight", "bias"):
             yield Weight(f"{name}.{kind}", {f"{hf}.{kind}": (self.hidden,)})
 
-    def layer_weights(self, name: str, hf: str, names: LayerNames) -> Iterator[Weight]:
+    def _attention_weights(self, name: str, hf: str, names: LayerNames) -> Iterator[Weight]:
         queries, keys, hidden = self.heads * self.head_dim, self.kv_heads * self.head_dim, self.hidden
-        qkv_rows = (queries, keys, keys) if len(names.qkv) == 3 else (queries + 2 * keys,)
+        gates = queries if self.gated_attention else 0
+        qkv_rows = (queries + gates, keys, keys) if len(names.qkv) == 3 else (queries + 2 * keys,)
         qkv = {f"{hf}.{part}": rows for part, rows in zip(names.qkv, qkv_rows, strict=True)}
         attention_out = {f"{hf}.{names.attention_out}": hidden}
-        yield from self.norm_weights(f"{name}.input_layernorm", f"{hf}.{names.attention_norm}")
         yield from linear(f"{name}.self_attention.linear_qkv", qkv, hidden, 0, self.qkv_bias, self.kv_heads)
         yield from linear(f"{name}.self_attention.linear_proj", attention_out, queries, 1, self.bias)
         for part in "qk" if self.qk_norm else "":
             shapes = {f"{hf}.self_attn.{part}_norm.weight": (self.head_dim,)}
             yield Weight(f"{name}.self_attention.{part}_layernorm.weight", shapes)
+
+    def layer_weights(self, name: str, hf: str, names: LayerNames, index: int | None = None) -> Iterator[Weight]:
+        """`index` is needed where the layers are of several kinds."""
+        hidden = self.hidden
+        yield from self.norm_weights(f"{name}.input_layernorm", f"{hf}.{names.attention_norm}")
+        if self.delta_net and index in self.delta_net.layers:
+            yield from self.delta_net.weights(f"{name}.self_attention", f"{hf}.linear_attn", hidden)
+        else:
+            yield from self._attention_weights(name, hf, names)
         yield from self.norm_weights(f"{name}.pre_mlp_layernorm", f"{hf}.{names.mlp_norm}")
         if self.experts:
             yield from self.experts.weights(name, hf, hidden)
@@ -108,7 +135,7 @@ class TransformerSpec:
         yield Weight(weight_map.EMBEDDING, {f"{hf}.embed_tokens.weight": (vocabulary, self.hidden)}, axis=0)
         for index in range(self.layers):
             for weight in self.layer_weights(
-                f"{weight_map.DECODER_LAYERS}{index}", f"{hf}.layers.{index}", LayerNames()
+                f"{weight_map.DECODER_LAYERS}{index}", f"{hf}.layers.{index}", LayerNames(), index
             ):
                 yield replace(weight, stage=index)
         for weight in self.norm_weights("text_decoder.decoder.final_layernorm", f"{hf}.norm"):
@@ -174,6 +201,8 @@ class Architecture(ABC):
     hf_head: ClassVar[str] = HF_HEAD
     hf_renames: ClassVar[Mapping[str, str]] = {}
     """Prefixes that some transformers versions write, and the published ones for them."""
+    hf_unused: ClassVar[tuple[str, ...]] = ()
+    """Prefixes of published tensors that neither transformers nor the engine runs. They are not read or exported."""
     hf_experts: ClassVar[Literal["separate", "fused", "fused_transposed"]] = "separate"
     """How the published files hold a layer's experts, and so an export does. All three layouts are read."""
 

@@ -9,6 +9,7 @@ from mm_rl.models.architecture import Architecture
 from mm_rl.models.idefics3.architecture import Idefics3
 from mm_rl.models.mistral3.architecture import Mistral3
 from mm_rl.models.qwen2_5_vl.architecture import Qwen25VL
+from mm_rl.models.qwen3_5.architecture import Qwen35, Qwen35Moe
 from mm_rl.models.qwen3_vl.architecture import Qwen3VL, Qwen3VLMoe
 from mm_rl.models.text import Llama, Qwen2, Qwen3, Qwen3Moe
 
@@ -16,6 +17,8 @@ FAMILIES: dict[str, type[Architecture]] = {
     "qwen2_5_vl": Qwen25VL,
     "qwen3_vl": Qwen3VL,
     "qwen3_vl_moe": Qwen3VLMoe,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
     "idefics3": Idefics3,
     "mistral3": Mistral3,
     "llama": Llama,

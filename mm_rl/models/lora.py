@@ -76,6 +76,7 @@ def adapters_of(model: Architecture, modules: Collection[str], rank: int) -> lis
             # The factor on the base's split side is split alike, and each rank has all of the other.
             if base.axis == 0:
                 up = replace(up, axis=0, head_groups=base.head_groups if len(base.hf) == 1 else 0)
+                up = replace(up, sections=() if part else base.sections)
             else:
                 down = replace(down, axis=1)
             found.append(Adapter(base, part, down, up))

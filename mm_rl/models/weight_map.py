@@ -34,6 +34,8 @@ class Weight:
     """A decoder layer's index, or an end of the pipeline."""
     expert: int | None = None
     """Its index among all of the layer's experts. One rank of an EP group holds it, unsplit by TP."""
+    sections: tuple[int, ...] = ()
+    """The rows of the parts that the first HF tensor itself is fused from. TP splits each of them."""
 
     @property
     def size(self) -> int:
@@ -61,7 +63,7 @@ class Weight:
             rows = self.shard_shape(tp)[0]
             own = tensors[0][rank * rows : (rank + 1) * rows]
             return own if len(own) == rows else torch.cat([own, own.new_zeros(rows - len(own), own.shape[1])])
-        parts = tensors[0].chunk(3) if self._hf_fuses_qkv else tensors
+        parts = [*tensors[0].split(list(self._first_parts)), *tensors[1:]]
         parts = [part.chunk(tp, self.axis)[rank] for part in parts]
         if len(parts) == 1:
             return parts[0]
@@ -76,17 +78,18 @@ class Weight:
         if self.axis is None:
             return list(shards[0].split(rows))
         whole = torch.cat(list(shards), self.axis) if len(shards) > 1 else shards[0]
-        rows = [rows[0] // 3] * 3 if self._hf_fuses_qkv else rows
+        rows, fused = [*self._first_parts, *rows[1:]], len(self._first_parts)
         if len(rows) == 1:
             return [whole[: rows[0]]]
         groups = self.head_groups or len(shards)
         parts = whole.unflatten(0, (groups, -1)).split([count // groups for count in rows], dim=1)
         flat = [part.flatten(0, 1) for part in parts]
-        return [torch.cat(flat)] if self._hf_fuses_qkv else flat
+        return [torch.cat(flat[:fused]), *flat[fused:]] if fused > 1 else flat
 
     @property
-    def _hf_fuses_qkv(self) -> bool:
-        return bool(self.head_groups) and len(self.hf) == 1
+    def _first_parts(self) -> tuple[int, ...]:
+        rows, is_qkv = next(iter(self.hf.values()))[0], self.head_groups and len(self.hf) == 1
+        return self.sections or ((rows // 3,) * 3 if is_qkv else (rows,))
 
 
 def linear(

@@ -17,6 +17,7 @@ from torch import Tensor
 from mm_rl.errors import InputError
 from mm_rl.platform.accelerator import Accelerator
 from mm_rl.platform.attention import Segments, VarlenKernel
+from mm_rl.platform.delta_rule import fla_delta_rule
 from mm_rl.platform.kernels import Kernels
 from mm_rl.platform.memory import SLEEP_LEVELS
 from mm_rl.platform.patches import on_ascend
@@ -100,7 +101,7 @@ class AscendPlatform(Accelerator):
     device_mask = "ASCEND_RT_VISIBLE_DEVICES"
     sleep_level = SLEEP_LEVELS[name]
     engine_dtypes = ("bfloat16",)
-    kernels = Kernels(_rms_norm, _swiglu, _rotary)
+    kernels = Kernels(_rms_norm, _swiglu, _rotary, delta_rule=fla_delta_rule)
     fuses_by_default = False
     default_environment = MappingProxyType(
         {

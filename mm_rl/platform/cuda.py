@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mm_rl.platform.accelerator import Accelerator
 from mm_rl.platform.attention import Segments, VarlenKernel, portable_attention
+from mm_rl.platform.delta_rule import fla_delta_rule
 from mm_rl.platform.kernels import Kernels, LogitKernels
 from mm_rl.platform.memory import SLEEP_LEVELS, visible_devices
 from mm_rl.platform.upload import upload
@@ -61,6 +62,7 @@ CUDA_KERNELS = Kernels(
     rotary=partial(_call_triton, "rotary"),
     logprobs=LogitKernels(partial(_call_triton, "logit_statistics"), partial(_call_triton, "logit_gradients")),
     weight_gradient=_weight_gradient_in_place,
+    delta_rule=fla_delta_rule,
 )
 
 
@@ -118,8 +120,8 @@ class CudaPlatform(Accelerator):
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
         size = query.shape[-1]
-        # Some cards have no backward pass for heads above 192.
-        fits = query.dtype in (torch.bfloat16, torch.float16) and size % 8 == 0 and size <= 192
+        # Some cards have no backward pass for heads between 192 and 256.
+        fits = query.dtype in (torch.bfloat16, torch.float16) and size % 8 == 0 and (size <= 192 or size == 256)
         return (_FLASH if fits and self._has_flash else portable_attention)(query, key, value, segments)
 
     @cached_property

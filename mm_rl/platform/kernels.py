@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from mm_rl.platform.delta_rule import DeltaRule, Sequences, portable_delta_rule
 
 EXCLUDED_LOGIT = -1e30
 """Finite, so that probability times logit is 0 and not NaN."""
@@ -96,6 +99,11 @@ class Kernels:
     logprobs: LogitKernels = _PORTABLE_LOGITS
     weight_gradient: Callable[[Tensor, Tensor, Tensor], None] = _weight_gradient
     """A linear layer's inputs [T, I] and its outputs' gradient [T, O]: adds the weight's gradient to fp32 [O, I]."""
+    delta_rule: DeltaRule = portable_delta_rule
+
+    def needed_for(self, sizes: "KernelSizes") -> "Kernels":
+        """Without the fused kernels of layers that the model lacks."""
+        return self.only(name for name in self.fused if name != "delta_rule" or sizes.delta_net)
 
     def only(self, names: Iterable[str]) -> "Kernels":
         """These kernels where they are named, and the portable form of the others."""
@@ -113,6 +121,8 @@ class KernelSizes:
     vocabulary: int = 152_064
     head_sizes: tuple[int, ...] = (128, 80)
     ffn_sizes: tuple[int, ...] = (18_944, 3_420)
+    delta_net: tuple[int, int, int, int] | None = None
+    """Its key heads and value heads, and the size of each."""
 
 
 class _Cases:
@@ -163,6 +173,26 @@ class _Cases:
         for tokens in (37, 0, 1):
             kernels.weight_gradient(self._noise(tokens, 64), self._noise(tokens, 48), buffer[1:-1])
         yield buffer
+
+    def delta_rule(self, kernels: Kernels, sizes: KernelSizes) -> Iterator[Tensor]:
+        if not sizes.delta_net:
+            return
+        key_heads, heads, key_size, value_size = sizes.delta_net
+        lengths, tokens = np.array([70, 1, 137]), 208
+        inputs = [self._noise(tokens, key_heads, key_size) for _ in "qk"] + [self._noise(tokens, heads, value_size)]
+        # The decay is slow, so that a sequence's first state still matters at its end.
+        inputs += [self._noise(tokens, heads, then=lambda values: values.abs() / -100).float()]
+        inputs += [self._noise(tokens, heads, then=torch.sigmoid)]
+        query, key, value, g, beta = (part.requires_grad_() for part in inputs)
+        # As in a layer, the second call starts from the first one's states.
+        first, states = kernels.delta_rule(query, key, value, g, beta, None, Sequences(lengths))
+        states.retain_grad()
+        second, _ = kernels.delta_rule(query, key, value, g, beta, states, Sequences(lengths[::-1].copy()))
+        (both := torch.cat([first, second])).backward(self._noise(2 * tokens, heads, value_size))
+        for result in (both, states, *(part.grad for part in (*inputs, states))):
+            assert result is not None, "an input got no gradient"
+            # The fp32 results come from products in the inputs' precision.
+            yield result.detach().to(self._precision)
 
 
 def kernel_faults(kernels: Kernels, device: torch.device, dtype: torch.dtype, sizes: KernelSizes) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """The start-up steps that all of the trainer's ranks take together: kernels, process groups and communicators."""
 
 import math
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import torch
 import torch.distributed as dist
@@ -23,9 +23,13 @@ def select_kernels(config: ActorConfig, model: Architecture, platform: Platform)
     specs = [spec for spec in (model.decoder, model.tower) if spec]
     sizes = KernelSizes(
         -(-model.vocabulary // tp),
-        tuple(spec.head_dim for spec in specs),
+        (2 * sum(model.mrope_section), *(spec.head_dim for spec in specs[1:])),
         tuple(spec.experts.ffn if spec.experts else spec.ffn // tp for spec in specs),
     )
+    if net := model.decoder.delta_net:
+        ranks = tp * config.layout.cp
+        sizes = replace(sizes, delta_net=(net.key_heads // ranks, net.value_heads // ranks, net.key_dim, net.value_dim))
+    wanted = wanted.needed_for(sizes)
     faults = kernel_faults(wanted, platform.device, torch.bfloat16 if config.model.bf16 else torch.float32, sizes)
     names = [field.name for field in fields(Kernels)]
     kept = on_all_ranks([name in wanted.fused and name not in faults for name in names], platform.device)

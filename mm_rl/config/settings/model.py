@@ -38,6 +38,9 @@ class ModelSettings(Settings):
     fused_weight_gradient: bool | None = key(
         MEGATRON + "use_fused_weight_gradient", None, _fused("accumulation of weight gradients in fp32")
     )
+    fused_delta_rule: bool | None = key(
+        MEGATRON + "use_fused_delta_rule", None, _fused("gated delta rule, from flash-linear-attention")
+    )
     overlap_reduction: bool = key(
         MEGATRON + "overlap_grad_reduce", True, "Reduce gradients over the DP ranks during the backward pass"
     )
@@ -65,6 +68,7 @@ class ModelSettings(Settings):
             "rotary": self.fused_rotary,
             "logprobs": self.fused_logprobs,
             "weight_gradient": self.fused_weight_gradient,
+            "delta_rule": self.fused_delta_rule,
         }
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,18 +61,23 @@ def own_tokens(length: int, group: ProcessGroup) -> slice:
     return slice(length * group.rank() // group.size(), length * (group.rank() + 1) // group.size())
 
 
-def _to_own_heads(query: Tensor, key: Tensor, value: Tensor, group: ProcessGroup) -> tuple[Tensor, ...]:
+def to_own_heads(parts: Sequence[Tensor], group: ProcessGroup) -> Tensor:
+    """Each [T / CP, its heads, ...] -> [T, this rank's heads of each in turn, ...]"""
+    by_rank = [part.unflatten(1, (group.size(), -1)).transpose(0, 1) for part in parts]
+    return all_to_all(group, torch.cat(by_rank, dim=2)).flatten(0, 1)
+
+
+def _own_attention_heads(query: Tensor, key: Tensor, value: Tensor, group: ProcessGroup) -> tuple[Tensor, ...]:
     """[T / CP, heads, D] -> [T, heads / CP, D]. Ranks whose queries share a key/value head each get a copy."""
     ranks, kv_heads = group.size(), key.shape[1]
     if (copies := math.lcm(kv_heads, ranks) // kv_heads) > 1:
         key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
-    by_rank = [part.unflatten(1, (ranks, -1)).transpose(0, 1) for part in (query, key, value)]
-    received = all_to_all(group, torch.cat(by_rank, dim=2)).flatten(0, 1)
+    received = to_own_heads((query, key, value), group)
     # Copies, or a kernel that keeps the queries alone would keep it all.
-    return tuple(part.contiguous() for part in received.split([part.shape[2] for part in by_rank], dim=1))
+    return tuple(part.contiguous() for part in received.split([part.shape[1] // ranks for part in (query, key, value)], 1))
 
 
-def _to_own_tokens(attended: Tensor, group: ProcessGroup) -> Tensor:
+def to_own_tokens(attended: Tensor, group: ProcessGroup) -> Tensor:
     """[T, heads / CP, D] -> [T / CP, heads, D]"""
     return all_to_all(group, attended.unflatten(0, (group.size(), -1))).transpose(0, 1).flatten(1, 2)
 
@@ -88,15 +94,22 @@ class _Attention(nn.Module):
     ) -> Tensor:
         """[T, 1, heads, D] -> [T, 1, heads x D]"""
         if rotation := packed_seq_params.rotation:
-            query, key = self._rotary(query, *rotation), self._rotary(key, *rotation)
+            query, key = self._rotate(query, *rotation), self._rotate(key, *rotation)
         segments = packed_seq_params.by_layer.get(self._layer, packed_seq_params.segments)
         query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)
         if (context := packed_seq_params.context) is not None:
-            query, key, value = _to_own_heads(query, key, value, context)
+            query, key, value = _own_attention_heads(query, key, value, context)
         output = current_platform().attention(query, key, value, segments)
         if context is not None:
-            output = _to_own_tokens(output, context)
+            output = to_own_tokens(output, context)
         return output.reshape(len(output), 1, -1)
+
+    def _rotate(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """With fewer angles than a head has entries, only its first entries turn."""
+        if (rest := heads.shape[-1] - cos.shape[-1]) == 0:
+            return self._rotary(heads, cos, sin)
+        turned, fixed = heads.split([cos.shape[-1], rest], -1)
+        return torch.cat([self._rotary(turned, cos, sin), fixed], -1)
 
 
 class _SwiGLU(nn.Module):
@@ -119,11 +132,15 @@ class Norm(nn.Module):
         super().__init__()
         self.weight, self._eps, self._rms_norm = empty_parameter(config, hidden_size), eps, config.kernels.rms_norm
         self.bias = empty_parameter(config, hidden_size) if config.normalization == "LayerNorm" else None
+        self._zero_centered = config.layernorm_zero_centered_gamma
         for parameter in self.parameters():
             # Makes Megatron sum these gradients over the TP ranks, which each saw a part of the sequence.
             vars(parameter)["sequence_parallel"] = config.sequence_parallel
 
     def forward(self, hidden: Tensor) -> Tensor:
+        if self._zero_centered:
+            # In bf16, the sum would lose the weight's low bits.
+            return self._rms_norm(hidden.float(), 1 + self.weight.float(), self._eps).to(hidden.dtype)
         if self.bias is None:
             return self._rms_norm(hidden, self.weight, self._eps)
         return nn.functional.layer_norm(hidden, self.weight.shape, self.weight, self.bias, self._eps)
@@ -150,6 +167,8 @@ def transformer_config(
         # Megatron's switch for taking the activation from the spec; it needs no Transformer Engine.
         use_te_activation_func=spec.activation == "swiglu",
         qk_layernorm=spec.qk_norm,
+        layernorm_zero_centered_gamma=spec.zero_centered,
+        attention_output_gate=spec.gated_attention,
         add_bias_linear=spec.bias,
         add_qkv_bias=spec.qkv_bias,
         hidden_dropout=0.0,

@@ -19,6 +19,7 @@ from mm_rl.models.architecture import Architecture
 from mm_rl.models.layers.blocks import AttentionMetadata, block_spec, own_tokens, rotation_by, transformer_config
 from mm_rl.models.layers.deepstack import add_levels
 from mm_rl.models.layers.experts import Routing, expert_options
+from mm_rl.models.layers.hybrid import with_layer_kinds
 from mm_rl.models.weight_map import stage_weights
 from mm_rl.platform.attention import Segments
 from mm_rl.platform.detect import current_platform
@@ -43,7 +44,7 @@ class _Angles:
     """The decoder's rotary angles. Megatron's own class would cut them for its kind of context parallelism."""
 
     def __init__(self, model: Architecture, device: torch.device) -> None:
-        half = model.decoder.head_dim // 2
+        half = sum(model.mrope_section)
         frequencies = 1 / model.rope_theta ** (torch.arange(half) / half)
         if scaling := model.rope_scaling:
             rotations = scaling.trained_length * frequencies / (2 * math.pi)
@@ -53,7 +54,7 @@ class _Angles:
         self._axes = torch.tensor(model.rotary_axes).repeat(2).to(device)
 
     def __call__(self, position_ids: Tensor) -> Tensor:
-        """[3, T] -> fp32 [T, 1, 1, head size]"""
+        """[3, T] -> fp32 [T, 1, 1, a head's entries that turn]"""
         return (position_ids.T.float().index_select(1, self._axes) * self._frequencies)[:, None, None]
 
 
@@ -119,7 +120,7 @@ class VisionLanguageModel(MegatronModule):
             image_encoder.projector.requires_grad_(not settings.freeze_projector)
         self.text_decoder = _Decoder(
             self.config,
-            block_spec(self.config, stage_layers[stage]),
+            with_layer_kinds(block_spec(self.config, stage_layers[stage]), model.decoder, sum(stage_layers[:stage])),
             vocab_size=-(-model.vocabulary // layout.tp) * layout.tp,
             max_sequence_length=0,
             pre_process=self.pre_process,

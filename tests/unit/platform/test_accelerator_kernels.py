@@ -123,7 +123,7 @@ def test_cuda_attention(cuda, flash, case):
     [
         (torch.float32, 16, (8, 0)),
         (torch.bfloat16, 20, (8, 0)),
-        (torch.bfloat16, 256, (8, 6)),
+        (torch.bfloat16, 224, (8, 6)),
         (torch.bfloat16, 16, (7, 5)),
     ],
 )
