@@ -21,7 +21,7 @@ import torch
 ROOT = Path(__file__).parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 
-from vendor_doubles.npu_operators import SCHEMAS  # noqa: E402
+from vendor_doubles.npu_operators import SCHEMAS, WITHOUT_BACKWARD  # noqa: E402
 from vendor_doubles.runtime import Runtime  # noqa: E402
 
 from mm_rl.platform.ascend import CUSTOM_OPERATORS, AscendPlatform  # noqa: E402
@@ -82,7 +82,8 @@ def operators(sources: Sources) -> Iterator[Check]:
             required = sum(not argument.has_default_value() for argument in schema.arguments)
             yield f"{name} takes our arguments", fits(names, required, positional, keywords)
             yield f"{name} has the schema of its double", schema == torch._C.parse_schema(name + SCHEMAS[name])
-            yield f"{name} has a backward pass", f"{name.title().replace('_', '')}Backward" in backward
+            if name not in WITHOUT_BACKWARD:
+                yield f"{name} has a backward pass", f"{name.title().replace('_', '')}Backward" in backward
 
 
 def runtime(sources: Sources) -> Iterator[Check]:

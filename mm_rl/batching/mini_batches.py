@@ -110,7 +110,7 @@ def plan_update(
     """One plan per DP rank. Mini-batches are consecutive groups, weighted before any split or skip."""
     splitter = Splitter(decoder, config.batch.share_prompt)
     mini_batches: list[list[list[GroupShard]]] = [[] for _ in range(config.layout.dp)]
-    skips = build_loss(config.loss, config.supervised).skips_zero_advantage
+    skips = build_loss(config.loss, config.supervised).skips_zero_advantage and not any(config.model.router_loss_weights)
 
     def needed(group: int, sample: int) -> bool:
         return bool(shapes[group].loss_tokens[sample] and (advantages[group][sample] or not skips))

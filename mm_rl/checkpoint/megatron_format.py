@@ -111,11 +111,12 @@ class MegatronWeights(WeightSource):
             check_tied(folder, *(ranks[0][name].first_rows(TIED_ROWS).load() for name in (EMBEDDING, OUTPUT_LAYER)))
 
     def read(self, weight: Weight) -> list[Tensor]:
-        return _as_stored(weight).unshard([shard.load() for shard in self._shards[weight.name]])
+        shards = [shard.load() for shard in self._shards[weight.name]]
+        return _as_stored(weight).unshard([torch.cat(shards)] if weight.splits_heads(len(shards)) else shards)
 
     def read_shard(self, weight: Weight, rank: int, tp: int) -> Tensor:
         shards = self._shards[weight.name]
-        as_asked = len(shards) == tp and weight.expert is None
+        as_asked = len(shards) == tp and weight.expert is None and not weight.splits_heads(tp)
         return shards[rank].load() if as_asked else super().read_shard(weight, rank, tp)
 
 
@@ -145,7 +146,10 @@ def write_megatron_weights(
         state = {}
         experts = model.decoder.own_experts(part, ep)
         for name, weight in stage_weights(model.weights, stage_layers, stage, experts).items():
-            if weight.expert is None:
+            if weight.splits_heads(tp):
+                # Megatron cuts the whole fused tensor evenly, whereas the actor keeps each rank's queries whole.
+                shard = source.read_shard(weight, 0, 1).chunk(tp)[rank]
+            elif weight.expert is None:
                 shard = source.read_shard(weight, rank, tp)
             else:
                 shard = _as_stored(weight).shard(source.read(weight), rank, tp)

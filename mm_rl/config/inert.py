@@ -25,7 +25,7 @@ _INERT_BY_REASON = {
     "kernel: `use_fused_weight_gradient` switches this fusion": {MEGATRON: "no_gradient_accumulation_fusion"},
     "kernel: the platform chooses its kernels": {
         MEGATRON: "use_flash_attn attention_softmax_in_fp32 no_masked_softmax_fusion no_bias_dropout_fusion "
-        "gemm_gradient_accumulation_fusion lora_fusion moe_grouped_gemm transformer_impl "
+        "gemm_gradient_accumulation_fusion lora_fusion transformer_impl "
         "moe_permutation_async_comm moe_token_dispatcher_type moe_alltoall_overlap_comm moe_tp_extend_ep "
         "use_fused_moe_token_permute_and_unpermute context_parallel_algo use_cp_send_recv_overlap "
         "use_fused_ring_attention_update use_ascend_coc coc_mode coc_parallel_num coc_fused_kernel "
@@ -92,7 +92,6 @@ ONLY_VALUE: dict[str, tuple[Any, str]] = {
     GENERATE + "infer_pipeline_parallel_size": (1, "the engine has no pipeline stages"),
     MEGATRON + "optimizer": ("adam", "the optimizer is AdamW"),
     MEGATRON + "attention_mask_type": ("causal", "the decoder is causal"),
-    MEGATRON + "moe_aux_loss_coeff": (0, "the router has no loss of its own"),
     MEGATRON + "full_shuffle_instruction_dataset": (False, "rows are shuffled within each pass, not across passes"),
     MEGATRON + "is_pairwise_dataset": (False, "rows hold a prompt and an answer"),
     MEGATRON + "prompt_type": (None, "prompts get the tokenizer's own chat template"),

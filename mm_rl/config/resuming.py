@@ -16,7 +16,7 @@ CHANGEABLE = {
     *PYTHON_KEYS,
     *keys_of("reward", "judge_url judge_key_variable judge_timeout timeout max_failure_share cores concurrency"),
     *keys_of("engine", but="dtype"),
-    *keys_of("model", but="bf16 freeze_tower freeze_projector routing_replay"),
+    *keys_of("model", but="bf16 freeze_tower freeze_projector routing_replay balancing balancing_weight z_loss_weight"),
     *keys_of("batch", "share_prompt longest_samples_per_pass token_budgets"),
     *keys_of("batch", "update_tokens logprob_tokens reference_tokens"),
     *keys_of("filter", "streaming"),

@@ -46,6 +46,14 @@ class Weight:
         """Whether this is the embedding or the output layer, which get zero rows until TP divides them."""
         return self.name in (EMBEDDING, OUTPUT_LAYER)
 
+    def splits_heads(self, tp: int) -> bool:
+        """Whether TP exceeds the key/value heads. A rank then has its queries, and a slice of a key and a value head."""
+        return 0 < self.head_groups < tp
+
+    def parts(self, span: slice) -> Iterator[tuple["Weight", slice, slice]]:
+        """The stored weights in a range of the flattened parameter: each with its own range, and its place in `span`."""
+        yield self, span, slice(None)
+
     def shard_shape(self, tp: int) -> Shape:
         shapes = list(self.hf.values())
         shape = [sum(shape[0] for shape in shapes), *shapes[0][1:]]
@@ -81,7 +89,7 @@ class Weight:
         rows, fused = [*self._first_parts, *rows[1:]], len(self._first_parts)
         if len(rows) == 1:
             return [whole[: rows[0]]]
-        groups = self.head_groups or len(shards)
+        groups = max(self.head_groups, len(shards))
         parts = whole.unflatten(0, (groups, -1)).split([count // groups for count in rows], dim=1)
         flat = [part.flatten(0, 1) for part in parts]
         return [torch.cat(flat[:fused]), *flat[fused:]] if fused > 1 else flat
@@ -90,6 +98,44 @@ class Weight:
     def _first_parts(self) -> tuple[int, ...]:
         rows, is_qkv = next(iter(self.hf.values()))[0], self.head_groups and len(self.hf) == 1
         return self.sections or ((rows // 3,) * 3 if is_qkv else (rows,))
+
+
+@dataclass(frozen=True)
+class Stack(Weight):
+    """The trainer's parameter for one matrix of all its experts in a layer. Files and the sync have them apart."""
+
+    members: tuple[Weight, ...] = ()
+
+    def parts(self, span: slice) -> Iterator[tuple[Weight, slice, slice]]:
+        size = self.members[0].size
+        start, stop, _ = span.indices(size * len(self.members))
+        for index in range(start // size, -(-stop // size)):
+            first, last = max(start, index * size), min(stop, (index + 1) * size)
+            own = slice(first - index * size, last - index * size)
+            yield self.members[index], own, slice(first - start, last - start)
+
+    def shard_shape(self, tp: int) -> Shape:
+        return len(self.members), *self.members[0].shard_shape(tp)
+
+
+def place_in_stack(name: str) -> tuple[str, int]:
+    """An expert's weight, by its name on a stage -> the name of its stack, and its index there"""
+    layer, _, rest = name.partition(EXPERTS)
+    index, matrix, _ = rest.split(".")
+    return f"{layer}.mlp.experts.{matrix}", int(index)
+
+
+def stacked(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """A stage's weights by the names of the trainer's parameters, in which the experts are stacked."""
+    parameters = {name: weight for name, weight in weights.items() if weight.expert is None}
+    members: dict[str, list[Weight]] = {}
+    for name, weight in weights.items():
+        if weight.expert is not None:
+            members.setdefault(place_in_stack(name)[0], []).append(weight)
+    for name, own in members.items():
+        hf = {hf_name: shape for weight in own for hf_name, shape in weight.hf.items()}
+        parameters[name] = Stack(own[0].name, hf, stage=own[0].stage, expert=own[0].expert, members=tuple(own))
+    return parameters
 
 
 def linear(

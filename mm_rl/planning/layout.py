@@ -28,11 +28,13 @@ def stage_layers(layout: LayoutSettings | TrainLayout, model: Architecture) -> t
     return split_layers(model, layout.pp, layout.stage_layers, LayoutSettings.key_of("stage_layers"))
 
 
-def _undivided(model: Architecture, tp: int, copies_kv_heads: bool) -> Iterator[str]:
+def _undivided(model: Architecture, tp: int) -> Iterator[str]:
     decoder, tower = model.decoder, model.tower
+    # Several ranks may share a key/value head, of whose weights each then holds a slice.
+    shares_heads = tp % decoder.kv_heads == 0 and decoder.kv_heads * decoder.head_dim % tp == 0
     sizes = {
         "attention heads": decoder.heads,
-        "key/value heads": tp if copies_kv_heads and tp % decoder.kv_heads == 0 else decoder.kv_heads,
+        "key/value heads": tp if shares_heads else decoder.kv_heads,
         "hidden units": decoder.hidden,
         **({} if decoder.experts else {"MLP units": decoder.ffn}),
         **({"tower heads": tower.heads, "tower MLP units": tower.ffn} if tower else {}),
@@ -40,9 +42,9 @@ def _undivided(model: Architecture, tp: int, copies_kv_heads: bool) -> Iterator[
     return (f"{size} {name}" for name, size in sizes.items() if size % tp)
 
 
-def check_tensor_parallel(model: Architecture, tp: int, what: str, copies_kv_heads: bool = False) -> None:
-    if undivided := list(_undivided(model, tp, copies_kv_heads)):
-        possible = [n for n in range(1, model.decoder.heads + 1) if not any(_undivided(model, n, copies_kv_heads))]
+def check_tensor_parallel(model: Architecture, tp: int, what: str) -> None:
+    if undivided := list(_undivided(model, tp)):
+        possible = [n for n in range(1, model.decoder.heads + 1) if not any(_undivided(model, n))]
         raise InputError(f"{what} ({tp}) does not divide the model's {' or '.join(undivided)}. Choose from {possible}.")
 
 
@@ -64,7 +66,7 @@ def check_layout(config: Config, model: Architecture) -> None:
                     "Use this model's own file, or set model=null."
                 )
     check_tensor_parallel(model, layout.tp, layout.key_of("tp"))
-    check_tensor_parallel(model, layout.engine_tp, layout.key_of("engine_tp"), copies_kv_heads=True)
+    check_tensor_parallel(model, layout.engine_tp, layout.key_of("engine_tp"))
     if problems := [*_context(config, model), *_experts(config, model)]:
         raise InputError("\n".join(problems))
     stages = stage_layers(config.layout, model)
@@ -124,6 +126,9 @@ def _experts(config: Config, model: Architecture) -> Iterator[str]:
     if experts is None:
         if config.model.routing_replay != "none":
             yield f"{replay} is {config.model.routing_replay}, but the model has no experts. Set it to none."
+        for field, weight in zip(("balancing_weight", "z_loss_weight"), config.model.router_loss_weights, strict=True):
+            if weight:
+                yield f"{config.model.key_of(field)} is {weight}, but the model has no experts. Set it to 0."
         return
     # Experts are not split by TP, so any ranks of a stage can share them.
     if (stage := layout.ranks // layout.pp) % layout.ep:

@@ -69,10 +69,10 @@ def _doublings(size: int, present: int) -> float:
     return abs(math.log2(size / present))
 
 
-def _tp_sizes(model: Architecture, present: int, copies_kv_heads: bool = False) -> Iterator[int]:
+def _tp_sizes(model: Architecture, present: int) -> Iterator[int]:
     for tp in sorted({*_NODE_SIZES, present}):
         with contextlib.suppress(InputError):
-            check_tensor_parallel(model, tp, "", copies_kv_heads)
+            check_tensor_parallel(model, tp, "")
             yield tp
 
 
@@ -107,7 +107,7 @@ def trainer_layouts(config: Config, model: Architecture, ranks: int) -> list[Opt
 
 def engine_layouts(config: Config, model: Architecture, ranks: int) -> list[Option]:
     layout, experts, options = config.layout, model.decoder.experts, []
-    for tp in _tp_sizes(model, layout.engine_tp, copies_kv_heads=True):
+    for tp in _tp_sizes(model, layout.engine_tp):
         ep = tp if layout.engine_ep > 1 else 1
         if ranks % tp == 0 and not (experts and (experts.count if ep > 1 else experts.ffn) % tp):
             sizes: Changes = {("layout", "engine_tp"): tp, ("layout", "engine_ep"): ep}

@@ -18,11 +18,13 @@ from mm_rl.errors import InputError
 from mm_rl.platform.accelerator import Accelerator
 from mm_rl.platform.attention import Segments, VarlenKernel
 from mm_rl.platform.delta_rule import fla_delta_rule
+from mm_rl.platform.grouped import GroupedKernels
 from mm_rl.platform.kernels import Kernels
 from mm_rl.platform.memory import SLEEP_LEVELS
 from mm_rl.platform.patches import on_ascend
 
 _BOTTOM_RIGHT_CAUSAL = 3
+_BY_ROWS, _BY_SUMMED_AXIS = 0, 2
 CUSTOM_OPERATORS = "_cann_ops_custom/vendors/custom_transformer"
 """The folder of vllm-ascend's own operators, inside its package."""
 _DETERMINISTIC = {
@@ -69,13 +71,24 @@ def _rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _swiglu(gate_and_up: Tensor) -> Tensor:
-    if not gate_and_up.numel():  # An idle expert's, which the kernel refuses.
+    if not gate_and_up.numel():  # A rank's experts may all be idle, which the kernel refuses.
         return Kernels().swiglu(gate_and_up)
     return torch.ops.npu.npu_swiglu(gate_and_up, dim=-1)
 
 
 def _rotary(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.ops.npu.npu_rotary_mul(heads, cos, sin, rotary_mode="half")
+
+
+def _grouped(left: Tensor, right: Tensor, ends: Tensor, group_type: int = _BY_ROWS) -> Tensor:
+    # `split_item` 3 asks for one output tensor, and `group_list_type` 0 says that the counts are cumulative.
+    return torch.ops.npu.npu_grouped_matmul(
+        [left], [right], group_list=ends, split_item=3, group_type=group_type, group_list_type=0
+    )[0]
+
+
+def _grouped_gradient(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    return _grouped(left.T, right, ends, _BY_SUMMED_AXIS).view(len(ends), left.shape[1], right.shape[1])
 
 
 # The documented limits are "1K" and "1M"; these are the lower readings.
@@ -101,7 +114,9 @@ class AscendPlatform(Accelerator):
     device_mask = "ASCEND_RT_VISIBLE_DEVICES"
     sleep_level = SLEEP_LEVELS[name]
     engine_dtypes = ("bfloat16",)
-    kernels = Kernels(_rms_norm, _swiglu, _rotary, delta_rule=fla_delta_rule)
+    kernels = Kernels(
+        _rms_norm, _swiglu, _rotary, experts=GroupedKernels(_grouped, _grouped_gradient), delta_rule=fla_delta_rule
+    )
     fuses_by_default = False
     default_environment = MappingProxyType(
         {

@@ -15,6 +15,7 @@ from torch import Tensor
 from mm_rl.platform.accelerator import Accelerator
 from mm_rl.platform.attention import Segments, VarlenKernel, portable_attention
 from mm_rl.platform.delta_rule import fla_delta_rule
+from mm_rl.platform.grouped import GroupedKernels
 from mm_rl.platform.kernels import Kernels, LogitKernels
 from mm_rl.platform.memory import SLEEP_LEVELS, visible_devices
 from mm_rl.platform.upload import upload
@@ -43,12 +44,17 @@ _FLASH = VarlenKernel(_offsets_and_longest, _flash, max_segments=2**16 - 1, max_
 
 
 def _weight_gradient_in_place(inputs: Tensor, d_outputs: Tensor, into: Tensor) -> None:
-    if not len(inputs):  # An idle expert's.
+    if not len(inputs):
         return
     if into.is_cuda and inputs.dtype != into.dtype:
         torch.addmm(into, d_outputs.T, inputs, out_dtype=into.dtype, out=into)
     else:
         into.addmm_(d_outputs.T.float(), inputs.float())
+
+
+def _grouped_product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """One kernel in bf16 on Hopper and Blackwell. Elsewhere torch reads `ends` to the host and loops."""
+    return torch.nn.functional.grouped_mm(left, right, offs=ends.int())
 
 
 def _call_triton(name: str, *arguments: Any) -> Any:
@@ -62,6 +68,7 @@ CUDA_KERNELS = Kernels(
     rotary=partial(_call_triton, "rotary"),
     logprobs=LogitKernels(partial(_call_triton, "logit_statistics"), partial(_call_triton, "logit_gradients")),
     weight_gradient=_weight_gradient_in_place,
+    experts=GroupedKernels(_grouped_product, lambda left, right, ends: _grouped_product(left.T, right, ends)),
     delta_rule=fla_delta_rule,
 )
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mm_rl.platform.delta_rule import DeltaRule, Sequences, portable_delta_rule
+from mm_rl.platform.grouped import PORTABLE_GROUPED, GroupedKernels, grouped_linear
 
 EXCLUDED_LOGIT = -1e30
 """Finite, so that probability times logit is 0 and not NaN."""
@@ -99,6 +100,7 @@ class Kernels:
     logprobs: LogitKernels = _PORTABLE_LOGITS
     weight_gradient: Callable[[Tensor, Tensor, Tensor], None] = _weight_gradient
     """A linear layer's inputs [T, I] and its outputs' gradient [T, O]: adds the weight's gradient to fp32 [O, I]."""
+    experts: GroupedKernels = PORTABLE_GROUPED
     delta_rule: DeltaRule = portable_delta_rule
 
     def needed_for(self, sizes: "KernelSizes") -> "Kernels":
@@ -121,6 +123,8 @@ class KernelSizes:
     vocabulary: int = 152_064
     head_sizes: tuple[int, ...] = (128, 80)
     ffn_sizes: tuple[int, ...] = (18_944, 3_420)
+    experts: tuple[int, int, int] = (8, 256, 128)
+    """The shape of a rank's stacked gate and up matrices. The default is small, and of no real model."""
     delta_net: tuple[int, int, int, int] | None = None
     """Its key heads and value heads, and the size of each."""
 
@@ -173,6 +177,16 @@ class _Cases:
         for tokens in (37, 0, 1):
             kernels.weight_gradient(self._noise(tokens, 64), self._noise(tokens, 48), buffer[1:-1])
         yield buffer
+
+    def experts(self, kernels: Kernels, sizes: KernelSizes) -> Iterator[Tensor]:
+        count, gate_and_up, hidden = sizes.experts
+        # Idle experts in the middle and at the end, and counts that no tile size divides.
+        counts = torch.tensor([37, 0, 1, 130, 0][:count])
+        for outputs, inputs in ((gate_and_up, hidden), (hidden, gate_and_up // 2)):
+            rows = self._noise(int(counts.sum()), inputs).requires_grad_()
+            stack = self._noise(len(counts), outputs, inputs).requires_grad_()
+            products = grouped_linear(rows, stack, counts.cumsum(0).to(self._device), kernels.experts)
+            yield from self._with_gradients(products, rows, stack)
 
     def delta_rule(self, kernels: Kernels, sizes: KernelSizes) -> Iterator[Tensor]:
         if not sizes.delta_net:

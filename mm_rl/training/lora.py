@@ -43,7 +43,8 @@ class _AdaptedLayer:
                 vars(parameter)["sequence_parallel"] = weight.axis is None and self._layer.sequence_parallel
             down = _initial_down(adapter.down, derive_seed(config.seed, adapter.down.name))
             layer.lora_A[str(adapter.part)].data.copy_(adapter.down.shard([down], self._layer.tp_group.rank(), tp))
-        layer.register_forward_hook(self._add)
+        # Before the hook by which ranks complete a key/value head that they share.
+        layer.register_forward_hook(self._add, prepend=True)
 
     def merged(self) -> Tensor:
         """This rank's shard of the weight with its adapters added."""

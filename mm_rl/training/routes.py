@@ -7,10 +7,12 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from mm_rl.batching.packing import Packed, TokenRun
+from mm_rl.config.settings.model import ModelSettings
 from mm_rl.models.architecture import TransformerSpec
 from mm_rl.models.layers.blocks import own_tokens
 from mm_rl.models.layers.experts import Routing
 from mm_rl.platform.upload import upload
+from mm_rl.training.balancing import Balancing
 
 
 class Routes:
@@ -19,8 +21,11 @@ class Routes:
     With replay a token keeps the experts that it was first given: by the engine, or else in the model's first pass.
     """
 
-    def __init__(self, decoder: TransformerSpec, layers: slice, replay: bool, device: torch.device) -> None:
+    def __init__(
+        self, decoder: TransformerSpec, layers: slice, settings: ModelSettings, replay: bool, device: torch.device
+    ) -> None:
         assert decoder.experts
+        self.balancing = Balancing(settings, decoder, layers, device) if any(settings.router_loss_weights) else None
         self._layers, self._replay, self._device = layers, replay, device
         self._shape = (layers.stop - layers.start, decoder.experts.top_k)
         # Context and sequence parallelism both cut a micro-batch into runs, in the order of this group.
@@ -35,10 +40,13 @@ class Routes:
             known = self._known(run)
             recorded[run.places][: len(known)] = known
         own = upload(recorded[own_tokens(len(recorded), self._group)].astype(np.int32), self._device)
-        return Routing(preferred=torch.empty_like(own), recorded=own)
+        loss = self.balancing.loss(packed) if self.balancing and torch.is_grad_enabled() else None
+        return Routing(preferred=torch.empty_like(own), recorded=own, loss=loss)
 
     def record(self, packed: Packed, routing: Routing) -> None:
         """Keeps the experts of a forward pass for replay. The ranks that hold the micro-batch call this together."""
+        if self.balancing:
+            self.balancing.count(packed, routing.used())
         if self._replay and (new := [run for run in packed.token_runs() if len(self._known(run)) < run.length]):
             used = routing.used().to(torch.uint8)
             whole = used.new_empty(len(packed.token_ids), *self._shape)
@@ -48,6 +56,8 @@ class Routes:
 
     def count(self, packed: Packed, routing: Routing) -> None:
         """Adds a training pass's experts to the statistics, without the padding."""
+        if self.balancing and routing.loss:
+            self.balancing.add(routing.loss)
         first = own_tokens(len(packed.token_ids), self._group).start
         real = slice(max(sum(run.length for run in packed.token_runs()) - first, 0))
         used, preferred = routing.used()[real], routing.preferred[real]
@@ -65,11 +75,15 @@ class Routes:
             "moe/load_imbalance": float((load.amax(1) / load.mean(1)).mean()),
             "moe/idle_experts": float((load == 0).double().mean()),
         }
+        if self.balancing:
+            metrics |= self.balancing.statistics()
         if self._replay:
             metrics["moe/replayed_routes"] = replayed / routes
         return metrics | ({"moe/differing_routes": differing / replayed} if replayed else {})
 
     def forget(self) -> None:
+        if self.balancing:
+            self.balancing.forget()
         self._kept.clear()
         self._load.zero_()
         self._replayed_and_differing.zero_()

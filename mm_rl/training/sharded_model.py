@@ -54,7 +54,9 @@ class ShardedModel:
         self._layout, self._device = config.layout, next(module.parameters()).device
         decoder = architecture.decoder
         self._splitter = Splitter(decoder, config.batch.share_prompt)
-        self.routes = Routes(decoder, module.layer_span, replays_routes, self._device) if decoder.experts else None
+        self.routes: Routes | None = None
+        if decoder.experts:
+            self.routes = Routes(decoder, module.layer_span, config.model, replays_routes, self._device)
 
     @torch.no_grad()
     def infer(self, batch: TokenBatch, mini_batches: Iterable[int], budget: int, head: Head) -> dict[str, Tensor]:
@@ -76,6 +78,11 @@ class ShardedModel:
     ) -> None:
         """Leaves in `ddp`'s buffers the gradient of the loss, summed over micro-batches and DP and CP ranks."""
         micro_batches = self._pack(batch, [mini_batch], budget)
+        if balancing := self.routes and self.routes.balancing:
+            balancing.begin_step(micro_batches)
+            if balancing.needs_counts:
+                with torch.no_grad(), balancing.counting():
+                    self._run(self.module, micro_batches, None, loss)
         ddp.begin_pass(len(micro_batches))
         self._run(ddp, micro_batches, head, loss)
 
@@ -115,7 +122,8 @@ class ShardedModel:
             outputs[name] = whole.index_copy(0, own, values)
         return outputs
 
-    def _run(self, wrapped: nn.Module, micro_batches: list[Packed], head: Head, loss: MicroBatchLoss) -> None:
+    def _run(self, wrapped: nn.Module, micro_batches: list[Packed], head: Head | None, loss: MicroBatchLoss) -> None:
+        """Without a head, the pass only runs the layers."""
         # Megatron averages over micro-batches and DP ranks; the token weights already hold the denominator.
         undo_averaging = len(micro_batches) * self._layout.dp
 
@@ -127,6 +135,8 @@ class ShardedModel:
                 return upload(getattr(packed, field), self._device)
 
             def finish(hidden: Tensor) -> tuple[Tensor, None]:
+                if head is None:
+                    return hidden.new_zeros(()), None
                 slots = on_device("slots")
                 outputs = self._predict(head, hidden, on_device("predictors"), on_device("targets"), slots)
                 return loss(slots, outputs) * undo_averaging, None

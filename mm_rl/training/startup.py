@@ -1,7 +1,7 @@
 """The start-up steps that all of the trainer's ranks take together: kernels, process groups and communicators."""
 
 import math
-from dataclasses import fields, replace
+from dataclasses import fields, replace, replace
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,8 @@ from mm_rl.platform.kernels import Kernels, KernelSizes, kernel_faults
 
 def select_kernels(config: ActorConfig, model: Architecture, platform: Platform) -> tuple[Kernels, list[str]]:
     """The fused kernels that the recipe wants and that pass their check on every rank, and this rank's warnings."""
-    requested, tp = config.model.requested_kernels, config.layout.tp
+    requested, tp, experts = config.model.requested_kernels, config.layout.tp, model.decoder.experts
+    requested["experts"] = requested["experts"] and experts is not None
     wanted = platform.kernels.only(
         name for name, request in requested.items() if (platform.fuses_by_default if request is None else request)
     )
@@ -29,6 +30,8 @@ def select_kernels(config: ActorConfig, model: Architecture, platform: Platform)
     if net := model.decoder.delta_net:
         ranks = tp * config.layout.cp
         sizes = replace(sizes, delta_net=(net.key_heads // ranks, net.value_heads // ranks, net.key_dim, net.value_dim))
+    if experts:
+        sizes = replace(sizes, experts=(experts.count // config.layout.ep, 2 * experts.ffn, model.decoder.hidden))
     wanted = wanted.needed_for(sizes)
     faults = kernel_faults(wanted, platform.device, torch.bfloat16 if config.model.bf16 else torch.float32, sizes)
     names = [field.name for field in fields(Kernels)]
@@ -79,7 +82,6 @@ def _groups_in_use(config: ActorConfig, model: Architecture) -> list[dist.Proces
     if model.decoder.experts:
         groups += [
             state.get_expert_model_parallel_group(),
-            state.get_expert_tensor_and_model_parallel_group(),
             state.get_expert_data_parallel_group(),
             state.get_tensor_and_context_parallel_group(),
         ]

@@ -1,5 +1,6 @@
 """A rank's part of reading and writing checkpoints."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -32,7 +33,9 @@ def load_weights(model: VisionLanguageModel, source: WeightSource) -> None:
     for name, parameter in model.named_parameters():
         weight = model.weight_of[name]
         weight = source.stored_as(name, weight) if isinstance(source, RunCheckpoint) else weight
-        parameter.copy_(source.read_shard(weight, *_tp_place()))
+        for part, _, place in weight.parts(slice(None)):
+            shard = source.read_shard(part, *_tp_place())
+            parameter.view(-1)[place].view(shard.shape).copy_(shard)
 
 
 @torch.no_grad()
@@ -51,9 +54,17 @@ def load_optimizer(model: VisionLanguageModel, optimizer: Optimizer, checkpoint:
         )
     for owned in optimizer.owned_state():
         weight = checkpoint.stored_as(owned.name, model.weight_of[owned.name])
-        for kind, tensor in owned.tensors.items():
-            tensor.copy_(checkpoint.read_range(weight, kind, *_tp_place(), owned.span))
+        for part, span, place in weight.parts(owned.span):
+            for kind, tensor in owned.tensors.items():
+                tensor[place].copy_(checkpoint.read_range(part, kind, *_tp_place(), span))
     optimizer.set_steps(checkpoint.manifest.progress.optimizer_steps)
+
+
+def _by_stored_weight(model: VisionLanguageModel, states: Iterable[OwnedState]) -> Iterator[tuple[Weight, OwnedState]]:
+    """The states with stacked experts apart, as checkpoints name them."""
+    for state in states:
+        for weight, span, place in model.weight_of[state.name].parts(state.span):
+            yield weight, OwnedState(state.name, span, {kind: tensor[place] for kind, tensor in state.tensors.items()})
 
 
 def save_rank(model: VisionLanguageModel, optimizer: Optimizer, config: ActorConfig, folder: Path) -> list[Slice]:
@@ -70,9 +81,8 @@ def save_rank(model: VisionLanguageModel, optimizer: Optimizer, config: ActorCon
     (tp_rank, tp), file = _tp_place(), f"rank_{dist.get_rank():05d}.safetensors"
     tensors: dict[str, torch.Tensor] = {}
     slices = []
-    for state in states:
+    for weight, state in _by_stored_weight(model, states):
         note_progress()
-        weight = model.weight_of[state.name]
         if weight.axis is None and weight.expert is None and tp_rank:
             continue
         name = OUTPUT_LAYER if state.name == OUTPUT_LAYER else weight.name

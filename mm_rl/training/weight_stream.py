@@ -7,7 +7,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from mm_rl.models.weight_map import Weight, stage_weights
+from mm_rl.models.weight_map import Weight, place_in_stack, stage_weights
 
 
 def _buckets(weights: dict[str, Weight], limit: float) -> Iterator[dict[str, Weight]]:
@@ -30,13 +30,17 @@ def stream_hf_tensors(
     stage_layers: Sequence[int],
     bucket_bytes: float,
 ) -> Iterator[tuple[str, Tensor]]:
-    """`shard_of` gives this rank's tensor for a name on its stage. A weight larger than a bucket travels alone."""
+    """`shard_of` gives this rank's tensor for a parameter's name. A weight larger than a bucket travels alone."""
     tp_group, ep_group = (
         parallel_state.get_tensor_model_parallel_group(),
         parallel_state.get_expert_model_parallel_group(),
     )
     ep, limit = ep_group.size(), bucket_bytes / like.element_size()
     count = len({weight.expert for weight in weights} - {None}) // ep
+
+    def expert_of(name: str) -> Tensor:
+        stack, index = place_in_stack(name)
+        return shard_of(stack).detach()[index]
 
     for stage in range(len(stage_layers)):
         by_rank = [stage_weights(weights, stage_layers, stage, range(n * count, (n + 1) * count)) for n in range(ep)]
@@ -46,7 +50,7 @@ def stream_hf_tensors(
             for weight, shards in zip(bucket.values(), _gather(bucket, shard_of, like, stage, tp_group), strict=True):
                 yield from zip(weight.hf, weight.unshard(shards), strict=True)
         for bucket in _buckets({name: weight for name, weight in own.items() if weight.expert is not None}, limit / ep):
-            for name, experts in zip(bucket, _gather(bucket, shard_of, like, stage, ep_group), strict=True):
+            for name, experts in zip(bucket, _gather(bucket, expert_of, like, stage, ep_group), strict=True):
                 for theirs, expert in zip(by_rank, experts, strict=True):
                     yield from zip(theirs[name].hf, theirs[name].unshard([expert]), strict=True)
 

@@ -1,6 +1,7 @@
-"""Four of torch_npu's operators. tools/check_ascend_interfaces.py compares the schemas with the real ones."""
+"""Five of torch_npu's operators. tools/check_ascend_interfaces.py compares the schemas with the real ones."""
 
 import functools
+import itertools
 import os
 from collections import Counter
 
@@ -20,7 +21,16 @@ SCHEMAS = {
     "npu_rms_norm": "(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
     "npu_swiglu": "(Tensor self, int dim=-1) -> Tensor",
     "npu_rotary_mul": "(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half', Tensor? rotate=None) -> Tensor",
+    "npu_grouped_matmul": (
+        "(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None, Tensor[]? offset=None, "
+        "Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None, Tensor[]? per_token_scale=None, "
+        "Tensor? group_list=None, Tensor[]? activation_input=None, Tensor[]? activation_quant_scale=None, "
+        "Tensor[]? activation_quant_offset=None, int? split_item=0, int? group_type=None, int? group_list_type=0, "
+        "int? act_type=0, int[]? tuning_config=None, int? output_dtype=None, int? x_dtype=None, "
+        "int? weight_dtype=None, int? scale_dtype=None, int? per_token_scale_dtype=None) -> Tensor[]"
+    ),
 }
+WITHOUT_BACKWARD = {"npu_grouped_matmul"}
 CALLS = Counter()
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -73,6 +83,23 @@ def npu_rotary_mul(self, r1, r2, rotary_mode, rotate):
     return (r1 * self.float() + r2 * turned).to(self.dtype)
 
 
+@torch.no_grad()
+def npu_grouped_matmul(x, weight, group_list, split_item, group_type, group_list_type, **rest):
+    (x,), (weight,) = x, weight
+    assert rest.pop("act_type") == 0 and all(value is None for value in rest.values())
+    assert x.numel() and x.ndim == 2 and x.dtype == weight.dtype in _FLOATS and split_item in (2, 3)
+    assert group_list.dtype == torch.int64 and 1 <= len(group_list) <= 1024
+    ends = (group_list.cumsum(0) if group_list_type else group_list).tolist()
+    spans = list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
+    assert ends == sorted(ends)
+    if group_type == 0:
+        assert x.is_contiguous() and ends[-1] == len(x) and (weight.is_contiguous() or weight.mT.is_contiguous())
+        return [torch.cat([x[span].float() @ own.float() for span, own in zip(spans, weight, strict=True)]).to(x.dtype)]
+    assert group_type == 2 and ends[-1] == len(weight) and weight.ndim == 2
+    assert x.T.is_contiguous() and weight.is_contiguous(), "x must be transposed, and weight must not"
+    return [torch.stack([x[:, span].float() @ weight[span].float() for span in spans]).to(x.dtype)]
+
+
 @functools.cache
 def register():
     """With their schemas, so that torch's dispatcher checks the names and types of the arguments."""
@@ -89,9 +116,9 @@ def operator_folders():
     return os.environ.get("ASCEND_CUSTOM_OPP_PATH", "").split(":")
 
 
-def _call(name, *values):
+def _call(name, *values, **options):
     operator_folders()
     CALLS[name] += 1
     arguments = getattr(torch.ops.npu, name).default._schema.arguments
     named = {argument.name: argument.default_value for argument in arguments}
-    return globals()[name](**named | dict(zip(named, values, strict=False)))
+    return globals()[name](**named | dict(zip(named, values, strict=False)) | options)

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from mm_rl.config.settings.declaration import ACTOR, GENERATE, MEGATRON, Settings, key
 
@@ -41,6 +41,9 @@ class ModelSettings(Settings):
     fused_delta_rule: bool | None = key(
         MEGATRON + "use_fused_delta_rule", None, _fused("gated delta rule, from flash-linear-attention")
     )
+    grouped_experts: bool = key(
+        MEGATRON + "moe_grouped_gemm", True, "Use the platform's grouped product for experts, and not the portable one"
+    )
     overlap_reduction: bool = key(
         MEGATRON + "overlap_grad_reduce", True, "Reduce gradients over the DP ranks during the backward pass"
     )
@@ -50,6 +53,15 @@ class ModelSettings(Settings):
     routing_replay: Literal["none", "trainer", "engine"] = key(
         ACTOR + "routing_replay", "none", "The update reuses the experts of the old-log-prob pass or of the rollout"
     )
+    balancing_weight: NonNegativeFloat = key(
+        MEGATRON + "moe_aux_loss_coeff", 0.0, "Weight of each router's load-balancing loss"
+    )
+    balancing: Literal["aux_loss", "seq_aux_loss", "global_aux_loss", "none"] = key(
+        MEGATRON + "moe_router_load_balancing_type",
+        "aux_loss",
+        "That loss balances each micro-batch, each sample (`seq_`) or each mini-batch (`global_`)",
+    )
+    z_loss_weight: NonNegativeFloat = key(MEGATRON + "moe_z_loss_coeff", 0.0, "Weight of each router's z loss")
     weights_only: bool = key(ACTOR + "finetune", False, "Take only weights from `load` and start at iteration 0")
     fresh_optimizer: bool = key(ACTOR + "no_load_optim", False, "Take no optimizer state or schedule from `load`")
     fresh_random_streams: bool = key(ACTOR + "no_load_rng", False, "Take no sampling streams from `load`")
@@ -60,6 +72,11 @@ class ModelSettings(Settings):
         return self.freeze_tower and self.freeze_projector
 
     @property
+    def router_loss_weights(self) -> tuple[float, float]:
+        """Those of the balancing loss and the z loss."""
+        return 0.0 if self.balancing == "none" else self.balancing_weight, self.z_loss_weight
+
+    @property
     def requested_kernels(self) -> dict[str, bool | None]:
         """The recipe's choice for each field of `Kernels`. None leaves the choice to the platform."""
         return {
@@ -68,6 +85,7 @@ class ModelSettings(Settings):
             "rotary": self.fused_rotary,
             "logprobs": self.fused_logprobs,
             "weight_gradient": self.fused_weight_gradient,
+            "experts": self.grouped_experts,
             "delta_rule": self.fused_delta_rule,
         }
 

@@ -21,7 +21,9 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from mm_rl.models.architecture import TransformerSpec
-from mm_rl.models.layers.experts import ExpertLayer, Routing, experts_spec
+from mm_rl.models.layers.experts import ExpertLayer, ExpertMLP, Routing
+from mm_rl.models.layers.parameters import empty_parameter
+from mm_rl.models.layers.shared_heads import SharedHeadsQKV
 from mm_rl.platform.attention import Segments
 from mm_rl.platform.detect import current_platform
 from mm_rl.platform.kernels import Kernels
@@ -121,10 +123,6 @@ class _SwiGLU(nn.Module):
         return self._swiglu(gate_and_up)
 
 
-def empty_parameter(config: TransformerConfig, *shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=current_platform().device))
-
-
 class Norm(nn.Module):
     """RMSNorm or LayerNorm. Megatron's own fallback without Apex refuses sequence parallelism."""
 
@@ -158,7 +156,8 @@ def transformer_config(
         hidden_size=spec.hidden,
         ffn_hidden_size=spec.experts.ffn if spec.experts else spec.ffn,
         num_attention_heads=spec.heads,
-        num_query_groups=spec.kv_heads,
+        # With more ranks than key/value heads, `SharedHeadsQKV` gives each rank a copy of one.
+        num_query_groups=max(spec.kv_heads, options.get("tensor_model_parallel_size", 1)),
         kv_channels=spec.head_dim,
         normalization="RMSNorm" if spec.norm == "rms" else "LayerNorm",
         layernorm_epsilon=spec.eps,
@@ -185,14 +184,14 @@ def transformer_config(
         **options,
     )
     # Not a field of a subclass, whose constructor MindSpeed would not wrap.
-    config.kernels = kernels
+    config.kernels, config.kv_heads = kernels, spec.kv_heads
     return config
 
 
 def block_spec(config: TransformerConfig, layers: int) -> TransformerBlockSubmodules:
     head_norm = Norm if config.qk_layernorm else None
     attention = SelfAttentionSubmodules(
-        linear_qkv=ColumnParallelLinear,
+        linear_qkv=SharedHeadsQKV if config.num_query_groups > config.kv_heads else ColumnParallelLinear,
         core_attention=_Attention,
         linear_proj=RowParallelLinear,
         q_layernorm=head_norm,
@@ -205,7 +204,7 @@ def block_spec(config: TransformerConfig, layers: int) -> TransformerBlockSubmod
         self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.no_mask}, attention),
         self_attn_bda=get_bias_dropout_add,
         pre_mlp_layernorm=Norm,
-        mlp=experts_spec(mlp) if config.num_moe_experts else ModuleSpec(MLP, submodules=mlp),
+        mlp=ExpertMLP if config.num_moe_experts else ModuleSpec(MLP, submodules=mlp),
         mlp_bda=get_bias_dropout_add,
     )
     layer = ModuleSpec(ExpertLayer if config.num_moe_experts else TransformerLayer, submodules=submodules)

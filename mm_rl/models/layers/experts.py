@@ -1,18 +1,19 @@
-"""Megatron's MoE layer with a router that can be told its experts."""
+"""A layer of experts: a router that can be told its choice, and stacked weights that a grouped product multiplies."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from megatron.core.transformer import ModuleSpec, TransformerConfig
-from megatron.core.transformer.mlp import MLPSubmodules
-from megatron.core.transformer.moe.experts import SequentialMLP
-from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core import parallel_state
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
 from mm_rl.models.architecture import Experts
-from mm_rl.platform.detect import current_platform
+from mm_rl.models.layers.dispatch import Dispatch
+from mm_rl.models.layers.parameters import empty_parameter
+from mm_rl.models.layers.router_loss import RouterLoss
+from mm_rl.platform.grouped import grouped_linear
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Routing:
     """int32 [tokens, layers, top_k], which the routers fill with their own choice."""
     recorded: Tensor
     """The experts that the routers use instead, in the same shape, except where it is -1."""
+    loss: RouterLoss | None = None
 
     def used(self, layer: int | slice = slice(None)) -> Tensor:
         recorded = self.recorded[:, layer]
@@ -32,28 +34,58 @@ class Routing:
 class Router(nn.Module):
     """Chooses and weights the experts. Replay fixes only the choice, so the router still learns."""
 
-    def __init__(self, config: TransformerConfig, **_: Any) -> None:
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        shape, device = (config.num_moe_experts, config.hidden_size), current_platform().device
-        self.weight = nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=device))
+        self.weight = empty_parameter(config, config.num_moe_experts, config.hidden_size)
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
         self._top_k, self._renormalized = config.moe_router_topk, not config.moe_router_pre_softmax
         self.next_call: tuple[Routing, int] | None = None
         """The routing and the layer's index, set before each forward pass and cleared by it."""
 
-    def set_layer_number(self, number: int) -> None:
-        pass
-
-    def forward(self, hidden: Tensor, _padding_mask: None = None) -> tuple[Tensor, Tensor]:
-        """[tokens, 1, hidden] -> each expert's weight, and whether it is used: [tokens, experts] both"""
+    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """[tokens, hidden] -> the weights of each token's experts, and those experts: [tokens, top_k] both"""
         assert self.next_call
         (routing, layer), self.next_call = self.next_call, None
         # In bf16, many of a token's logits would be equal.
-        logits = hidden.flatten(0, 1).float() @ self.weight.float().T
+        logits = hidden.float() @ self.weight.float().T
         routing.preferred[:, layer] = logits.topk(self._top_k).indices
-        used = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, routing.used(layer).long(), True)
-        weights = logits.masked_fill(~used, -torch.inf).softmax(1) if self._renormalized else logits.softmax(1)
-        return weights.to(hidden.dtype), used
+        chosen = routing.used(layer).long()
+        weights = logits.gather(1, chosen).softmax(1) if self._renormalized else logits.softmax(1).gather(1, chosen)
+        if routing.loss:
+            weights = routing.loss.attach(weights, layer, logits, chosen)
+        return weights.to(hidden.dtype), chosen
+
+
+class _StackedExperts(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        count, ffn = config.num_moe_experts // config.expert_model_parallel_size, config.moe_ffn_hidden_size
+        self.linear_fc1 = empty_parameter(config, count, 2 * ffn, config.hidden_size)
+        self.linear_fc2 = empty_parameter(config, count, config.hidden_size, ffn)
+        self._kernels = config.kernels
+
+    def forward(self, tokens: Tensor, weights: Tensor, dispatch: Dispatch) -> Tensor:
+        def linear(rows: Tensor, stack: Tensor) -> Tensor:
+            return grouped_linear(rows, stack, dispatch.ends, self._kernels.experts)
+
+        # Weighted here, so that the backward pass keeps these narrow values and not the wide outputs.
+        inner = self._kernels.swiglu(linear(dispatch.rows(tokens), self.linear_fc1)) * dispatch.weights(weights)
+        return dispatch.combine(linear(inner, self.linear_fc2))
+
+
+class ExpertMLP(nn.Module):
+    """Replaces Megatron's `MoELayer`, which reads counts to the host and handles each expert's rows alone."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.router, self.experts = Router(config), _StackedExperts(config)
+        self._count, self._group = config.num_moe_experts, parallel_state.get_expert_model_parallel_group()
+
+    def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
+        """[tokens, 1, hidden] -> the same shape, and no bias"""
+        tokens = hidden.squeeze(1)
+        weights, chosen = self.router(tokens)
+        return self.experts(tokens, weights, Dispatch(chosen, self._count, self._group))[:, None], None
 
 
 class ExpertLayer(TransformerLayer):
@@ -61,10 +93,6 @@ class ExpertLayer(TransformerLayer):
         # Megatron passes a micro-batch's own data to attention alone. Recompute comes through here too.
         self.mlp.router.next_call = packed_seq_params.routing, self.layer_number - 1 - packed_seq_params.first_layer
         return super().forward(*args, packed_seq_params=packed_seq_params, **kwargs)
-
-
-def experts_spec(mlp: MLPSubmodules) -> ModuleSpec:
-    return ModuleSpec(MoELayer, submodules=MoESubmodules(ModuleSpec(SequentialMLP, submodules=mlp), router=Router))
 
 
 def expert_options(experts: Experts, ep: int) -> dict[str, Any]:

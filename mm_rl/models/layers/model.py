@@ -20,7 +20,7 @@ from mm_rl.models.layers.blocks import AttentionMetadata, block_spec, own_tokens
 from mm_rl.models.layers.deepstack import add_levels
 from mm_rl.models.layers.experts import Routing, expert_options
 from mm_rl.models.layers.hybrid import with_layer_kinds
-from mm_rl.models.weight_map import stage_weights
+from mm_rl.models.weight_map import stacked, stage_weights
 from mm_rl.platform.attention import Segments
 from mm_rl.platform.detect import current_platform
 from mm_rl.platform.kernels import Kernels
@@ -137,7 +137,7 @@ class VisionLanguageModel(MegatronModule):
         self._received: Tensor | None = None
 
         own_experts = model.decoder.own_experts(parallel_state.get_expert_model_parallel_rank(), layout.ep)
-        self.weight_of = stage_weights(model.weights, stage_layers, stage, own_experts)
+        self.weight_of = stacked(stage_weights(model.weights, stage_layers, stage, own_experts))
         shapes = {name: tuple(parameter.shape) for name, parameter in self.named_parameters()}
         mapped = {name: weight.shard_shape(layout.tp) for name, weight in self.weight_of.items()}
         if shapes != mapped:

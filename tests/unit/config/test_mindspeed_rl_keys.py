@@ -50,7 +50,7 @@ def test_megatrons_targets_switch_lora_on():
     ("overrides", "message"),
     [
         ("rl_config.multi_turn_enable=true megatron_training.prompt_type=qwen", "(?s)prompt_type: qwen.*multi_turn"),
-        ("actor_config.moe_aux_loss_coeff=0.01", "no loss of its own"),
+        ("actor_config.moe_router_load_balancing_type=sinkhorn", "seq_aux_loss"),
         ("actor_config.num_layers=2", "the HF config gives the model's depth"),
         ("megatron_training.lora_r=4", "only with lora_target_modules"),
         ("defaults=[base]", "no other file is merged"),

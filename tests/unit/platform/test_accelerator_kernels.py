@@ -155,7 +155,7 @@ def test_the_start_up_check_passes_both_and_catches_a_top_left_mask(ascend, cuda
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_fused_kernels_match_the_portable_ones(ascend, dtype):
     assert kernel_faults(ascend.kernels, CPU, dtype, KernelSizes()) == {}
-    assert set(npu_operators.CALLS) == {"npu_rms_norm", "npu_swiglu", "npu_rotary_mul"}
+    assert set(npu_operators.CALLS) == {"npu_rms_norm", "npu_swiglu", "npu_rotary_mul", "npu_grouped_matmul"}
     assert ascend.kernels.swiglu(torch.empty(0, 8)).shape == (0, 4)
 
 
