@@ -45,10 +45,12 @@ class Splitter:
         ffn = decoder.experts.top_k * decoder.experts.ffn if decoder.experts else decoder.ffn
         # The memory of one gathered key and value, in units of a token's activations in a layer.
         self._key_cost = keys / (6 * decoder.hidden + 3 * ffn + keys)
+        # A response's recurrent state and the padding of its last chunk take about as much as a chunk of tokens.
+        self._state_cost = 64 if decoder.delta_net else 0
         self._share_prompt = share_prompt
 
     def cost(self, shape: GroupShape, samples: Sequence[int]) -> float:
-        gathered = self._key_cost * shape.prompt_length * (len(samples) - 1)
+        gathered = (self._key_cost * shape.prompt_length + self._state_cost) * (len(samples) - 1)
         return shape.prompt_length + sum(shape.response_lengths[sample] for sample in samples) + gathered
 
     def split(self, shape: GroupShape, samples: Sequence[int], budget: float) -> list[tuple[int, ...]]:

@@ -27,12 +27,27 @@ To call one, write:
 You then get its result. A reply without a call is your final answer."""
 
 
+def opens_thinking(prompt: str) -> bool:
+    """Whether the chat template has written the `<think>` of the turn that follows."""
+    return prompt.rstrip().endswith("<think>")
+
+
+def after_open_thinking(answer: str) -> str:
+    """An answer as it follows such a prompt: without its own `<think>`, or else with empty reasoning, closed."""
+    if "</think>" not in answer and "<think>" not in answer:
+        return f"\n</think>\n\n{answer}"
+    return re.sub(r"\A\s*<think>\n*", "", answer)
+
+
 class Chat:
     """Applies the chat template. `processor` is a tokenizer for a text model. `tools` are schemas to describe."""
 
     def __init__(self, processor: Any, settings: DataSettings, tools: Sequence[dict[str, Any]] = ()) -> None:
         self._processor, self._settings = processor, settings
         self.tools = _TOOLS.format("\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)) if tools else ""
+        # A model whose template has calls in XML knows them by that template's own description.
+        calls_in_xml = settings.chat_template and "<function=" in str(processor.chat_template)
+        self._template_tools = {"tools": list(tools)} if tools and calls_in_xml else {}
         self._dropped_role = functools.lru_cache(256)(self._find_dropped_role)
 
     def dropped_role(self, messages: Sequence[Message]) -> str | None:
@@ -51,7 +66,7 @@ class Chat:
 
     def prompt(self, messages: Sequence[Message], answer_follows: bool = True) -> str:
         """The messages as prompt text, with the tools' description. Raises `TemplateError`."""
-        if self.tools:
+        if self.tools and not self._template_tools:
             own = [messages[0]["content"]] if messages and messages[0]["role"] == "system" else []
             messages = [{"role": "system", "content": "\n\n".join([*own, self.tools])}, *messages[len(own) :]]
         return self._render(messages, answer_follows)
@@ -80,7 +95,7 @@ class Chat:
         takes_images = hasattr(self._processor, "image_processor")
         turns = [{**turn, "content": _parts(turn["content"]) if takes_images else turn["content"]} for turn in messages]
         options = {**self._settings.template_arguments, "tokenize": False, "add_generation_prompt": answer_follows}
-        return str(self._processor.apply_chat_template(turns, **options))
+        return str(self._processor.apply_chat_template(turns, **self._template_tools | options))
 
 
 def _parts(content: str) -> list[dict[str, str]]:

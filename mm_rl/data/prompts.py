@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from PIL import Image
 
 from mm_rl.config.settings.data import DataSettings
-from mm_rl.data.chat import Chat
+from mm_rl.data.chat import Chat, after_open_thinking, opens_thinking
 from mm_rl.data.group import Prompt, Response
 from mm_rl.data.image_format import ImageFormat, Size
 from mm_rl.data.images import decode_image
@@ -86,9 +86,11 @@ class PromptEncoder:
             return []  # `encode` refuses the row.
         return [f"the model's chat template leaves out text of a {role} message. Move that text."] if role else []
 
-    def encode_answer(self, row: Row, limit: int, banned_ids: Sequence[int]) -> Response:
+    def encode_answer(self, row: Row, prompt: Prompt, limit: int, banned_ids: Sequence[int]) -> Response:
         """The response that SFT trains on. An answer that is cut gets no end token."""
-        ids = [*self._tokenize(row.response, row.origin), self.tokenizer.eos_token_id]
+        opened = opens_thinking(self.decode(prompt.token_ids[-16:], special_tokens=True))
+        text = after_open_thinking(row.response) if opened else row.response
+        ids = [*self._tokenize(text, row.origin), self.tokenizer.eos_token_id]
         if banned := set(banned_ids).intersection(ids):
             token = self.tokenizer.convert_ids_to_tokens(min(banned))
             raise RowError(f"{row.origin} has {token} in its answer, which no response may hold. Remove it.")

@@ -8,6 +8,7 @@ from mm_rl.data.row import Row
 from mm_rl.envs.environment import Step
 from mm_rl.tools.calls import ToolCall
 from mm_rl.tools.pool import ToolPool
+from mm_rl.tools.xml_calls import read_xml_call
 
 _OPENING = re.compile(r"<tool_call>\s*")
 _CLOSING = re.compile(r"\s*</tool_call>")
@@ -36,11 +37,14 @@ class ToolEnvironment:
 
 
 def find_calls(text: str) -> list[ToolCall]:
-    """Each JSON `{"name", "arguments"}` in `<tool_call>` tags, in order. Malformed ones are skipped."""
+    """Each JSON `{"name", "arguments"}` or XML call in `<tool_call>` tags, in order. Malformed ones are skipped."""
     # A call inside the reasoning does not count.
     text, calls, position = text.rpartition("</think>")[2], [], 0
     while opening := _OPENING.search(text, position):
-        position = opening.end()
+        call, position = read_xml_call(text, opening.end())
+        if position > opening.end():
+            calls += [call] if call else []
+            continue
         try:
             # The JSON decides where it ends, since its strings may hold either tag.
             value, end = _DECODER.raw_decode(text, position)

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 from mm_rl.config.schema import Config
 from mm_rl.models.architecture import Architecture, TransformerSpec
+from mm_rl.planning.delta_net import DeltaNetBytes, rule_calls
 from mm_rl.planning.fullest import Fullest
+from mm_rl.planning.layout import stage_layers
 
 FP32 = 4
 
@@ -24,6 +26,7 @@ class Tokens:
     queries: float
     """Includes the dummy queries that align a causal mask."""
     mask_entries: float = 0
+    rule_calls: tuple[list[int], ...] = ()
 
     @classmethod
     def plain(cls, count: float) -> "Tokens":
@@ -39,7 +42,7 @@ class Tokens:
                     square = 2 * own > seen
                     inputs, keys, queries = inputs + own, keys + seen, queries + (seen if square else own)
                     mask_entries += 0 if square else own * seen
-        return cls(inputs, keys, queries, mask_entries)
+        return cls(inputs, keys, queries, mask_entries, rule_calls(batch))
 
 
 class Layer:
@@ -69,15 +72,19 @@ class Layer:
         self._key = width * spec.head_dim * max(spec.kv_heads / (tp * cp), 1)
         normed = tokens.inputs * (spec.heads + spec.kv_heads) * spec.head_dim / (tp * cp)
         self._head_norms = kept * FP32 * normed if spec.qk_norm else 0
+        # The gate's sigmoid, and its product with attention's output.
+        self._gate = 2 * tokens.inputs * self._query if spec.gated_attention else 0
         self._mlp_unit = width * tokens.inputs / cp * spec.ffn / tp
         self._matrix = 0 if adapted else width * spec.hidden * spec.ffn / tp
-        self._routed = self._router = 0.0
+        self._routed = self._router = self._shared_expert = 0.0
         if experts := spec.experts:
             # With the experts in balance, a rank gets as many rows as it sends.
             self._routed = experts.top_k * self.residual
             self._mlp_unit = width * own_tokens * experts.top_k * experts.ffn
             self._router = FP32 * (entries + 2 * own_tokens * experts.count)
             self._matrix = width * spec.hidden * experts.ffn
+            if experts.shared_ffn:
+                self._shared_expert = 4 * width * tokens.inputs / cp * experts.shared_ffn / tp + self.residual
 
     @property
     def _attention(self) -> float:
@@ -95,13 +102,14 @@ class Layer:
         Experts also keep their rows, and the product times the router's weight.
         """
         if self._routed:
-            return self._router + (4 * self._mlp_unit if self._adapted else self._routed + 5 * self._mlp_unit)
+            routed = 4 * self._mlp_unit if self._adapted else self._routed + 5 * self._mlp_unit
+            return self._router + routed + self._shared_expert
         return (4 if self._gated else 2) * self._mlp_unit
 
     def saved(self, recompute_attention: bool = False) -> float:
         """The bytes kept for the backward pass."""
         attention = self._qkv + self._tokens.inputs * self._query if recompute_attention else self._attention
-        return 2 * self.norm + self._head_norms + attention + self._mlp
+        return 2 * self.norm + self._head_norms + attention + self._gate + self._mlp
 
     def backward(self) -> float:
         """The most that the backward pass adds to `saved`: in the MLP, with a weight's gradient in flight."""
@@ -118,6 +126,25 @@ class Layer:
             self.residual + (4 * self._routed or self._mlp),
             self.residual + self._qkv + self._tokens.inputs * (2 * self._query + self._key) + self._attention,
         )
+
+
+class HybridLayer(Layer):
+    """The mean of a stage's layers, of which the fraction `share` has a delta net in the place of attention."""
+
+    def __init__(self, layer: Layer, net: DeltaNetBytes, share: float) -> None:
+        vars(self).update(vars(layer))
+        self._net, self._share = net, share
+
+    def saved(self, recompute_attention: bool = False) -> float:
+        with_net = 2 * self.norm + self._net.saved + self._mlp
+        return self._share * with_net + (1 - self._share) * super().saved(recompute_attention)
+
+    def backward(self) -> float:
+        # By the time that the delta net is computed again, the layer's MLP has freed its tensors.
+        return max(super().backward(), 2 * self.residual + self._net.recomputed - self._mlp - self.norm)
+
+    def forward(self) -> float:
+        return max(super().forward(), 3 * self.residual + self._net.forward)
 
 
 def tower_sizes(model: Architecture) -> tuple[int, int]:
@@ -150,11 +177,15 @@ class StagePass:
         self._waiting = min(layout.pp - stage, batch.count) - 1
         tokens, split = Tokens.packed(batch), layout.sequence_parallel and layout.tp > 1
         self._layer = Layer(model.decoder, tokens, self._width, layout.tp, split, layout.cp, self._adapted)
+        start = sum(stage_layers(layout, model)[:stage])
+        if (net := model.decoder.delta_net) and (own := set(net.layers) & set(range(start, start + layers))):
+            sizes = DeltaNetBytes(net, tokens.rule_calls, self._width, layout.tp * layout.cp)
+            self._layer = HybridLayer(self._layer, sizes, len(own) / layers)
         self._hidden = tokens.inputs / layout.cp * model.decoder.hidden * self._width
         # Megatron gathers a split sequence into a buffer that it keeps.
         self._gather_buffer = self._hidden if split else 0
         self._shared_by_layers = (
-            2 * tokens.inputs / layout.cp * model.decoder.head_dim + tokens.mask_entries
+            2 * tokens.inputs / layout.cp * 2 * sum(model.mrope_section) + tokens.mask_entries
         ) * self._width
         has_images = self._first and config.data.multimodal and model.tower is not None
         self._image_tokens = sum(group.prompt_length for group in batch.groups) if has_images else 0

@@ -42,7 +42,10 @@ class Flops:
         # A response's last token is no input.
         inputs = [length - 1 for length in shape.response_lengths]
         pairs = prompt * (prompt + 1) // 2 + sum(n * prompt + n * (n + 1) // 2 for n in inputs)
-        attention = 4 * decoder.layers * decoder.heads * decoder.head_dim * pairs
+        attention = 4 * decoder.attention_layers * decoder.heads * decoder.head_dim * pairs
+        if net := decoder.delta_net:
+            # A token reads the state with its key and with its query, and writes to it.
+            attention += 6 * len(net.layers) * net.state_size * (prompt + sum(inputs))
         head = 2 * self._model.vocabulary * decoder.hidden * sum(shape.response_lengths)
         return self._decoder * (prompt + sum(inputs)) + head, attention
 

@@ -1,5 +1,6 @@
 """Whether a model can be split as a layout asks, and how its layers are assigned to the pipeline stages."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from mm_rl.config.settings.layout import LayoutSettings
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.lora import adapted_modules, unadapted_parts
+from mm_rl.planning.engine_cache import state_block
 
 
 def split_layers(model: Architecture, stages: int, given: Sequence[int] | None, what: str) -> tuple[int, ...]:
@@ -37,6 +39,8 @@ def _undivided(model: Architecture, tp: int) -> Iterator[str]:
         "key/value heads": tp if shares_heads else decoder.kv_heads,
         "hidden units": decoder.hidden,
         **({} if decoder.experts else {"MLP units": decoder.ffn}),
+        **({"shared expert's MLP units": decoder.experts.shared_ffn} if decoder.experts else {}),
+        **({"delta net key heads": decoder.delta_net.key_heads} if decoder.delta_net else {}),
         **({"tower heads": tower.heads, "tower MLP units": tower.ffn} if tower else {}),
     }
     return (f"{size} {name}" for name, size in sizes.items() if size % tp)
@@ -67,7 +71,7 @@ def check_layout(config: Config, model: Architecture) -> None:
                 )
     check_tensor_parallel(model, layout.tp, layout.key_of("tp"))
     check_tensor_parallel(model, layout.engine_tp, layout.key_of("engine_tp"))
-    if problems := [*_context(config, model), *_experts(config, model)]:
+    if problems := [*_context(config, model), *_experts(config, model), *_engine_step(config, model)]:
         raise InputError("\n".join(problems))
     stages = stage_layers(config.layout, model)
     chunked = settings.recompute == "full" and settings.recompute_method == "uniform"
@@ -92,13 +96,29 @@ def _divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
-def _context(config: Config, model: Architecture) -> Iterator[str]:
-    layout = config.layout
-    if (heads := model.decoder.heads // layout.tp) % layout.cp:
+def heads_of_rank(model: Architecture, tp: int) -> dict[str, int]:
+    """A TP rank's heads of each kind that context parallelism splits further."""
+    net = model.decoder.delta_net
+    return {"attention": model.decoder.heads // tp, **({"delta net key": net.key_heads // tp} if net else {})}
+
+
+def _engine_step(config: Config, model: Architecture) -> Iterator[str]:
+    block = state_block(model.decoder, config.layout.engine_tp, 4 if config.engine_dtype == "float32" else 2)
+    if config.placement.rollout and (tokens := config.engine.max_batched_tokens) and tokens < block:
         yield (
-            f"{layout.key_of('cp')} ({layout.cp}) does not divide the {heads} attention heads of a TP rank. "
-            f"Choose from {_divisors(heads)}."
+            f"{config.engine.key_of('max_batched_tokens')} is {tokens}, but the engine reads this model's prompts in "
+            f"blocks of up to {block} tokens. Raise it to that, or remove it."
         )
+
+
+def _context(config: Config, model: Architecture) -> Iterator[str]:
+    layout, by_kind = config.layout, heads_of_rank(model, config.layout.tp)
+    for kind, heads in by_kind.items():
+        if heads % layout.cp:
+            yield (
+                f"{layout.key_of('cp')} ({layout.cp}) does not divide the {heads} {kind} heads of a TP rank. "
+                f"Choose from {_divisors(math.gcd(*by_kind.values()))}."
+            )
     if layout.ranks % (layout.tp * layout.pp * layout.cp):
         yield (
             f"{layout.key_of('ranks')} ({layout.ranks}) must be a multiple of the tensor, pipeline and context "

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from mm_rl.config.schema import Config, Purpose
 from mm_rl.models.architecture import Architecture
 from mm_rl.planning.activations import FP32, Layer, StagePass, Tokens, tower_forward, tower_sizes
+from mm_rl.planning.engine_cache import sample_cache, step_tokens
 from mm_rl.planning.fullest import fullest_micro_batches, passes_of
 from mm_rl.planning.layout import stage_layers
 from mm_rl.planning.state import dense_sizes, largest_weight, layer_experts, trainer_shard
@@ -127,16 +128,15 @@ def engine_weights(config: Config, model: Architecture) -> int:
         return 0
     tp, decoder = config.layout.engine_tp, model.decoder
     # With more ranks than key/value heads, each still holds a whole head.
-    copied = 2 * decoder.layers * decoder.head_dim * decoder.hidden * max(1 - decoder.kv_heads / tp, 0)
+    copied = 2 * decoder.attention_layers * decoder.head_dim * decoder.hidden * max(1 - decoder.kv_heads / tp, 0)
     experts = decoder.layers * layer_experts(model) / tp
     return round(dense_sizes(model, tp, (decoder.layers,), 0)[2] + copied + experts) * engine_width(config)
 
 
 def cache_per_sample(config: Config, model: Architecture) -> int:
-    """The KV cache of one sample of the engine's greatest length."""
-    decoder = model.decoder
-    per_token = 2 * decoder.layers * max(decoder.kv_heads // config.layout.engine_tp, 1) * decoder.head_dim
-    return (config.engine.max_length or config.longest_sample) * per_token * engine_width(config)
+    """The KV cache and recurrent states of one sample of the engine's greatest length."""
+    length = config.engine.max_length or config.longest_sample
+    return sample_cache(model.decoder, length, config.layout.engine_tp, engine_width(config))
 
 
 def engine_phases(config: Config, model: Architecture, device: int | None) -> dict[str, Usage]:
@@ -168,9 +168,9 @@ def engine_phases(config: Config, model: Architecture, device: int | None) -> di
 def _engine_at_work(config: Config, model: Architecture, device: int | None) -> Usage:
     """Memory during generation. vLLM fills its fraction of a device with cache, or without a size all it can use."""
     settings, tp, width = config.engine, config.layout.engine_tp, engine_width(config)
-    step_tokens = settings.max_batched_tokens or max(2048, settings.max_sequences)
-    image_tokens = max(step_tokens, config.data.max_prompt_tokens)
-    decoding = Layer(model.decoder, Tokens.plain(step_tokens), width, tp).forward()
+    tokens = step_tokens(settings, model.decoder, tp, width)
+    image_tokens = max(tokens, config.data.max_prompt_tokens)
+    decoding = Layer(model.decoder, Tokens.plain(tokens), width, tp).forward()
     activations = round(max(decoding, tower_forward(model, image_tokens, width, tp)))
     # The sampler holds logits, log-probs, probabilities and noise, each for the whole vocabulary.
     logits = 4 * FP32 * settings.max_sequences * model.vocabulary

@@ -15,7 +15,7 @@ from mm_rl.config.schema import Changes, Config
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.lora import adapted_modules
-from mm_rl.planning.layout import check_tensor_parallel
+from mm_rl.planning.layout import check_tensor_parallel, heads_of_rank
 from mm_rl.planning.memory import (
     GIB,
     PREFERRED_SHARE,
@@ -89,7 +89,7 @@ def trainer_layouts(config: Config, model: Architecture, ranks: int) -> list[Opt
     layout, experts, options = config.layout, model.decoder.experts, []
     stages = sorted({*_STAGES, layout.pp}) if _can_pipeline(config, model) else [layout.pp]
     for tp, pp, cp in itertools.product(_tp_sizes(model, layout.tp), stages, sorted({*_NODE_SIZES, layout.cp})):
-        if ranks % (tp * pp * cp) or pp > model.decoder.layers or model.decoder.heads // tp % cp:
+        if ranks % (tp * pp * cp) or pp > model.decoder.layers or math.gcd(*heads_of_rank(model, tp).values()) % cp:
             continue
         sizes: Changes = {("layout", "tp"): tp, ("layout", "pp"): pp, ("layout", "cp"): cp}
         if pp != layout.pp:

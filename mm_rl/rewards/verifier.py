@@ -35,6 +35,8 @@ class RewardInput:
     max_steps: int = 1
     is_chat: bool = False
     """The row held chat messages, not a bare text."""
+    starts_in_thinking: bool = False
+    """The chat template opened `<think>`."""
     cut_off_in_thinking: bool = False
     """The chat template opened `<think>`, and the response reached its length limit before `</think>`."""
     # The optional fields. They can be large, so they travel only to a verifier that reads them.
@@ -42,6 +44,11 @@ class RewardInput:
     images: tuple[ImageSource, ...] = ()
     messages: list[dict[str, str]] = field(default_factory=list)
     columns: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def whole_turn(self) -> str:
+        """The response behind the `<think>` that the chat template wrote for it, if any."""
+        return "<think>" * self.starts_in_thinking + self.response
 
     @property
     def chat(self) -> list[dict[str, str]]:

@@ -26,6 +26,7 @@ from mm_rl.metrics import note_progress
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import Assets
 from mm_rl.platform.base import Platform
+from mm_rl.platform.patches.vllm_delta_net import whole_block_of_images
 from mm_rl.platform.patches.vllm_images import KeptFeatures, zero_deepstack_inputs
 from mm_rl.platform.patches.vllm_sampler import RecordingSampler
 from mm_rl.rollout.engine_arguments import engine_arguments
@@ -61,6 +62,7 @@ class Engine:
         self._runner = self._vllm.model_executor.driver_worker.worker.model_runner
         self._scheduler = self._vllm.engine_core.engine_core.scheduler
         platform.adapt_engine(self._runner)
+        whole_block_of_images(self._scheduler)
         self._sampler = RecordingSampler(self._runner, self._scheduler, self._model.banned_ids)
         self.warnings = [] if self._sampler.on_device else [_SAMPLING_ON_HOST]
         cache_bytes = config.engine.feature_cache_mib * 2**20

@@ -11,6 +11,7 @@ from mm_rl.config.roles import RolloutConfig
 from mm_rl.data.image_format import ImageFormat
 from mm_rl.errors import InputError
 from mm_rl.models.assets import Assets
+from mm_rl.planning.engine_cache import sample_cache, step_tokens
 from mm_rl.platform.base import Platform
 
 _MAX_IMAGES = 999
@@ -23,9 +24,8 @@ def engine_arguments(
 ) -> EngineArgs:
     settings, model, decoder = config.engine, assets.architecture, assets.architecture.decoder
     length = settings.max_length or config.longest_sample
-    token_values = 2 * decoder.layers * max(decoder.kv_heads // config.layout.tp, 1) * decoder.head_dim
-    full_cache = (settings.max_sequences + 1) * (length + 128) * token_values
     width = 2 if config.dtype == "bfloat16" else 4
+    full_cache = (settings.max_sequences + 1) * sample_cache(decoder, length + 128, config.layout.tp, width)
     arguments = {
         "model": str(assets.tokenizer_folder),
         "hf_config_path": str(assets.config_folder),
@@ -43,7 +43,7 @@ def engine_arguments(
         "seed": config.sampling.seed % 2**31,
         "max_model_len": length,
         "max_num_seqs": settings.max_sequences,
-        "max_num_batched_tokens": settings.max_batched_tokens or max(2048, settings.max_sequences),
+        "max_num_batched_tokens": step_tokens(settings, decoder, config.layout.tp, width),
         "enforce_eager": config.eager,
         "enable_prefix_caching": True,
         "async_scheduling": settings.async_scheduling,
@@ -58,7 +58,7 @@ def engine_arguments(
     }
     arguments |= platform.engine_arguments(
         memory_share=settings.memory_share,
-        full_cache_bytes=full_cache * width,
+        full_cache_bytes=full_cache,
         ranks_on_node=ranks_on_node,
         weight_bytes=model.parameters * width // config.layout.tp,
     )

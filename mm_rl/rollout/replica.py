@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mm_rl.config.roles import RolloutConfig
 from mm_rl.config.settings.rollout import SamplingSettings
+from mm_rl.data.chat import opens_thinking
 from mm_rl.data.dataset import Dataset
 from mm_rl.data.group import Group, GroupShape, Prompt, Response
 from mm_rl.data.prompts import PromptEncoder
@@ -184,11 +185,10 @@ class Replica:
         except RowError as error:
             return Skip.of(error)
 
-    def _ends_in_thinking(self, prompt: Prompt, response: Response, last_turn_length: int) -> bool:
-        """Whether the chat template opened `<think>` before the last turn, and the turn does not close it."""
-        before, turn = np.split(response.after(prompt).token_ids, [-last_turn_length])
-        opened = self._encoder.decode(before[-16:], special_tokens=True).rstrip().endswith("<think>")
-        return opened and "</think>" not in self._encoder.decode(turn, special_tokens=True)
+    def _starts_in_thinking(self, prompt: Prompt, response: Response, last_turn_length: int) -> bool:
+        """Whether the chat template opened `<think>` before the last turn."""
+        before = np.r_[prompt.token_ids[-16:], response.token_ids[:-last_turn_length][-16:]]
+        return opens_thinking(self._encoder.decode(before, special_tokens=True))
 
     def _finish(self, request: GroupRequest, responses: tuple[Response, ...]) -> Sampled:
         running = self._running.pop(request)
@@ -199,7 +199,7 @@ class Replica:
         reward_inputs = [
             RewardInput(
                 response=self._encoder.decode(token_ids, special_tokens=False),
-                raw_response=self._encoder.decode(token_ids, special_tokens=True),
+                raw_response=(raw := self._encoder.decode(token_ids, special_tokens=True)),
                 answer=row.answer,
                 data_source=row.data_source,
                 extra_info=row.extra_info,
@@ -209,7 +209,8 @@ class Replica:
                 num_turns=turns,
                 response_length=len(response.token_ids),
                 is_chat=row.is_chat,
-                cut_off_in_thinking=response.truncated and self._ends_in_thinking(prompt, response, len(token_ids)),
+                starts_in_thinking=(opened := self._starts_in_thinking(prompt, response, len(token_ids))),
+                cut_off_in_thinking=response.truncated and opened and "</think>" not in raw,
                 token_ids=list(map(int, token_ids)) if "token_ids" in self._needs else [],
                 images=row.images,
                 messages=row.messages,

@@ -51,6 +51,8 @@ def load_and_verify(runner: Any, tensors: Iterable[tuple[str, Tensor]], architec
     def recorded() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
             note_progress()
+            # vLLM holds a delta net's decay rates in fp32, whatever the engine's precision is.
+            tensor = tensor.float() if name.endswith(".A_log") else tensor
             sent[name] = fingerprint(tensor)
             yield name, tensor
 

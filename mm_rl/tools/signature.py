@@ -12,6 +12,7 @@ from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, crea
 from pydantic.json_schema import GenerateJsonSchema
 
 from mm_rl.errors import InputError
+from mm_rl.tools.xml_calls import typed_arguments
 
 RESERVED = ("images", "extra_info")
 """Parameters that are filled from the row and hidden from the model."""
@@ -54,7 +55,8 @@ class ToolSignature:
             cause = re.split(r"\. |\n", error.message)[0]
             raise InputError(f"{label} has a parameter that JSON cannot express ({cause}). Change its type.") from None
         del schema["title"], schema["additionalProperties"]
-        described = {"name": name, "description": description, "parameters": {"type": "object"} | schema}
+        self._parameters = {"type": "object"} | schema
+        described = {"name": name, "description": description, "parameters": self._parameters}
         self.schema = {"type": "function", "function": described}
 
     def check(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,6 +64,7 @@ class ToolSignature:
         takes = f"{self.name} takes {', '.join(self._names.values()) or 'no arguments'}."
         if unknown := [key for key in arguments if key not in self._names.values()]:
             raise BadArguments(f"there is no argument {unknown[0]!r}. {takes}")
+        arguments = typed_arguments(arguments, self._parameters)
         try:
             values = self._model.model_validate_json(json.dumps(arguments))
         except ValidationError as error:

@@ -139,8 +139,9 @@ class ActorWorker:
         def load(request: GroupRequest) -> Sampled | Skip:
             try:
                 row = self._dataset.rows(request.validation)[request.row]
-                answer = self._encoder.encode_answer(row, limit, banned)
-                group = Group(request.number, self._encoder.encode(row), (answer,), weight_version=0)
+                prompt = self._encoder.encode(row)
+                answer = self._encoder.encode_answer(row, prompt, limit, banned)
+                group = Group(request.number, prompt, (answer,), weight_version=0)
             except RowError as error:
                 return Skip.of(error)
             return Sampled(request, GroupShape.of(group), [], [answer.truncated], ray.put(group))

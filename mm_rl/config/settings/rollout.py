@@ -59,7 +59,7 @@ class EngineSettings(Settings):
         GENERATE + "max_model_len", None, "Context length; default and least: `max_prompt_length` + `max_tokens`"
     )
     max_batched_tokens: PositiveInt | None = key(
-        GENERATE + "max_num_batched_tokens", None, "Tokens per engine step; default: 2048"
+        GENERATE + "max_num_batched_tokens", None, "Tokens per engine step; default: 2048, or two of Qwen3.5's cache blocks"
     )
     memory_share: float = key(GENERATE + "gpu_memory_utilization", 0.8, "Fraction of the device's memory", gt=0, le=1)
     eager: bool | None = key(

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
@@ -73,19 +74,39 @@ class _StackedExperts(nn.Module):
         return dispatch.combine(linear(inner, self.linear_fc2))
 
 
+class _SharedExpert(nn.Module):
+    """An MLP that every token passes. TP splits it as a dense model's."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        hidden, ffn = config.hidden_size, config.moe_shared_expert_intermediate_size
+        options = {"config": config, "init_method": config.init_method, "bias": False, "skip_bias_add": False}
+        self.gate_weight = empty_parameter(config, 1, hidden)
+        vars(self.gate_weight)["sequence_parallel"] = config.sequence_parallel
+        self.linear_fc1 = ColumnParallelLinear(hidden, 2 * ffn, **options)
+        self.linear_fc2 = RowParallelLinear(ffn, hidden, input_is_parallel=True, **options)
+        self._swiglu = config.kernels.swiglu
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        output, _ = self.linear_fc2(self._swiglu(self.linear_fc1(hidden)[0]))
+        return output * torch.sigmoid(hidden @ self.gate_weight.T)
+
+
 class ExpertMLP(nn.Module):
     """Replaces Megatron's `MoELayer`, which reads counts to the host and handles each expert's rows alone."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.router, self.experts = Router(config), _StackedExperts(config)
+        self.shared_experts = _SharedExpert(config) if config.moe_shared_expert_intermediate_size else None
         self._count, self._group = config.num_moe_experts, parallel_state.get_expert_model_parallel_group()
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         """[tokens, 1, hidden] -> the same shape, and no bias"""
         tokens = hidden.squeeze(1)
         weights, chosen = self.router(tokens)
-        return self.experts(tokens, weights, Dispatch(chosen, self._count, self._group))[:, None], None
+        output = self.experts(tokens, weights, Dispatch(chosen, self._count, self._group))[:, None]
+        return output if self.shared_experts is None else output + self.shared_experts(hidden), None
 
 
 class ExpertLayer(TransformerLayer):
@@ -101,6 +122,7 @@ def expert_options(experts: Experts, ep: int) -> dict[str, Any]:
         "num_moe_experts": experts.count,
         "moe_router_topk": experts.top_k,
         "moe_ffn_hidden_size": experts.ffn,
+        "moe_shared_expert_intermediate_size": experts.shared_ffn or None,
         "moe_router_pre_softmax": not experts.renormalized,
         "expert_model_parallel_size": ep,
         "expert_tensor_parallel_size": 1,

@@ -1,4 +1,4 @@
-"""Patches that run gated delta net layers in vLLM's CPU back end. Each public function is one patch."""
+"""Patches for models with gated delta net layers. Each public function is one patch, and all but the last a CPU's."""
 
 import ctypes
 import functools
@@ -90,3 +90,27 @@ def copy_states_on_host() -> None:
             ctypes.memmove(target, source, size)
 
     mamba_utils.batch_memcpy = copy
+
+
+def whole_block_of_images(scheduler: Any) -> None:
+    """With recurrent states a prompt advances only by whole blocks, and vLLM stops it before an image that the
+    encoder has no room for. A block with two such images would wait for ever. Here the encoder makes room for a block.
+    """
+    schedule, cache = scheduler._try_schedule_encoder_inputs, scheduler.encoder_cache_manager
+
+    def schedule_a_block(request: Any, computed: int, wanted: int, budget: int, **options: Any) -> Any:
+        result = schedule(request, computed, wanted, budget, **options)
+        tokens = min(wanted, scheduler.cache_config.block_size)
+        # If other requests use the encoder in this step, this one can wait for the next.
+        if result[1] >= tokens or budget < scheduler.max_num_encoder_input_tokens:
+            return result
+        places = (image.mm_position for image in request.mm_features)
+        needed = sum(place.get_num_embeds() for place in places if -place.length < place.offset - computed < tokens)
+        missing = max(needed - cache.num_freeable_slots, 0)
+        cache.cache_size += missing
+        cache.num_free_slots += missing
+        cache.num_freeable_slots += missing
+        return schedule(request, computed, tokens, needed, **options)
+
+    if scheduler.need_mamba_block_aligned_split:
+        scheduler._try_schedule_encoder_inputs = schedule_a_block

@@ -28,15 +28,15 @@ def boxed_correct(sample: RewardInput) -> VerifierResult:
 
 def geo3k(sample: RewardInput) -> VerifierResult:
     correct = boxed_correct(sample).correct
-    return VerifierResult(0.9 * correct + 0.1 * thinks_then_boxes(sample.response), correct)
+    return VerifierResult(0.9 * correct + 0.1 * thinks_then_boxes(sample.whole_turn), correct)
 
 
 def base_acc(sample: RewardInput) -> VerifierResult:
-    return VerifierResult.of(thinks_then_answers_in_box(sample.response) and boxed_correct(sample).correct)
+    return VerifierResult.of(thinks_then_answers_in_box(sample.whole_turn) and boxed_correct(sample).correct)
 
 
 def math_verify_reward(sample: RewardInput) -> VerifierResult:
-    return VerifierResult.of(thinks_then_answers_in_box(sample.response) and math_agent(sample).correct)
+    return VerifierResult.of(thinks_then_answers_in_box(sample.whole_turn) and math_agent(sample).correct)
 
 
 def math_agent(sample: RewardInput) -> VerifierResult:

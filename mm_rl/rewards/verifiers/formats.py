@@ -18,13 +18,13 @@ def thinks_then_answers_in_box(text: str) -> bool:
 
 
 def tag_format(sample: RewardInput) -> VerifierResult:
-    text = sample.response
+    text = sample.whole_turn
     boundary = re.search(r"</think>\s*<answer>", text) if text.startswith("<think>") else None
     return VerifierResult.of(boundary is not None and "</answer>\n" in text[boundary.end() :] + "\n")
 
 
 def strict_format(sample: RewardInput) -> VerifierResult:
-    text = sample.response
+    text = sample.whole_turn
     once = all(text.count(part) == 1 for part in _STRICT_PARTS)
     return VerifierResult.of(once and thinks_then_answers_in_box(text), wrong_score=-0.5)
 

@@ -15,6 +15,7 @@ from mm_rl.config.settings.layout import DisaggregationSettings
 from mm_rl.data.prompts import PromptEncoder
 from mm_rl.errors import InputError
 from mm_rl.models.assets import Assets, find_assets, load_prompt_encoder
+from mm_rl.planning.engine_cache import step_tokens
 from mm_rl.platform.detect import platform_name
 from mm_rl.platform.variables import REQUIRED
 from mm_rl.rollout.served.client import KEY_VARIABLE, BadStatus, Client, Failure, read_addresses
@@ -89,7 +90,7 @@ def _program() -> list[str]:
 
 
 def _arguments(config: RolloutConfig, assets: Assets, encoder: PromptEncoder) -> list[str]:
-    prompt_tokens = config.data.max_prompt_tokens
+    prompt_tokens, width = config.data.max_prompt_tokens, 2 if config.dtype == "bfloat16" else 4
     options: dict[str, Any] = {
         "worker-extension-cls": EXTENSION,
         "load-format": "dummy",
@@ -99,7 +100,7 @@ def _arguments(config: RolloutConfig, assets: Assets, encoder: PromptEncoder) ->
         "max-num-seqs": max(config.engine.max_sequences, config.samples_per_prompt),
         # This also bounds the tokens of one image.
         "max-num-batched-tokens": max(
-            config.engine.max_batched_tokens or 2048, config.engine.max_sequences, prompt_tokens
+            step_tokens(config.engine, assets.architecture.decoder, config.layout.tp, width), prompt_tokens
         ),
         "logprobs-mode": "processed_logprobs",
         "generation-config": "vllm",
