@@ -15,7 +15,7 @@ from mm_rl.driver.run import Run
 from mm_rl.metrics import Metrics, timed
 from mm_rl.workers.actor import ActorGroup, Update
 from mm_rl.workers.rollout import RolloutGroup
-from mm_rl.workers.weight_sync import WeightSync
+from mm_rl.workers.weight_sync import WeightSync, check_logprobs
 
 
 def train_async(run: Run, manager: RolloutManager, actor: ActorGroup, rollout: RolloutGroup, sync: WeightSync) -> None:
@@ -23,6 +23,9 @@ def train_async(run: Run, manager: RolloutManager, actor: ActorGroup, rollout: R
         if rollout.weight_version != actor.weight_version:
             with timed(metrics, "resharding_to_infer"):
                 sync.update_weights(actor, rollout)
+                # Without staleness, each update checks its own samples.
+                if run.config.placement.staleness:
+                    metrics.update(check_logprobs(actor, rollout))
 
     def validate() -> Metrics:
         manager.drop_unfinished()

@@ -46,6 +46,10 @@ class Weight:
         """Whether this is the embedding or the output layer, which get zero rows until TP divides them."""
         return self.name in (EMBEDDING, OUTPUT_LAYER)
 
+    def sections_of(self, hf_name: str) -> tuple[int, ...]:
+        """The rows of the parts of an HF tensor that TP splits one by one."""
+        return self._first_parts if hf_name == next(iter(self.hf)) else self.hf[hf_name][:1]
+
     def splits_heads(self, tp: int) -> bool:
         """Whether TP exceeds the key/value heads. A rank then has its queries, and a slice of a key and a value head."""
         return 0 < self.head_groups < tp

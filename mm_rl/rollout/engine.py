@@ -82,6 +82,13 @@ class Engine:
             [f"{index}_{request}" for index in range(samples)] if samples > 1 else [str(request)]
         )
 
+    def move_to_front(self, samples: int) -> None:
+        """Puts the samples that were submitted last before all others that wait."""
+        waiting = self._scheduler.waiting
+        for request in list(waiting)[-samples:]:
+            waiting.remove_request(request)
+            waiting.prepend_request(request)
+
     def abort(self, requests: Iterable[int]) -> None:
         requests = list(requests)
         self._vllm.abort_request(list(map(str, requests)))

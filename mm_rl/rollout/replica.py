@@ -26,6 +26,7 @@ from mm_rl.rollout.episode import Episode
 from mm_rl.rollout.messages import Action, GroupRequest, Sampled, StepInput, StepOutput
 
 _Loaded = tuple[Row, Prompt] | Skip
+_PROBE_SAMPLES, _PROBE_TOKENS = 4, 16
 
 
 class Generator(Protocol):
@@ -98,6 +99,9 @@ class Replica:
         """By the engine's request number: the group, and in an episode its sample."""
         self._request_numbers = itertools.count()
         self._needs = frozenset[str]()
+        self._last_prompt: Prompt | None = None
+        self._finished_early: list[tuple[int, tuple[Response, ...]]] = []
+        """The requests that finished during a probe."""
 
     def load_ahead(self, rows: Iterable[int]) -> None:
         """Starts loading the training rows that are about to be requested."""
@@ -120,10 +124,35 @@ class Replica:
             if not self._requests:
                 break
             with timed(self.timings, "generate"):
-                done = self._engine.step()
+                early, self._finished_early = [one for one in self._finished_early if one[0] in self._requests], []
+                done = early or self._engine.step()
             for number, responses in done:
                 self._take(*self._requests.pop(number), responses, output)
         return replace(output, idle=not (self._requests or self._waiting))
+
+    def probe(self, first_number: int, move_to_front: Callable[[int], None] | None) -> list[Sampled]:
+        """Short responses to the last prompt, at once: a group from the engine, or one for each external server.
+
+        There are none before the first prompt, or if they would have to wait behind unfinished responses.
+        """
+        prompt, version = self._last_prompt, self._engine.weight_version
+        if prompt is None or version is None or (self._requests and not move_to_front):
+            return []
+        numbers = [next(self._request_numbers) for _ in self._config.servers.addresses or [None]]
+        tokens = min(_PROBE_TOKENS, self._config.sampling.max_tokens)
+        for number in numbers:
+            self._engine.submit(number, prompt, _PROBE_SAMPLES, derive_seed(version, "probe", number), tokens)
+        if move_to_front:
+            move_to_front(_PROBE_SAMPLES)
+        done: dict[int, tuple[Response, ...]] = {}
+        while not done.keys() >= set(numbers):
+            done.update(self._engine.step())
+        groups = [Group(own, prompt, done.pop(number), version) for own, number in enumerate(numbers, first_number)]
+        self._finished_early += done.items()
+        return [
+            Sampled(GroupRequest(group.number, 0, _PROBE_SAMPLES, None), GroupShape.of(group), [], [], self._publish(group))
+            for group in groups
+        ]
 
     def abort_all(self) -> None:
         self._abort([*self._waiting, *self._running])
@@ -148,6 +177,7 @@ class Replica:
             assert self._engine.weight_version is not None, "the engine ran before it had weights"
             running = self._running[request] = _Running(*loaded, self._engine.weight_version)
             submitted += request.samples
+            self._last_prompt = running.prompt
             if kind := self._environment:
                 prompt = running.prompt
                 running.episodes = [Episode(prompt, self._encoder, self._config, kind) for _ in range(request.samples)]

@@ -1,4 +1,4 @@
-"""The collective by which the trainer's first rank sends weights to engines on other devices."""
+"""The collective by which a pipeline stage sends its weights to engines on other devices."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -12,15 +12,18 @@ from torch.distributed import distributed_c10d
 
 from mm_rl.errors import SelfCheckError
 from mm_rl.platform.base import Platform
+from mm_rl.sync.fingerprint import fingerprint
+
+_COLUMNS = 4096
 
 
 def _checksum(flat: Tensor) -> int:
-    # In chunks, since the sum widens its input.
-    return int(torch.stack([chunk.sum() for chunk in flat.view(torch.int16).split(2**24)]).sum())
+    whole = len(flat) // _COLUMNS * _COLUMNS
+    return int(fingerprint(flat[:whole].view(-1, _COLUMNS)) + fingerprint(flat[whole:]))
 
 
 class WeightLink:
-    """The process group in which rank 0 broadcasts weights. Actor and engines each have their own default group."""
+    """The process group of one sender, which is its rank 0, and all engine ranks. Both have other default groups."""
 
     def __init__(
         self, store: dist.Store, name: Any, rank: int, size: int, platform: Platform, timeout: timedelta
@@ -41,7 +44,8 @@ class WeightLink:
                 bucket, size = {}, 0
             bucket[name] = tensor
             size += tensor.nbytes
-        self._send_bucket(bucket)
+        if bucket:
+            self._send_bucket(bucket)
         self._send_bucket({})
 
     def receive(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:

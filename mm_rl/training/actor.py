@@ -152,6 +152,15 @@ class Actor:
         dist.all_reduce(total)
         return float(total)
 
+    def logprob_gap(self, plan: RankPlan, groups: Mapping[int, Group]) -> float:
+        """The absolute differences between the policy's and the rollout's log-probs, summed over all ranks' tokens."""
+        batch = TokenBatch(plan, groups, self._platform.device)
+        own = self._logprobs("logprob", batch, range(len(plan.mini_batches)))
+        total = (own - batch.fields["rollout_logprobs"]).abs().sum() * self._reports
+        self.policy.forget()
+        dist.all_reduce(total)
+        return float(total)
+
     def dry_run(self, purpose: Purpose, plan: RankPlan, groups: Mapping[int, Group]) -> None:
         """One pass over the first mini-batch, whose results are dropped."""
         batch = TokenBatch(plan, groups, self._platform.device)
@@ -190,15 +199,15 @@ class Actor:
         counts = {"train/optimizer_steps": self.optimizer.steps, "train/skipped_steps": len(norms) - len(finite)}
         return metrics | mean_of("actor/grad_norm", finite) | counts | objective.statistics()
 
-    def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """The policy's whole weights under their HF names, with any adapters merged."""
+    def hf_tensors(self, own_stage: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """The policy's whole weights under their HF names, with any adapters merged. See `stream_hf_tensors`."""
         parameters, bucket_bytes = dict(self.model.named_parameters()), self._config.sync_bucket_bytes
         like = next(iter(parameters.values())).detach()
 
         def shard_of(name: str) -> Tensor:
             return self._lora.merged(name, parameters[name]) if self._lora else parameters[name]
 
-        return stream_hf_tensors(shard_of, like, self._architecture.weights, self._stage_layers, bucket_bytes)
+        return stream_hf_tensors(shard_of, like, self._architecture.weights, self._stage_layers, bucket_bytes, own_stage)
 
     def offload(self, part: Resident) -> None:
         if part == "gradients":

@@ -88,10 +88,10 @@ class ActorWorker:
     def device_memory(self) -> tuple[int, int] | None:
         return self._platform.device_memory()
 
-    def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """The policy's weights under their HF names. All ranks iterate together."""
+    def hf_tensors(self, own_stage: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """The policy's weights under their HF names, or those of this rank's stage. All ranks iterate together."""
         self._memory.require("parameters")
-        return self.actor.hf_tensors()
+        return self.actor.hf_tensors(own_stage)
 
     def export_from_first_rank(self, consume: Callable[[Iterator[tuple[str, Tensor]]], Any]) -> Any:
         if self.process.info.rank == 0:
@@ -108,6 +108,9 @@ class ActorWorker:
 
     def answers_logprob(self, plan: RankPlan, groups: References) -> float:
         return self.actor.answers_logprob(plan, _fetch(groups))
+
+    def logprob_gap(self, plan: RankPlan, groups: References) -> float:
+        return self.actor.logprob_gap(plan, _fetch(groups))
 
     def dry_run(self, purpose: Purpose, micro_batches: Sequence[Fullest]) -> None:
         from mm_rl.training.worst_case import try_worst_case
@@ -213,6 +216,17 @@ class ActorGroup:
         """The policy's log-probs, summed over the tokens of all the examples' answers."""
         plans = self._plans(examples, [np.ones(1)] * len(examples))
         return self.workers.call_each(ActorWorker.answers_logprob, plans).result()[0]
+
+    def logprob_gap(self, groups: Sequence[Sampled]) -> float:
+        """The mean absolute difference between the policy's log-probs of the groups' tokens and the rollout's."""
+        plans = self._plans(groups, [np.ones(len(group.shape.loss_tokens)) for group in groups])
+        total = self.workers.call_each(ActorWorker.logprob_gap, plans).result()[0]
+        return total / sum(sum(group.shape.loss_tokens) for group in groups)
+
+    @property
+    def stage_first_ranks(self) -> range:
+        layout = self._config.layout
+        return range(0, layout.ranks, layout.ranks // layout.pp)
 
     def load_examples(self, requests: Sequence[GroupRequest]) -> list[Sampled | Skip]:
         count = self._config.layout.ranks

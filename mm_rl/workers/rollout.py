@@ -13,7 +13,7 @@ from mm_rl.data.dataset import open_dataset
 from mm_rl.envs.tool_calling import ToolEnvironment
 from mm_rl.metrics import Metrics
 from mm_rl.models.assets import find_assets, load_prompt_encoder
-from mm_rl.rollout.messages import GroupRequest, StepInput, StepOutput
+from mm_rl.rollout.messages import GroupRequest, Sampled, StepInput, StepOutput
 from mm_rl.rollout.replica import Generator, Replica
 
 if TYPE_CHECKING:
@@ -84,6 +84,13 @@ class RolloutWorker:
         self._memory.require("engine weights", "kv cache")
         output = self.replica.advance(work, steps)
         return output if self._reports else StepOutput()
+
+    def probe(self) -> list[Sampled]:
+        """A few tokens under the weights that were just loaded, for the actor to compare."""
+        self._memory.require("engine weights", "kv cache")
+        move_to_front = None if self.config.layout.served else self.engine.move_to_front
+        groups = self.replica.probe(self.process.info.rank, move_to_front)
+        return groups if self._reports else []
 
     def end_batch(self, next_rows: Sequence[int], abort: bool) -> Metrics:
         if abort:
