@@ -57,6 +57,7 @@ class Layer:
         sequence_parallel: bool = False,
         cp: int = 1,
         adapted: bool = False,
+        ep: int = 1,
     ) -> None:
         self._tokens, self._gated, self._adapted = tokens, spec.gated, adapted
         own_tokens = tokens.inputs / cp / (tp if sequence_parallel else 1)
@@ -70,7 +71,7 @@ class Layer:
         # Under CP a rank attends with some heads to all tokens, and ranks that share a key/value head copy it.
         self._query = width * spec.heads * spec.head_dim / (tp * cp)
         self._key = width * spec.head_dim * max(spec.kv_heads / (tp * cp), 1)
-        normed = tokens.inputs * (spec.heads + spec.kv_heads) * spec.head_dim / (tp * cp)
+        normed = tokens.inputs * (spec.heads + max(spec.kv_heads, tp)) * spec.head_dim / (tp * cp)
         self._head_norms = kept * FP32 * normed if spec.qk_norm else 0
         # The gate's sigmoid, and its product with attention's output.
         self._gate = 2 * tokens.inputs * self._query if spec.gated_attention else 0
@@ -81,8 +82,8 @@ class Layer:
             # With the experts in balance, a rank gets as many rows as it sends.
             self._routed = experts.top_k * self.residual
             self._mlp_unit = width * own_tokens * experts.top_k * experts.ffn
-            self._router = FP32 * (entries + 2 * own_tokens * experts.count)
-            self._matrix = width * spec.hidden * experts.ffn
+            self._router = FP32 * (entries + own_tokens * experts.count)
+            self._matrix = width * spec.hidden * experts.ffn * experts.count / ep
             if experts.shared_ffn:
                 self._shared_expert = 4 * width * tokens.inputs / cp * experts.shared_ffn / tp + self.residual
 
@@ -114,7 +115,10 @@ class Layer:
     def backward(self) -> float:
         """The most that the backward pass adds to `saved`: in the MLP, with a weight's gradient in flight."""
         if self._routed:
-            return 2 * self.residual + 2 * self._routed
+            # The portable grouped product holds the rows twice over in tiles, with a matrix or a gradient for each.
+            tiles = 3 * self._routed + self._mlp_unit + 4 * self._matrix
+            by_tile_and_summed = 0 if self._adapted else self._routed - 3 * self._mlp_unit + 6 * self._matrix
+            return 2 * self.residual + max(tiles, by_tile_and_summed)
         first_matrix = (2 if self._gated else 1) * self._matrix
         return 2 * self.residual + max(2 * self._mlp_unit, self._mlp_unit + self._matrix, first_matrix - self._mlp / 2)
 
@@ -122,8 +126,8 @@ class Layer:
         """The most in use at once without gradients: the layer's input and residual, and its largest step."""
         return 2 * self.residual + max(
             self._norm_inside + 2 * self.residual,
-            # The experts' rows as they arrive and sorted, and their outputs apart and joined.
-            self.residual + (4 * self._routed or self._mlp),
+            # The experts' rows, and the tiles, matrices and outputs of the portable grouped product.
+            self.residual + (3 * self._routed + 4 * (self._mlp_unit + self._matrix) if self._routed else self._mlp),
             self.residual + self._qkv + self._tokens.inputs * (2 * self._query + self._key) + self._attention,
         )
 
@@ -176,7 +180,7 @@ class StagePass:
         # Each stage runs ahead of its first backward pass by one micro-batch per later stage.
         self._waiting = min(layout.pp - stage, batch.count) - 1
         tokens, split = Tokens.packed(batch), layout.sequence_parallel and layout.tp > 1
-        self._layer = Layer(model.decoder, tokens, self._width, layout.tp, split, layout.cp, self._adapted)
+        self._layer = Layer(model.decoder, tokens, self._width, layout.tp, split, layout.cp, self._adapted, layout.ep)
         start = sum(stage_layers(layout, model)[:stage])
         if (net := model.decoder.delta_net) and (own := set(net.layers) & set(range(start, start + layers))):
             sizes = DeltaNetBytes(net, tokens.rule_calls, self._width, layout.tp * layout.cp)

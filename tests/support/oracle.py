@@ -8,6 +8,8 @@ import torch
 import transformers
 from PIL import Image
 
+from support.router_oracle import router_losses
+
 
 @dataclass
 class Sample:
@@ -61,6 +63,7 @@ class Step:
     norm: float
     clipped_low: int
     clipped_high: int
+    router_losses: torch.Tensor | None
 
 
 def dapo_steps(
@@ -80,6 +83,9 @@ def dapo_steps(
     entropy_coeff=0.0,
     init_kl_coef=0.0,
     epochs=1,
+    moe_aux_loss_coeff=0.0,
+    moe_z_loss_coeff=0.0,
+    moe_router_load_balancing_type="none",
 ):
     """Trains `model`, which is also the reference at the start. Gradients are those before clipping."""
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -103,7 +109,13 @@ def dapo_steps(
             (loss.sum() / tokens if token_level_loss else loss.mean() / len(batch)).backward()
             low += int((ratio < 1 - clip_ratio_low).sum()) * (advantage < 0)
             high += int((ratio > 1 + clip_ratio_high).sum()) * (advantage > 0)
+        routers = None
+        if moe_aux_loss_coeff or moe_z_loss_coeff:
+            routers = router_losses(model, batch, per_sample=moe_router_load_balancing_type == "seq_aux_loss")
+            balancing = moe_aux_loss_coeff * (moe_router_load_balancing_type != "none")
+            (routers.sum(0) @ torch.tensor([balancing, moe_z_loss_coeff])).backward()
         gradients = {name: weight.grad.clone() for name, weight in trained.items()}
-        steps.append(Step(gradients, float(torch.nn.utils.clip_grad_norm_(trained.values(), clip_grad)), low, high))
+        norm = float(torch.nn.utils.clip_grad_norm_(trained.values(), clip_grad))
+        steps.append(Step(gradients, norm, low, high, routers))
         optimizer.step()
     return steps

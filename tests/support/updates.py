@@ -88,6 +88,9 @@ def fixed_rollout(model_folder, rows_file, mini_batch_size=3, frozen=(), adapt=N
 
     gradients = [published(step.gradients.items()) for step in steps]
     expected = Update(gradients, [step.norm for step in steps], published(model.named_parameters()))
+    if steps[0].router_losses is not None:
+        means = torch.cat([step.router_losses for step in steps]).mean(0).tolist()
+        expected.metrics = dict(zip(("moe/aux_loss", "moe/z_loss"), means, strict=True))
     clipped = sum(step.clipped_low for step in steps), sum(step.clipped_high for step in steps)
     return Case(values, groups, expected, clipped)
 

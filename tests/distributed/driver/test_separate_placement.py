@@ -1,11 +1,14 @@
 """Rollout on ranks of its own: the bound on staleness, the weights' way there, and resuming."""
 
+import re
+
 import pytest
 import torch
 from support.material import COIN, recipe
 from support.runs import assert_engine_agrees, column, exported
 
 from mm_rl.data.dataset import open_dataset
+from mm_rl.errors import SelfCheckError
 from mm_rl.models.assets import load_prompt_encoder
 from mm_rl.workers.rollout import RolloutWorker
 
@@ -48,6 +51,37 @@ def test_one_step_off(train, learned_from):
     assert column(run, "rollout/staleness/max") == [0, 1, 1, 1]
     assert len(column(run, "rollout/logprob_gap_mean")) == 1
     assert min(column(run, "rollout/stale_logprob_gap_mean")) > 0.01
+    after_syncs = column(run, "rollout/sync_logprob_gap")
+    assert len(after_syncs) == 4 and max(after_syncs) < 0.03
+
+
+def test_an_engine_that_goes_wrong_after_a_later_sync_is_caught(train, workers, before_update, tmp_path):
+    def spoil(worker):
+        worker.engine._runner.get_model().language_model.model.norm.variance_epsilon = 10.0
+
+    before_update(lambda iteration, _: iteration == 2 and workers.last.run_on([0], spoil))
+    with pytest.raises(SelfCheckError, match="After the sync of version 2, engine and trainer disagree"):
+        train(**APART, train_iters=4, algorithm="grpo")
+    assert column(tmp_path / "run", "iteration") == [1]
+
+
+@pytest.mark.slow
+def test_stages_with_experts_send_their_own_weights(train, workers, tiny, rows_for):
+    def note_layers(worker):
+        stream, worker.sent = worker.actor.hf_tensors, set()
+
+        def noted(own_stage):
+            for name, tensor in stream(own_stage):
+                worker.sent.update(re.findall(r"layers\.(\d)", name))
+                yield name, tensor
+
+        worker.actor.hf_tensors = noted
+
+    keys = {"load": tiny("qwen3_moe", tie_word_embeddings=True), "data_path": rows_for("qwen3_moe"), ROLLOUT: 1}
+    keys |= {"num_npus": 4, "pipeline_model_parallel_size": 2, "expert_model_parallel_size": 2, "max_staleness": 0}
+    assert_engine_agrees(train(note_layers, **APART | keys, sync_bucket_mib=0.05).folder)
+    actor = workers.of(recipe(**APART | keys))
+    assert actor.run_on(range(4), lambda worker: worker.sent) == [{"0"}, {"0"}, {"1"}, {"1"}]
 
 
 def slow_updates(worker):

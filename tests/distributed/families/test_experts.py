@@ -111,16 +111,20 @@ def test_the_engine_agrees_with_experts_split_or_spread(train, workers, moe, eng
     assert workers.last.run_on([0], experts_shape) == [(8, 96, 32) if engine_ep == 1 else (4, 96, 64)]
 
 
-@pytest.fixture
-def engine(workers, moe):
-    """A worker with a trainer and an engine, both awake."""
-    group = workers.of(recipe(**moe, offload_train_param=False))
+def engine_of(workers, **keys):
+    """Workers with a trainer and an engine, both awake."""
+    group = workers.of(recipe(**keys, offload_train_param=False))
     group.build_actor()
     group.build_rollout()
     group.actors.call(ActorWorker.offload, ACTOR_STATE).result()
     group.rollout.wake("weights")
-    group.run_on([0], sync_weights)
+    group.run_on(group.ranks, sync_weights)
     return group
+
+
+@pytest.fixture
+def engine(workers, moe):
+    return engine_of(workers, **moe)
 
 
 def sync_fails(worker):
@@ -138,6 +142,43 @@ def test_an_expert_that_does_not_arrive_is_noticed(engine):
         return sync_fails(worker)
 
     assert "experts.w13_weight is not what the trainer sent" in engine.run_on([0], lose_an_expert)[0]
+
+
+def swapping(first, second):
+    return lambda name, tensor: (name.replace(first, second) if first in name else name.replace(second, first), tensor)
+
+
+def swapping_shards(part, axis):
+    return lambda name, tensor: (name, tensor.roll(tensor.shape[axis] // 2, axis) if part in name else tensor)
+
+
+@pytest.mark.parametrize("engine_ep", [1, 2])
+def test_weights_in_each_others_places_are_noticed(workers, moe, engine_ep):
+    swaps = [
+        ("experts.w13_weight", swapping("experts.1.", "experts.2.")),
+        ("experts.w13_weight", swapping("experts.1.", "experts.6.")),
+        ("experts.w13_weight", swapping(".gate_proj", ".up_proj")),
+        ("experts.w2_weight", swapping_shards("down_proj", 1)),
+        ("qkv_proj.weight", swapping(".k_proj", ".v_proj")),
+        ("qkv_proj.weight", swapping_shards("q_proj", 0)),
+        ("o_proj.weight", swapping_shards("o_proj", 1)),
+    ]
+
+    def faults(worker):
+        model, found = worker.engine._runner.get_model(), []
+        load = model.load_weights
+        for _, swap in [*swaps, (None, lambda *pair: pair)]:
+            model.load_weights = lambda pairs, swap=swap: load(swap(*pair) for pair in pairs)
+            found.append(sync_fails(worker))
+        return found
+
+    group = engine_of(workers, **moe, num_npus=2, infer_tensor_parallel_size=2, infer_expert_parallel_size=engine_ep)
+    (*messages, unswapped), of_second_rank = group.run_on([0, 1], faults)
+    assert unswapped is None
+    for (parameter, _), message in zip(swaps, messages, strict=True):
+        assert f"{parameter} is not what the trainer sent" in message
+    # Under EP, experts 1 and 2 are both the first rank's.
+    assert of_second_rank == [messages[0] if engine_ep == 1 else None, *messages[1:], None]
 
 
 def test_the_sync_survives_how_ascend_lays_out_and_wakes_experts(engine):

@@ -1,4 +1,4 @@
-"""An update's transfers between host and device do not grow with the layers or the logits chunks."""
+"""An update's transfers between host and device do not grow with the layers, experts or logits chunks."""
 
 import collections
 import contextlib
@@ -6,6 +6,7 @@ import dataclasses
 from unittest import mock
 
 import torch
+from support.operators import Operators
 from support.updates import fixed_rollout, run_update
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _OPERATORS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount", "lift_fresh"}
 # On a CPU these reach no operator. `torch.tensor` hides its reading of other tensors from the operators' count.
 _METHODS = ("tolist", "numpy", "cpu", "to", "__float__", "__int__", "__index__")
+DEEP = {"num_hidden_layers": 3}
 
 
 class Transfers(TorchDispatchMode):
@@ -42,7 +44,7 @@ class Transfers(TorchDispatchMode):
             yield
 
 
-def transfers(workers, case, chunk_logits, also=lambda actor: None):
+def transfers(workers, case, chunk_logits, also=lambda actor: None, **keys):
     def count(worker):
         actor, update, worker.transfers = worker.actor, worker.actor.update, Transfers()
         # The recording of gradients is no part of an update.
@@ -57,7 +59,7 @@ def transfers(workers, case, chunk_logits, also=lambda actor: None):
         actor.update = counted
 
     layout = {"num_npus": 2, "tensor_model_parallel_size": 2, "sequence_parallel": True}
-    run_update(workers, case, count, **layout, recompute_granularity="full", micro_batch_size=16)
+    run_update(workers, case, count, **layout, recompute_granularity="full", micro_batch_size=16, **keys)
     return workers.last.run_on([0], lambda worker: worker.transfers.counts)[0]
 
 
@@ -77,3 +79,32 @@ def test_more_layers_and_chunks_make_no_more_transfers(workers, qwen, mixed_rows
     assert transfers(workers, shallow, 2**24, read_in_every_layer)["to"] > least["to"] > 0
     # It also sees Megatron's gradient norm read each parameter's.
     assert transfers(workers, shallow, 2**24, with_megatrons_norm).total() > least.total() + 20
+
+
+def test_experts_make_no_transfer_but_for_the_sizes_of_the_all_to_all(workers, tiny, rows_for):
+    shallow, deep = (fixed_rollout(tiny("qwen3_moe", **sizes), rows_for("qwen3_moe")) for sizes in ({}, DEEP))
+    keys = {"moe_aux_loss_coeff": 0.01, "moe_z_loss_coeff": 0.01}
+    least = transfers(workers, shallow, 2**24, **keys)
+    assert transfers(workers, deep, 2**24, **keys) == least
+    # Two steps with recompute and one pass for the old log-probs, in each of three layers.
+    spread = transfers(workers, deep, 2**24, **keys, expert_model_parallel_size=2)
+    assert spread - least == {"tolist": 5 * 3}
+
+
+def test_more_experts_make_no_more_operators(workers, tiny, rows_for):
+    def count(worker):
+        policy, backward, worker.operators = worker.actor.policy, worker.actor.policy.backward, Operators()
+
+        def counted(*arguments):
+            with worker.operators:
+                backward(*arguments)
+
+        policy.backward = counted
+
+    def operators(**sizes):
+        case = fixed_rollout(tiny("qwen3_moe", **DEEP | sizes), rows_for("qwen3_moe"))
+        run_update(workers, case, count, num_npus=2, expert_model_parallel_size=2)
+        return workers.last.run_on([0], lambda worker: worker.operators.counts)[0]
+
+    few = operators()
+    assert few["bmm"] > 0 and operators(num_experts=64) == few

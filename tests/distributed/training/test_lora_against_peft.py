@@ -72,6 +72,7 @@ UPDATES = {
     "tp2-pp2-sp-recompute": ("qwen2_5_vl", "all-linear", TP2_PP2 | {"recompute_granularity": "full"}),
     "tp2-mistral3": ("mistral3", "all-linear", TP2),
     "tp2-idefics3": ("idefics3", "all-linear", TP2),
+    "tp4-two-key-value-heads": ("qwen3", "all-linear", {"num_npus": 4, "tensor_model_parallel_size": 4}),
     "tied-named-targets": ("qwen3", ["q_proj", "v_proj", "mlp.up_proj"], TP2_PP2 | {"recompute_granularity": "full"}),
 }
 
@@ -101,8 +102,8 @@ def test_the_update_is_pefts(workers, tiny, mixed_rows, tmp_path, name):
     group.actors.call(ActorWorker.update, replace(plan, rewards=_REWARDS), references, 0).result()
 
     seen = group.run_on(ranks, lambda worker: worker.update_seen)
-    for tp_rank in range(2):
-        stages = seen[tp_rank::2]
+    for tp_rank in range(config.layout.tp):
+        stages = seen[tp_rank :: config.layout.tp]
         gradients = [{k: v for stage in stages for k, v in stage.gradients[step].items()} for step in range(2)]
         found = Update(gradients, stages[0].norms, {k: v for stage in stages for k, v in stage.weights.items()})
         assert_same_update([found], replace(wanted, weights={name: wanted.weights[name] for name in start}))

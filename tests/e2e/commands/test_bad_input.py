@@ -12,7 +12,7 @@ from mm_rl.cli.main import main
 MISTAKES = {
     "rl_config.clip_ratio_hihg=0.3": "Did you mean rl_config.clip_ratio_high?",
     "actor_config.tensor_model_parallel_size=3": "must be a multiple of tensor_model_parallel_size",
-    "actor_config.tensor_model_parallel_size=4 rl_config.actor_resource.num_npus=4": "2 key/value heads",
+    "actor_config.tensor_model_parallel_size=3 rl_config.actor_resource.num_npus=3": "2 key/value heads",
     "actor_config.load=/no/such/model": "actor_config.load: /no/such/model is not a folder",
     "megatron_training.data_path=/no/such/rows.parquet": "/no/such/rows.parquet",
     "rl_config.verifier_function=[acc_for_dapoo]": "acc_for_dapo",

@@ -69,7 +69,7 @@ def test_a_hub_name_is_downloaded_with_its_weights(tmp_path, monkeypatch):
         ("hf-to-megatron . out --hf hf", "holds no weights"),
         ("hf-to-megatron hf hf", "hf exists and is not an empty folder"),
         ("hf-to-megatron hf hf/config.json", "is not an empty folder"),
-        ("hf-to-megatron hf out --tp 4", "--tp (4) does not divide the model's 2 key/value heads. Choose from [1, 2]"),
+        ("hf-to-megatron hf out --tp 8", "--tp (8) does not divide the model's 4 attention heads or 12 MLP units or"),
         ("hf-to-megatron hf out --pp 4", "more than the model's 3 layers"),
         ("hf-to-megatron hf out --pp-layers 1,1", "2 positive counts that sum to 3"),
         ("hf-to-megatron hf out --pp-layers 0,3", "2 positive counts"),

@@ -15,10 +15,10 @@ from mm_rl.models.families import read_architecture
 FAMILIES = ("qwen2_5_vl", "idefics3")
 
 
-def random_layout(dice, layers, kv_heads):
+def random_layout(dice, layers, heads):
     cuts = sorted(dice.sample(range(1, layers), dice.randrange(min(layers, 3))))
     counts = [stop - start for start, stop in zip([0, *cuts], [*cuts, layers], strict=True)]
-    return "--tp", dice.choice([tp for tp in (1, 2, 4, 4) if tp <= kv_heads]), "--pp-layers", counts
+    return "--tp", dice.choice([tp for tp in (1, 2, 4, 4) if heads % tp == 0]), "--pp-layers", counts
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -36,11 +36,12 @@ def test_any_shape_returns_bit_for_bit_through_any_two_layouts(tmp_path, seed):
         vocabulary=dice.choice([5, 21, 22, 23, 24]),
         tower=dice.randint(1, 3),
     ).to(dice.choice([torch.bfloat16, torch.float16, torch.float32]))
+    heads = model.config.text_config.num_attention_heads
     model.get_input_embeddings().weight[0, :3] = torch.tensor([float("nan"), float("inf"), -0.0])
     model.save_pretrained(tmp_path / "hf", max_shard_size=dice.choice(["1GB", "20KB"]))
 
-    output_of("convert", "hf-to-megatron", tmp_path / "hf", tmp_path / "a", *random_layout(dice, layers, kv_heads))
-    output_of("convert", "reshard", tmp_path / "a", tmp_path / "b", *random_layout(dice, layers, kv_heads))
+    output_of("convert", "hf-to-megatron", tmp_path / "hf", tmp_path / "a", *random_layout(dice, layers, heads))
+    output_of("convert", "reshard", tmp_path / "a", tmp_path / "b", *random_layout(dice, layers, heads))
     output_of("convert", "megatron-to-hf", tmp_path / "b", tmp_path / "back")
     assert_same_bits(hf_state(tmp_path / "back"), published_state(model))
     assert read_architecture(tmp_path / "back").parameters == model.num_parameters()

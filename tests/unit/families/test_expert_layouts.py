@@ -24,6 +24,7 @@ def test_a_conversion_that_cannot_be_is_refused(tiny, tmp_path, family, flags, c
     [
         ("qwen3", EP2, "expert_model_parallel_size is 2, but the model has no experts"),
         ("qwen3", {"routing_replay": "trainer"}, "routing_replay is trainer, but the model has no experts"),
+        ("qwen3", {"moe_z_loss_coeff": 0.1}, "moe_z_loss_coeff is 0.1, but the model has no experts"),
         ("qwen3_moe", {"num_npus": 3, "expert_model_parallel_size": 3}, "does not divide the 8 experts"),
         ("qwen3_moe", EP2 | {"pipeline_model_parallel_size": 2}, "must divide the 1 ranks of a pipeline stage"),
         ("qwen3_moe", EP2 | {"tensor_model_parallel_size": 2}, "need megatron_training.sequence_parallel"),

@@ -20,3 +20,5 @@ def test_weights_that_change_on_the_way_are_caught():
     torch.testing.assert_close(through(lambda tensor: tensor), TENSORS)
     with pytest.raises(SelfCheckError, match="from a on changed"):
         through(lambda tensor: tensor * 1.001 if tensor.is_floating_point() else tensor)
+    with pytest.raises(SelfCheckError, match="from a on changed"):
+        through(lambda tensor: tensor.flip(0) if tensor.is_floating_point() else tensor)
