@@ -10,7 +10,7 @@ from support.material import recipe
 from support.runs import column
 
 from mm_rl.cluster.ray_cluster import wait_for_ending
-from mm_rl.cluster.worker_group import WorkerGroup, WorkerLost
+from mm_rl.cluster.worker_group import Pending, WorkerGroup, WorkerLost
 from mm_rl.errors import RunError
 from mm_rl.metrics import note_progress, seconds_without_progress
 from mm_rl.workers.actor import ActorWorker
@@ -35,6 +35,18 @@ def test_the_timeout_counts_time_without_progress(impatient):
     assert patient_for_status.call(work_for_three_seconds, reporting_rank=1).result() == [0, 1]
     with pytest.raises(WorkerLost, match=r"No progress for 1 s.*rank 0 hangs in work_for_three_seconds"):
         patient_for_status.call(work_for_three_seconds, reporting_rank=None).result()
+
+
+def test_a_call_that_hangs_beside_one_that_returns_is_found(impatient):
+    group = WorkerGroup(replace(impatient.processes, answer_seconds=10))
+    quick, hanging = group.call_on([0], lambda _: 7), group.call_on([1], work_for_three_seconds, None)
+    while not (first := Pending.returning([quick, hanging])):
+        pass
+    assert (first[0], quick.result()) == (quick, [7])
+    while not Pending.returning([hanging]):
+        pass
+    with pytest.raises(WorkerLost, match="rank 1 hangs in work_for_three_seconds"):
+        hanging.result()
 
 
 def test_each_micro_batch_of_an_update_is_progress(train, workers):

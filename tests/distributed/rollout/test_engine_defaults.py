@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from support.material import recipe
-from support.runs import assert_engine_agrees, exported
+from support.runs import assert_engine_agrees, column, exported
 
 from mm_rl.errors import InputError, SelfCheckError
 from mm_rl.platform.detect import as_platform
@@ -73,6 +73,21 @@ def test_decoding_graphs_and_level_2_are_the_defaults_and_change_no_weight(train
     assert "Starting again" not in str(capsys.readouterr())
     assert_engine_agrees(run)
     torch.testing.assert_close(exported(run), exported(train(save=tmp_path / "plain").folder), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_colocated_partial_rollout_carries_responses_over_a_sleep(train_like_cuda, before_update, ordered):
+    groups = []
+    before_update(lambda iteration, own: groups.extend((iteration - 1, group) for group in own))
+    # Few at once, so that a batch ends while responses of the next are half done.
+    keys = {"partial_rollout": True, "guarantee_order": ordered, "max_num_seqs": 6, "max_tokens": 40, "lr": 0}
+    keys |= {"global_batch_size": 2, "train_iters": 4, "filter_groups_enable": False, "skip_zero_advantage": False}
+    run, _ = train_like_cuda(**keys)
+    assert [group.number for _, group in groups] == list(range(8))
+    assert {version - group.weight_version for version, group in groups} == {0, 1}
+    assert max(column(run, "rollout/staleness/max")) == 1
+    # The weights stay, so a log-prob that was lost or shifted at the sleep would show.
+    assert max(column(run, "rollout/stale_logprob_gap_mean")) < 1e-4
 
 
 @pytest.mark.parametrize(

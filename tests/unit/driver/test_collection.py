@@ -99,3 +99,22 @@ def test_partial_rollout_begins_the_next_batch_and_redraws_what_grew_too_old(fil
     wanted = [number for number in range(400) if not filtered or len(set(recording.scores(number))) > 1]
     assert numbers(batches) == wanted[:96]
     assert carried and bool(recording.aborted) == filtered
+
+
+@pytest.mark.parametrize("bound", [1, 3])
+def test_colocated_partial_rollout_takes_the_same_groups_in_fewer_steps(bound):
+    def run(**keys):
+        config = recipe(load="unused", global_batch_size=8, train_iters=24, filter_groups_enable=False, **keys)
+        sampler = DynamicSampler(config, Sampler([ROWS], None, True, 0), ROWS, SkipTracker(ROWS, config.data, print))
+        recording, progress, batches, steps = Recording(0, 0), Progress(), [], itertools.count()
+        for iteration in range(24):
+            version = (lambda: progress.iteration) if keys else None
+            batches.append(batch := sampler.collect(recording, progress, lambda: next(steps) < 0, version))
+            assert all(group.sampled.request.weight_version >= iteration - bound for group in batch.kept) or not keys
+            batch.advance(progress)
+        assert not recording.aborted and not recording._running
+        return numbers(batches), next(steps)
+
+    (whole, slow), (partial, fast) = run(), run(partial_rollout=True, max_staleness=bound)
+    assert partial == whole == list(range(192))
+    assert fast < slow / {1: 1.3, 3: 2}[bound]
