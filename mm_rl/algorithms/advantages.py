@@ -1,17 +1,30 @@
 """The advantage estimators, listed in `ESTIMATORS`, and the filter that keeps the groups that have any advantage."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
+from mm_rl.algorithms.user_functions import NO_SOURCES, FunctionFailed, Sources, UserEstimator
 from mm_rl.config.settings.learning import LossSettings
 
 FilterResult = Literal["kept", "all_right", "all_wrong", "all_equal"]
+Parts = Mapping[str, np.ndarray]
 
 
-def group_advantages(rewards: Sequence[float], divide_by_std: bool = True) -> np.ndarray:
+@dataclass(frozen=True)
+class BatchRewards:
+    """An iteration's rewards, each as [groups][samples]. NaN marks a response without that score."""
+
+    totals: Sequence[Sequence[float]]
+    lengths: Sequence[Sequence[int]]
+    """The tokens that the loss counts."""
+    parts: Mapping[str, Sequence[Sequence[float]]] = field(default_factory=dict)
+    """The verifiers' own scores, and the further numbers that they returned."""
+
+
+def group_advantages(rewards: Sequence[float] | np.ndarray, divide_by_std: bool = True) -> np.ndarray:
     values = np.asarray(rewards, np.float64)
     # The mean of equal floats can differ from them by a rounding error, which the division would blow up.
     if values.max() == values.min():
@@ -19,19 +32,58 @@ def group_advantages(rewards: Sequence[float], divide_by_std: bool = True) -> np
     return (values - values.mean()) / (values.std(ddof=1) + 1e-6 if divide_by_std else 1)
 
 
-ESTIMATORS: dict[str, Callable[[Sequence[float]], np.ndarray]] = {
-    "grpo": group_advantages,
-    "dr_grpo": partial(group_advantages, divide_by_std=False),
+def rloo(rewards: np.ndarray, parts: Parts, settings: LossSettings) -> np.ndarray:
+    """Each reward minus the mean of the others."""
+    return group_advantages(rewards, divide_by_std=False) * len(rewards) / max(len(rewards) - 1, 1)
+
+
+def gdpo(rewards: np.ndarray, parts: Parts, settings: LossSettings) -> np.ndarray:
+    """The weighted sum of each part's own GRPO advantage."""
+    total = np.zeros(len(rewards))
+    for name, weight in settings.gdpo_parts.items():
+        if name not in parts:
+            raise FunctionFailed(
+                f"{settings.key_of('gdpo_keys')} names {name!r}, which no verifier returned in this iteration. "
+                f"They returned {', '.join(parts)}."
+            )
+        if (scored := ~np.isnan(parts[name])).any():
+            total[scored] += weight * group_advantages(parts[name][scored], settings.divide_by_std)
+    return total
+
+
+ESTIMATORS: dict[str, Callable[[np.ndarray, Parts, LossSettings], np.ndarray]] = {
+    "grpo": lambda rewards, parts, settings: group_advantages(rewards, settings.divide_by_std),
+    "rloo": rloo,
+    "reinforce_plus_plus": lambda rewards, parts, settings: rewards,
+    "reinforce_plus_plus_baseline": lambda rewards, parts, settings: group_advantages(rewards, divide_by_std=False),
+    "gdpo": gdpo,
 }
-"""Each maps one group's rewards to its samples' advantages."""
+"""Each maps one group's rewards to its samples' advantages. The trainer discounts and whitens them."""
 
 
-def estimate_advantages(rewards: Sequence[float], settings: LossSettings) -> np.ndarray:
-    """One group's advantages. As in TRL, a response without a score (NaN) has none, and no part in the others'."""
-    values, advantages = np.asarray(rewards, np.float64), np.zeros(len(rewards))
-    if (scored := ~np.isnan(values)).any():
-        advantages[scored] = ESTIMATORS["grpo" if settings.divide_by_std else "dr_grpo"](values[scored].tolist())
-    return advantages
+class Estimator:
+    """The recipe's estimator. As in TRL, a response without a score has no advantage, and no part in the others'."""
+
+    def __init__(self, settings: LossSettings, sources: Sources = NO_SOURCES) -> None:
+        self._settings = settings
+        self._own = None if settings.estimator in ESTIMATORS else UserEstimator(settings, sources)
+
+    def __call__(self, batch: BatchRewards) -> list[np.ndarray]:
+        advantages = [np.zeros(len(group)) for group in batch.totals]
+        scored = {number: mask for number, group in enumerate(batch.totals) if (mask := ~np.isnan(group)).any()}
+
+        def of_scored(values: Sequence[Sequence[float]], dtype: type = np.float64) -> list[np.ndarray]:
+            return [np.asarray(values[number], dtype)[mask] for number, mask in scored.items()]
+
+        rewards, parts = of_scored(batch.totals), {name: of_scored(part) for name, part in batch.parts.items()}
+        if self._own and rewards:
+            found = self._own({"rewards": rewards, "lengths": of_scored(batch.lengths, np.int64), "parts": parts})
+        else:
+            by_group = ((group, {name: part[n] for name, part in parts.items()}) for n, group in enumerate(rewards))
+            found = [ESTIMATORS[self._settings.estimator](*group, self._settings) for group in by_group]
+        for (number, mask), values in zip(scored.items(), found, strict=True):
+            advantages[number][mask] = values
+        return advantages
 
 
 def judge_group(scores: Sequence[float], correct: Sequence[bool], min_spread: float = 0.0) -> FilterResult:

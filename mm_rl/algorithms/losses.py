@@ -1,13 +1,16 @@
-"""The losses, listed in `LOSSES`, and their per-token terms. torch is not imported, so that the planner stays light."""
+"""The losses of RL and SFT, and their aggregation. torch is not imported, so that the planner stays light."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
 
+from mm_rl.algorithms.correction import importance_weights, rejected_tokens
+from mm_rl.algorithms.per_sample import sample_mean
+from mm_rl.algorithms.policy_losses import POLICY_LOSSES, PolicyTokens, sequence_log_ratios, token_log_ratios
+from mm_rl.algorithms.user_functions import LOSS_FIELDS, NO_SOURCES, Sources, UserLoss
 from mm_rl.config.settings.learning import Aggregation, LossSettings
 
 if TYPE_CHECKING:
@@ -17,14 +20,10 @@ Reduction = Literal["as_loss", "over_all", "over_computed"]
 """A statistic is summed with the loss's token weights. The last two then divide by the weight of all tokens, to which
 skipped samples add zeros, or by that of the computed tokens alone."""
 
-_DEFAULT_IMPORTANCE_CAP = 2.0
-
 
 class Loss(Protocol):
     needs: frozenset[str]
     """The fields of the `TokenBatch` that the loss reads. "old_logprobs" and "ref_logprobs" cost a pass each."""
-    skips_zero_advantage: bool
-    """Whether a sample without advantage adds nothing to the loss, so that no pass need run on it."""
     statistics: dict[str, Reduction]
     """The metrics to report. They are declared because only the last pipeline stage calls the loss."""
 
@@ -33,43 +32,39 @@ class Loss(Protocol):
 
 
 class PolicyLoss:
-    """PPO's clipped loss, with the importance weights, entropy bonus and KL term that the settings ask for."""
+    """The recipe's policy loss, with the rollout correction, entropy bonus and KL term that the settings ask for."""
 
-    def __init__(self, settings: LossSettings, stale: bool, sequence_level: bool = False) -> None:
-        self._settings, self._sequence_level = settings, sequence_level
+    def __init__(self, settings: LossSettings, stale: bool, sources: Sources) -> None:
+        self._settings, self._weighted = settings, settings.weighs_tokens(stale)
         self._old = "rollout_logprobs" if settings.rollout_as_old else "old_logprobs"
-        self._cap = settings.importance_cap or (_DEFAULT_IMPORTANCE_CAP if settings.rollout_as_old or stale else None)
+        self._own = None if settings.policy_loss in POLICY_LOSSES else UserLoss(settings, sources)
         self.needs = frozenset({"advantages", "samples", "rollout_logprobs", self._old})
-        self.skips_zero_advantage = settings.skip_zero_advantage and not (
-            settings.needs_reference or settings.entropy_weight
-        )
+        self.needs |= self._own.needs if self._own else set()
+        if settings.importance_normalized:
+            self.needs |= {"importance_scale"}
+        if settings.rejection_masks and not settings.rollout_as_old:
+            self.needs |= {"rejected"}
         self.statistics: dict[str, Reduction] = {
             "actor/pg_loss": "as_loss",
-            "actor/pg_clipfrac": "over_all",
+            **{f"actor/{name}": "over_all" for name in self._policy_terms(example_tokens())[1]},
             "actor/ppo_kl": "over_computed",
             "actor/entropy": "over_computed",
         }
-        if settings.dual_clip:
-            self.statistics["actor/pg_clipfrac_lower"] = "over_all"
         if settings.kl_weight:
             self.needs |= {"ref_logprobs"}
             self.statistics["actor/kl_loss"] = "as_loss"
 
     def __call__(self, tokens: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         settings, logprobs, old = self._settings, tokens["logprobs"], tokens[self._old]
-        if self._sequence_level:
-            log_ratios = sequence_log_ratios(logprobs, old, tokens["samples"])
-        else:
-            log_ratios = token_log_ratios(logprobs, old)
-        loss, clipped, capped = clipped_policy_loss(
-            log_ratios, tokens["advantages"], settings.ratio_range, settings.dual_clip
-        )
-        if self._cap and settings.rollout_as_old:
-            # The ratio is the importance weight here, so only its excess is taken away.
-            loss = loss * (self._cap / log_ratios.detach().exp()).clamp(max=1)
-        elif self._cap:
-            loss = loss * importance_weights(old, tokens["rollout_logprobs"], self._cap)
-        statistics = {"actor/pg_loss": loss, "actor/pg_clipfrac": clipped, "actor/pg_clipfrac_lower": capped}
+        rejected = tokens.get("rejected")
+        if settings.rejection_masks and settings.rollout_as_old:
+            rejected = rejected_tokens(logprobs.detach() - old, tokens["samples"], settings)
+        loss, own = self._policy_terms(tokens, rejected)
+        if self._weighted:
+            loss = loss * self._weights(tokens, rejected)
+        if rejected is not None and settings.rollout_as_old:
+            loss = loss * self._without(rejected, tokens["samples"])
+        statistics = {"actor/pg_loss": loss} | {f"actor/{name}": values for name, values in own.items()}
         if settings.entropy_weight:
             loss = loss - settings.entropy_weight * tokens["entropy"]
         if settings.kl_weight:
@@ -77,65 +72,64 @@ class PolicyLoss:
             loss = loss + settings.kl_weight * kl
         return loss, statistics | {"actor/ppo_kl": old - logprobs, "actor/entropy": tokens["entropy"]}
 
+    def _policy_terms(
+        self, tokens: Mapping[str, Tensor], rejected: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        logprobs, old = tokens["logprobs"], tokens[self._old]
+        if self._own:
+            return self._own({**tokens, "old_logprobs": old}, rejected)
+        given = PolicyTokens(logprobs, old, self._log_ratios(tokens, rejected), tokens["advantages"])
+        return POLICY_LOSSES[self._settings.policy_loss](given, self._settings)
+
+    def _log_ratios(self, tokens: Mapping[str, Tensor], rejected: Tensor | None) -> Tensor:
+        if "gspo" in (self._settings.algorithm, self._settings.policy_loss):
+            return sequence_log_ratios(tokens["logprobs"], tokens[self._old], tokens["samples"], rejected)
+        return token_log_ratios(tokens["logprobs"], tokens[self._old])
+
+    def _weights(self, tokens: Mapping[str, Tensor], rejected: Tensor | None) -> Tensor:
+        settings = self._settings
+        if settings.rollout_as_old and settings.policy_loss != "reinforce":
+            # The ratio is the importance weight here, so only its excess is taken away.
+            return (settings.weight_cap / self._log_ratios(tokens, rejected).detach().exp()).clamp(max=1)
+        actor = tokens["logprobs" if settings.rollout_as_old else "old_logprobs"].detach()
+        weights, _ = importance_weights(actor - tokens["rollout_logprobs"], tokens["samples"], settings)
+        return weights * tokens["importance_scale"] if settings.importance_normalized else weights
+
+    def _without(self, rejected: Tensor, samples: Tensor) -> Tensor:
+        """The factor that removes tokens during a pass. They can leave only their own sample's denominator by then."""
+        kept = (~rejected).float()
+        if self._settings.aggregation == "seq-mean-token-mean":
+            return kept / sample_mean(kept, samples).clamp(min=1e-12)
+        return kept
+
 
 class SupervisedLoss:
     """The answers' negative log-probs."""
 
-    def __init__(self, settings: LossSettings, stale: bool) -> None:
-        self.needs, self.skips_zero_advantage = frozenset[str](), False
+    def __init__(self) -> None:
+        self.needs = frozenset[str]()
         self.statistics: dict[str, Reduction] = {"train/loss": "as_loss"}
 
     def __call__(self, tokens: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         return -tokens["logprobs"], {"train/loss": -tokens["logprobs"]}
 
 
-# DAPO and GRPO differ only in the defaults of their clips, aggregation and group filter.
-LOSSES: dict[str, Callable[[LossSettings, bool], Loss]] = {
-    "dapo": PolicyLoss,
-    "grpo": PolicyLoss,
-    "gspo": partial(PolicyLoss, sequence_level=True),
-    "sft": SupervisedLoss,
-}
-
-
-def build_loss(settings: LossSettings, supervised: bool = False, stale: bool = False) -> Loss:
+def build_loss(
+    settings: LossSettings, supervised: bool = False, stale: bool = False, sources: Sources = NO_SOURCES
+) -> Loss:
     """The recipe's loss. `stale` says that samples may come from older weights than the actor's."""
-    return LOSSES["sft" if supervised else settings.algorithm](settings, stale)
+    return SupervisedLoss() if supervised else PolicyLoss(settings, stale, sources)
 
 
-def token_log_ratios(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
-    # The clamp only keeps the exponential finite.
-    return (logprobs - old_logprobs).clamp(-20, 20)
+def example_tokens() -> dict[str, Tensor]:
+    """Made-up fields of four samples, with a sure token and a zero advantage. They reveal a loss's statistics."""
+    import torch
 
-
-def sequence_log_ratios(logprobs: Tensor, old_logprobs: Tensor, samples: Tensor) -> Tensor:
-    """GSPO: each token has its sample's mean log-ratio as value, and its own gradient.
-
-    `samples` [L] names each token's sample. A sample's tokens are consecutive, and all present.
-    """
-    index, zeros = (samples != samples.roll(1)).cumsum(0), logprobs.new_zeros(len(samples) + 1)
-    sums = zeros.index_add(0, index, (logprobs - old_logprobs).detach())
-    lengths = zeros.index_add(0, index, logprobs.new_ones(len(samples)))
-    return (sums[index] / lengths[index] + (logprobs - logprobs.detach())).clamp(max=10)
-
-
-def clipped_policy_loss(
-    log_ratios: Tensor, advantages: Tensor, ratio_range: tuple[float, float], dual_clip: float | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss of each token, whether its clip is active, and whether its dual clip is. All tensors are [L]."""
-    ratio = log_ratios.exp()
-    free, clipped = -advantages * ratio, -advantages * ratio.clamp(*ratio_range)
-    is_clipped = clipped > free
-    loss = clipped.where(is_clipped, free)
-    if dual_clip is None:
-        return loss, is_clipped, is_clipped.new_zeros(is_clipped.shape)
-    is_capped = (advantages < 0) & (ratio > dual_clip)
-    return (-advantages * dual_clip).where(is_capped, loss), is_clipped, is_capped
-
-
-def importance_weights(logprobs: Tensor, rollout_logprobs: Tensor, cap: float) -> Tensor:
-    """Truncated importance sampling, which corrects for the train-rollout mismatch."""
-    return (logprobs.detach() - rollout_logprobs).clamp(-20, 20).exp().clamp(max=cap)
+    samples = torch.tensor([0, 0, 0, 1, 1, 1, 1, 2, 2, 3])
+    logprobs = -torch.tensor([0.7, 0.0, 2.5, 0.1, 9.0, 1.2, 0.4, 3.0, 0.05, 1.0])
+    fields = {name: logprobs * (1 + (torch.arange(10.0) * (n + 2)).sin() / 3) for n, name in enumerate(LOSS_FIELDS)}
+    advantages = torch.tensor([1.5, -0.5, 0.0, -1.0])[samples]
+    return fields | {"logprobs": logprobs, "entropy": -logprobs / 2, "advantages": advantages, "samples": samples}
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: str) -> Tensor:

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from mm_rl.algorithms.losses import build_loss, token_weights
+from mm_rl.algorithms.advantages import BatchRewards
+from mm_rl.algorithms.losses import token_weights
 from mm_rl.config.roles import ActorConfig
 from mm_rl.data.group import GroupShape
 from mm_rl.data.sampler import derive_seed
@@ -33,8 +34,8 @@ class RankPlan:
     """The mini-batch of each optimizer step."""
     total_weight: float = 1.0
     """The summed token weights of a mini-batch over all ranks, averaged over the mini-batches."""
-    rewards: Sequence[Sequence[float]] = ()
-    """The rewards of all groups, if the trainer must subtract a KL penalty from them."""
+    rewards: BatchRewards | None = None
+    """The rewards of all ranks' groups, for what `WholeBatch` computes."""
 
 
 class Splitter:
@@ -102,6 +103,19 @@ def balance(
     return assigned
 
 
+def weigh_samples(loss_tokens: Sequence[Sequence[int]], config: ActorConfig) -> tuple[list[list[float]], float]:
+    """The weight of one token of each sample, by group, and the mean of the mini-batches' summed weights."""
+    weights, totals, length_scale = [], [], config.loss.length_scale or config.sampling.max_tokens
+    for first in range(0, len(loss_tokens), config.groups_per_step):
+        groups = loss_tokens[first : first + config.groups_per_step]
+        counts = [count for group in groups for count in group]
+        per_token = token_weights(counts, config.loss.aggregation, length_scale)
+        totals.append(per_token @ counts)
+        flat_weights = iter(per_token.tolist())
+        weights += [[next(flat_weights) for _ in group] for group in groups]
+    return weights, float(np.mean(totals)) or 1.0
+
+
 def plan_update(
     shapes: Sequence[GroupShape],
     advantages: Sequence[np.ndarray],
@@ -112,20 +126,15 @@ def plan_update(
     """One plan per DP rank. Mini-batches are consecutive groups, weighted before any split or skip."""
     splitter = Splitter(decoder, config.batch.share_prompt)
     mini_batches: list[list[list[GroupShard]]] = [[] for _ in range(config.layout.dp)]
-    skips = build_loss(config.loss, config.supervised).skips_zero_advantage and not any(config.model.router_loss_weights)
+    skips = config.loss.skips_zero_advantage and not config.supervised and not any(config.model.router_loss_weights)
 
     def needed(group: int, sample: int) -> bool:
         return bool(shapes[group].loss_tokens[sample] and (advantages[group][sample] or not skips))
 
-    budget, totals = config.token_budgets["update"], []
-    length_scale = config.loss.length_scale or config.sampling.max_tokens
+    budget = config.token_budgets["update"]
+    weights, total_weight = weigh_samples([shape.loss_tokens for shape in shapes], config)
     for first in range(0, len(shapes), config.groups_per_step):
         members = dict(enumerate(shapes[first : first + config.groups_per_step], start=first))
-        counts = [count for shape in members.values() for count in shape.loss_tokens]
-        per_token = token_weights(counts, config.loss.aggregation, length_scale)
-        totals.append(per_token @ counts)
-        flat_weights = iter(per_token.tolist())
-        weights = {group: [next(flat_weights) for _ in shape.loss_tokens] for group, shape in members.items()}
         for rank, own in enumerate(balance(members, config.layout.dp, splitter, budget, needed)):
             mini_batches[rank].append(
                 [
@@ -140,4 +149,4 @@ def plan_update(
     shuffler = np.random.RandomState(derive_seed(config.seed, "mini-batches", iteration) % 2**32)
     epochs = (shuffler.permutation(count) if config.batch.shuffle else range(count) for _ in range(config.batch.epochs))
     order = [int(number) for epoch in epochs for number in epoch]
-    return [RankPlan(own, order, float(np.mean(totals)) or 1.0) for own in mini_batches]
+    return [RankPlan(own, order, total_weight) for own in mini_batches]

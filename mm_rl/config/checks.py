@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from mm_rl.config.algorithm_checks import check_algorithm
 from mm_rl.config.schema import Config
 from mm_rl.errors import InputError
 from mm_rl.platform.detect import platform_name
@@ -15,7 +16,7 @@ def refuse(problems: Sequence[str]) -> None:
 
 
 def check_config(config: Config) -> None:
-    refuse([*_layout(config), *_lengths(config), *_learning(config), *_placement(config)])
+    refuse([*_layout(config), *_lengths(config), *_learning(config), *check_algorithm(config), *_placement(config)])
 
 
 def _layout(config: Config) -> Iterator[str]:
@@ -68,7 +69,7 @@ def _lengths(config: Config) -> Iterator[str]:
 
 
 def _learning(config: Config) -> Iterator[str]:
-    reward, loss, optimizer = config.reward, config.loss, config.optimizer
+    reward, optimizer = config.reward, config.optimizer
     if not (config.model.weights or config.model.tokenizer):
         yield "The recipe names no model. Set actor_config.load to an HF folder, a hub name or a Megatron folder."
     if config.groups_per_step > config.groups_per_iteration:
@@ -80,8 +81,6 @@ def _learning(config: Config) -> Iterator[str]:
         yield f"rl_config.verifier_weight needs one weight for each of the {len(reward.verifiers)} verifier_function."
     if config.filter.enabled and config.filter_verifier not in reward.verifiers:
         yield f"rl_config.filter_groups_metric ({config.filter_verifier}) must be one of {list(reward.verifiers)}."
-    if loss.clip_higher and loss.clip_low > loss.clip_high:
-        yield f"rl_config.clip_ratio_low ({loss.clip_low}) must not exceed clip_ratio_high ({loss.clip_high})."
     if optimizer.warmup_share and optimizer.warmup_iterations:
         yield "actor_config.lr_warmup_fraction and lr_warmup_iters say the same. Give only one."
     if optimizer.decay_iterations and optimizer.warmup_iterations >= optimizer.decay_iterations:

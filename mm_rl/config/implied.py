@@ -9,6 +9,7 @@ from typing import Any
 from mm_rl.config.files import user_path
 from mm_rl.config.settings.declaration import ACTOR, AGENT, GENERATE, MEGATRON, RL
 from mm_rl.config.settings.model import LoraSettings
+from mm_rl.config.settings.names import plain_name
 from mm_rl.config.settings.reward import JUDGE
 from mm_rl.errors import InputError
 from mm_rl.runtime.functions import is_async
@@ -89,6 +90,13 @@ _ALGORITHMS = {
     "grpo": _WITHOUT_DAPO | {RL + "clip_ratio_high": 0.2},
     "gspo": _WITHOUT_DAPO | {RL + "clip_ratio_low": 3e-4, RL + "clip_ratio_high": 4e-4},
 }
+_LOSSES: dict[str, dict[str, Any]] = {
+    "gspo": {name: value for name, value in _ALGORITHMS["gspo"].items() if "filter" not in name},
+    "cispo": {RL + "clip_ratio_low": 1.0},
+    "sapo": {RL + "token_level_loss": False},
+    "dppo_tv": {RL + "clip_ratio_low": 0.15, RL + "clip_ratio_high": 0.15},
+    "dppo_kl": {RL + "clip_ratio_low": 0.05, RL + "clip_ratio_high": 0.05},
+}
 
 
 def asks_for_lora(values: Mapping[str, Any]) -> bool:
@@ -111,6 +119,7 @@ def preset_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     if stage == "ray_grpo":
         defaults[RL + "algorithm"] = "grpo"
     defaults |= _ALGORITHMS.get(str(values.get(RL + "algorithm") or defaults.get(RL + "algorithm")), {})
+    defaults |= _LOSSES.get(plain_name(values.get(RL + "policy_loss")), {})
     if defaults and RL + "clip_ratio" in values and RL + "clip_ratio_high" not in values:
         defaults[RL + "clip_higher_enable"] = False
     if asks_for_lora(values):

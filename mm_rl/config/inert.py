@@ -5,6 +5,7 @@ from typing import Any
 from mm_rl.config.implied import ALIASES, TEMPLATES
 from mm_rl.config.schema import PYTHON_KEYS, Config, keys_of
 from mm_rl.config.settings.declaration import ACTOR, GENERATE, MEGATRON, RL, SAMPLING
+from mm_rl.config.settings.names import ESTIMATOR_NAMES, LOSS_NAMES
 from mm_rl.config.stages import RL_KEYS
 
 # By reason: a section and the names in it.
@@ -66,7 +67,7 @@ _INERT_BY_REASON = {
     "transport: with LoRA, the reference is always the actor without its adapters": {RL: "share_backbone"},
     "feature off: only fp16 uses it": {MEGATRON: "initial_loss_scale"},
     "feature off: only `gae` uses it": {
-        RL: "gamma lam cliprange_value critic_update_dispatch_size critic_value_dispatch_size"
+        RL: "lam cliprange_value critic_update_dispatch_size critic_value_dispatch_size"
     },
     "feature off: kl_ctrl_type is fixed": {RL: "kl_horizon kl_target"},
     "feature off: partial_rollout_max_split is 1": {RL: "require_max_age_all_finished"},
@@ -86,7 +87,6 @@ NO_DROPOUT = "dropout would make the trainer's policy differ from the engine's"
 # Keys with one supported value, and what to tell those who ask for another.
 ONLY_VALUE: dict[str, tuple[Any, str]] = {
     **dict.fromkeys((MEGATRON + "attention_dropout", MEGATRON + "hidden_dropout"), (0, NO_DROPOUT)),
-    RL + "adv_estimator": ("group_norm", "there is no critic"),
     RL + "kl_ctrl_type": ("fixed", "the KL weight is constant"),
     RL + "rule_reward": (True, "there is no reward model"),
     GENERATE + "infer_pipeline_parallel_size": (1, "the engine has no pipeline stages"),
@@ -113,7 +113,18 @@ def keys_without_effect(config: Config) -> dict[str, str]:
     flat_schedule = config.optimizer.decay == "constant" and not config.optimizer.warmup_share
     supervised = config.run.stage == "sft"
     on_policy = config.disaggregation.colocated and not config.disaggregation.partial_rollout
+    estimator, loss = config.loss.estimator, config.loss.policy_loss
+    clips, unclipped = "clip_higher_enable clip_ratio clip_ratio_low clip_ratio_high", ("reinforce", "sapo")
     for off, section, names, switch in (
+        (estimator != "reinforce_plus_plus", RL, "gamma", f"adv_estimator is {estimator}"),
+        (estimator != "gdpo", RL, "gdpo_reward_keys gdpo_reward_weights", f"adv_estimator is {estimator}"),
+        (estimator not in ("grpo", "gdpo"), RL, "norm_adv_by_std", f"adv_estimator is {estimator}"),
+        (estimator in ESTIMATOR_NAMES, RL, "adv_estimator_kwargs", f"adv_estimator is {estimator}"),
+        (config.filter.enabled and estimator == "gdpo", RL, "filter_groups_metric", "the filter looks at GDPO's parts"),
+        (loss in LOSS_NAMES, RL, "policy_loss_kwargs", f"policy_loss is {loss}"),
+        (loss != "sapo", RL, "tau_pos tau_neg", f"policy_loss is {loss}"),
+        (loss in unclipped or loss not in LOSS_NAMES, RL, f"{clips} clip_ratio_c", f"policy_loss is {loss}"),
+        (loss == "cispo", RL, "clip_ratio_c", f"policy_loss is {loss}"),
         (not config.batch.token_budgets, RL, budgets, "use_dynamic_bsz is false"),
         (config.batch.token_budgets, ACTOR, "micro_batch_size", "use_dynamic_bsz is true"),
         (not config.loss.kl_weight, RL, "kl_penalty kl_ctrl_type", "init_kl_coef is 0"),

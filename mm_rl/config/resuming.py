@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mm_rl.config.inert import keys_without_effect
 from mm_rl.config.schema import GROUPS, PYTHON_KEYS, Config, keys_of
 from mm_rl.errors import InputError
 
@@ -47,7 +48,9 @@ _DEFAULTS = {
 
 
 def check_resumable(config: Config, saved: Mapping[str, Any]) -> None:
-    saved = _DEFAULTS | dict(saved)
+    # A key such as `gamma` was accepted without effect, and not stored, before it became a setting.
+    unstored = {name: config.by_key().get(name) for name in keys_without_effect(config) if name not in saved}
+    saved = _DEFAULTS | unstored | dict(saved)
     # With a KL term, `load` is read again for the reference model.
     changeable = CHANGEABLE - ({config.model.key_of("weights")} if config.builds_reference else set())
     changed = [

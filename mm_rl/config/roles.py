@@ -24,6 +24,7 @@ class ActorConfig:
     loss: LossSettings
     optimizer: OptimizerSettings
     sampling: SamplingSettings
+    user_sources: dict[str, str]
     supervised: bool
     builds_reference: bool
     seed: int
@@ -48,6 +49,7 @@ class ActorConfig:
         return cls(
             *(config.model, config.lora, config.data, config.placement.actor, config.batch, config.loss),
             *(config.optimizer, config.sampling),
+            user_sources=config.user_sources,
             supervised=run.stage == "sft",
             builds_reference=config.builds_reference,
             seed=run.seed,

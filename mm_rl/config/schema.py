@@ -47,6 +47,8 @@ class Config(BaseModel):
     given: dict[str, Any]
     """The dotted keys that the recipe and its overrides set."""
     planned: Planned = Planned()
+    user_sources: dict[str, str] = {}
+    """The text of the files of a user's estimator and loss, once they are checked."""
     stages: dict[str, "Config"] = {}
     """The runs that the recipe chains, in order."""
 

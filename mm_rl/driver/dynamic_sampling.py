@@ -10,13 +10,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from mm_rl.algorithms.advantages import FilterResult, judge_group
+from mm_rl.algorithms.advantages import BatchRewards, FilterResult, judge_group
 from mm_rl.checkpoint.run_format import Progress
 from mm_rl.config.schema import Config
 from mm_rl.data.sampler import Sampler, derive_seed
 from mm_rl.data.skips import Skip, SkipTracker
 from mm_rl.driver.scheduler import Outcome, RolloutScheduler, ScoredGroup
 from mm_rl.metrics import Metrics, spread_of
+from mm_rl.rewards.verifier import parts_of
 from mm_rl.rollout.messages import GroupRequest, Sampled
 
 # The last iteration's keep rate counts as this many groups of the present one.
@@ -39,9 +40,15 @@ class Batch:
         return [group.sampled for group in self.kept]
 
     @property
-    def rewards(self) -> list[list[float]]:
-        """The kept groups' rewards. NaN marks a response without a score, which gets no KL advantage either."""
-        return [group.scored_rewards for group in self.kept]
+    def rewards(self) -> BatchRewards:
+        parts = [parts_of(group.results) for group in self.kept]
+        totals = [group.scored_rewards for group in self.kept]
+        names = dict.fromkeys(name for own in parts for name in own)
+        return BatchRewards(
+            totals,
+            [group.sampled.shape.loss_tokens for group in self.kept],
+            {name: [own.get(name, [math.nan] * len(own["score"])) for own in parts] for name in names},
+        )
 
     def staleness(self, weight_version: int) -> Metrics:
         return spread_of("rollout/staleness", (weight_version - group.weight_version for group in self.groups))
@@ -188,6 +195,8 @@ class DynamicSampler:
     def _filter(self, group: ScoredGroup) -> FilterResult:
         if not self._config.filter.enabled:
             return "kept"
+        if self._config.loss.gdpo_parts and (decision := self._filter_by_parts(group)):
+            return decision
         name = self._config.filter_verifier
         pairs = [(score, own.correct) for own in group.results if (score := own.scores[name]) is not None]
         # Where that verifier abstained on the whole group, the sum of the others decides.
@@ -196,6 +205,14 @@ class DynamicSampler:
             return "all_equal"
         scores, correct = zip(*pairs, strict=True)
         return judge_group(scores, correct, self._config.filter.min_spread)
+
+    def _filter_by_parts(self, group: ScoredGroup) -> FilterResult | None:
+        """Keeps a group in which any of GDPO's parts differs. None if the group has none of them."""
+        parts, correct = parts_of(group.results), [own.correct for own in group.results]
+        counted = (parts.get(name, ()) for name, weight in self._config.loss.gdpo_parts.items() if weight)
+        known = ([score for score in part if not math.isnan(score)] for part in counted)
+        decisions = [judge_group(scores, correct, self._config.filter.min_spread) for scores in known if scores]
+        return "kept" if "kept" in decisions else next(iter(decisions), None)
 
     def _is_complete(self, batch: Batch) -> bool:
         full = len(batch.kept) == self._config.groups_per_iteration

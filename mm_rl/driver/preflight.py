@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from mm_rl.algorithms.trial import check_user_functions
 from mm_rl.cluster.ray_cluster import Launch
 from mm_rl.config.files import read_mapping
 from mm_rl.config.model_file import read_model_file
@@ -71,6 +72,9 @@ def check_inputs(config: Config, warn: Callable[[str], None], trains: bool = Tru
                 f"vLLM on {platform.name} cannot run in {config.engine_dtype}. Remove {config.engine.key_of('dtype')}."
             )
     check_verifiers(config.reward)
+    if trains:
+        sources = check_user_functions(config.loss, config.batch.samples_per_prompt, config.filter.enabled)
+        config = config.model_copy(update={"user_sources": sources})
     schemas = check_tools(config.agent)
     if config.placement.rollout and (config.servers.addresses or config.servers.controlled):
         from mm_rl.rollout.served.checks import check_servers

@@ -8,7 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from mm_rl.algorithms.advantages import estimate_advantages
+from mm_rl.algorithms.advantages import Estimator
+from mm_rl.algorithms.user_functions import FunctionFailed
 from mm_rl.checkpoint.convert import copy_companions, record_training_settings
 from mm_rl.checkpoint.run_folder import ASSETS, RunFolder
 from mm_rl.checkpoint.run_format import ADAPTERS_VERSION, FORMAT_VERSION, MANIFEST, Manifest
@@ -107,7 +108,7 @@ class Run:
 
     @contextlib.contextmanager
     def saving_at_the_end(self) -> Iterator[None]:
-        """Saves when the loop ends, also where bad data or a failing verifier ends it."""
+        """Saves when the loop ends, also where bad data or a failing verifier or estimator ends it."""
         try:
             yield
         except (TooManySkips, RewardsFailed):
@@ -145,7 +146,10 @@ class Run:
 
     def advantages(self, batch: Batch, metrics: Metrics) -> list[np.ndarray]:
         with timed(metrics, "adv"):
-            return [estimate_advantages(group.scored_rewards, self.config.loss) for group in batch.kept]
+            try:
+                return Estimator(self.config.loss, self.config.user_sources)(batch.rewards)
+            except FunctionFailed as error:
+                raise RewardsFailed(str(error)) from None
 
     def end_rl_iteration(self, batch: Batch, metrics: Metrics) -> None:
         batch.advance(self.progress)

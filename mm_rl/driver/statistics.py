@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import get_args
 
-from mm_rl.algorithms.losses import build_loss
 from mm_rl.config.schema import Config
 from mm_rl.data.group import GroupShape
 from mm_rl.data.image_format import Size
@@ -93,7 +92,7 @@ def speed_metrics(batch: Batch, timings: Metrics, config: Config, flops: Flops, 
 
     generated = tokens(group for group, _ in batch.scored)
     speeds = {"e2e_tps": generated / timings["timing/all"], "vllm_tps": generated / timings["timing/rollout"]}
-    skips = build_loss(config.loss).skips_zero_advantage
+    skips = config.loss.skips_zero_advantage and config.loss.estimator in ("grpo", "rloo")
     trained = [group for group in batch.kept if not skips or len(set(group.rewards)) > 1]
     needed = 0 if served else total(flops.forward, (group for group, _ in batch.scored))
     needed += total(flops.update, trained) * config.batch.epochs

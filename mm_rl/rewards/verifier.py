@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, Literal
@@ -78,6 +78,21 @@ class Reward:
     @property
     def is_scored(self) -> bool:
         return any(score is not None for score in self.scores.values())
+
+
+def parts_of(group: Sequence[Reward]) -> dict[str, list[float]]:
+    """Each named number of a group's rewards, with NaN where a response lacks it.
+
+    A failed reward has the group's lowest value instead, so that breaking a verifier never pays.
+    """
+    named = [{"score": own.score, "correct": float(own.correct)} | own.extras | own.scores for own in group]
+    parts = {}
+    for name in dict.fromkeys(name for own in named for name in own):
+        values = [own.get(name) for own in named]
+        lowest = min((value for value in values if value is not None), default=math.nan)
+        absent = (lowest if own.failure else math.nan for own in group)
+        parts[name] = [other if value is None else value for value, other in zip(values, absent, strict=True)]
+    return parts
 
 
 @dataclass(frozen=True)

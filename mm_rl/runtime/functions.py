@@ -1,4 +1,4 @@
-"""A user's `file.py:function`. Importing the file runs the user's code, so only child processes import it."""
+"""A user's `file.py:function`. Rewards and tools are imported in child processes only."""
 
 import ast
 import asyncio
@@ -40,8 +40,9 @@ def is_async(name: str) -> bool:
     return any(isinstance(node, ast.AsyncFunctionDef) and node.name == target[1] for node in statements)
 
 
-def find_function(path: Path, name: str) -> Callable[..., Any]:
-    module = import_file(path.resolve())
+def find_function(path: Path, name: str, source: str | None = None) -> Callable[..., Any]:
+    """`source` is the file's text, for a process that may not have the file."""
+    module = import_file(path.resolve()) if source is None else import_file(path.resolve(), source)
     function = getattr(module, name, None)
     if not callable(function):
         defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]
@@ -58,7 +59,7 @@ def describe(error: BaseException) -> str:
 
 
 @functools.cache
-def import_file(path: Path) -> ModuleType:
+def import_file(path: Path, source: str | None = None) -> ModuleType:
     # A name of its own, as a file called `math.py` must not replace that module.
     spec = importlib.util.spec_from_file_location(f"mm_rl_reward_{zlib.crc32(bytes(path)):08x}", path)
     assert spec and spec.loader
@@ -66,7 +67,10 @@ def import_file(path: Path) -> ModuleType:
     sys.path.append(str(path.parent))
     _user_files.add(str(path))
     try:
-        spec.loader.exec_module(module)
+        if source is None:
+            spec.loader.exec_module(module)
+        else:
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         raise InputError(f"{path} fails when imported: {describe(error)}. Fix the file.") from None
     return module

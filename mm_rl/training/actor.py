@@ -40,6 +40,7 @@ from mm_rl.training.optimizer import Optimizer
 from mm_rl.training.sharded_model import ShardedModel
 from mm_rl.training.startup import initialize_parallelism, select_kernels
 from mm_rl.training.weight_stream import stream_hf_tensors
+from mm_rl.training.whole_batch import WholeBatch
 
 
 class Actor:
@@ -60,7 +61,7 @@ class Actor:
         initialize_parallelism(config, architecture)
         features = ImageFeatures(image_format, config.model, platform.device)
         self.head = LogProbHead(policy_distribution(config, architecture, self.kernels, platform.device))
-        self.loss = build_loss(config.loss, config.supervised, stale=bool(config.staleness))
+        self.loss = build_loss(config.loss, config.supervised, bool(config.staleness), config.user_sources)
 
         # The reference comes first and is offloaded at once, so that the device holds one model at a time.
         if reference_weights is not None:
@@ -114,18 +115,17 @@ class Actor:
                 f"{weight_version}: a weight sync was skipped."
             )
         batch, needs = TokenBatch(plan, groups, self._platform.device), self.loss.needs
-        objective = Objective(batch, self.loss, config.loss, self._reports)
         everything = range(len(plan.mini_batches))
         if "ref_logprobs" in needs or config.loss.reward_kl_weight:
             with timed(metrics, "ref_log_p"):
                 batch.fields["ref_logprobs"] = self._logprobs("reference", batch, everything)
         with timed(metrics, "old_log_p"):
-            # The first mini-batch's old log-probs come from its training pass, unless the advantages wait for them.
-            later = [number for number in everything if number != plan.order[0] or config.loss.reward_kl_weight]
+            # The first mini-batch's old log-probs come from its training pass, unless other fields wait for them.
+            later = [number for number in everything if number != plan.order[0] or config.loss.needs_old_first]
             if later and "old_logprobs" in needs:
                 batch.fields["old_logprobs"] = self._logprobs("logprob", batch, later)
-        if config.loss.reward_kl_weight:
-            metrics |= objective.take_kl_from_rewards()
+        metrics |= WholeBatch(batch, config, self._reports).complete()
+        objective = Objective(batch, self.loss, config.loss, self._reports)
 
         def check_mismatch_once() -> None:
             if objective.weights_unchanged:
@@ -133,7 +133,7 @@ class Actor:
                 objective.weights_unchanged = False
 
         metrics |= self._take_steps(batch, objective, before_step=check_mismatch_once)
-        return metrics
+        return metrics | objective.correction_metrics(bool(config.staleness))
 
     def sft_update(self, plan: RankPlan, groups: Mapping[int, Group]) -> Metrics:
         """All of an iteration's optimizer steps of SFT."""
@@ -166,7 +166,8 @@ class Actor:
         batch = TokenBatch(plan, groups, self._platform.device)
         if purpose == "update":
             for name in self.loss.needs:
-                batch.fields.setdefault(name, torch.zeros_like(batch.fields["weights"]))
+                dtype = torch.bool if name == "rejected" else None
+                batch.fields.setdefault(name, torch.zeros_like(batch.fields["weights"], dtype=dtype))
             self._backward(batch, 0, Objective(batch, self.loss, self._config.loss, reports=False))
         else:
             self._logprobs(purpose, batch, [0])
@@ -207,7 +208,9 @@ class Actor:
         def shard_of(name: str) -> Tensor:
             return self._lora.merged(name, parameters[name]) if self._lora else parameters[name]
 
-        return stream_hf_tensors(shard_of, like, self._architecture.weights, self._stage_layers, bucket_bytes, own_stage)
+        return stream_hf_tensors(
+            shard_of, like, self._architecture.weights, self._stage_layers, bucket_bytes, own_stage
+        )
 
     def offload(self, part: Resident) -> None:
         if part == "gradients":

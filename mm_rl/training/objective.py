@@ -1,16 +1,17 @@
 """A `Loss` applied to one rank's batch: its weighted sum, its statistics and the train-rollout mismatch."""
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mm_rl.algorithms.advantages import estimate_advantages
-from mm_rl.algorithms.losses import Loss, kl_estimate
+from mm_rl.algorithms.correction import STATISTICS, importance_weights, rejected_tokens
+from mm_rl.algorithms.losses import Loss
+from mm_rl.algorithms.per_sample import is_last, sample_sum
 from mm_rl.batching.token_batch import TokenBatch
 from mm_rl.config.settings.learning import LossSettings
 from mm_rl.errors import SelfCheckError
 from mm_rl.metrics import Metrics
+from mm_rl.training.whole_batch import sum_over_ranks
 
 
 class Objective:
@@ -27,6 +28,8 @@ class Objective:
         self._fields.setdefault("old_logprobs", torch.zeros_like(weights))
         self._compared = torch.full_like(weights, "old_logprobs" in loss.needs, dtype=torch.bool)
         """The tokens whose log-probs the trainer has computed before its first step."""
+        self._latest = torch.zeros_like(weights) if settings.rollout_as_old else None
+        """Each token's log-prob in its last training pass, where no old log-probs are computed."""
         self.weights_unchanged = True
         """Until the first step, a training pass's own log-probs are the old ones."""
 
@@ -34,26 +37,12 @@ class Objective:
         if self.weights_unchanged:
             self._fields["old_logprobs"][slots] = outputs["logprobs"].detach()
             self._compared[slots] = torch.ones_like(slots, dtype=torch.bool)
+        if self._latest is not None:
+            self._latest[slots] = outputs["logprobs"].detach()
         loss, statistics = self._loss(outputs | {name: self._fields[name][slots] for name in self._loss.needs})
         weights, rows = self._fields["weights"][slots], [statistics[name] for name in self._loss.statistics]
         self._sums += torch.stack([*rows, torch.ones_like(weights)]).detach() @ weights
         return loss @ weights
-
-    def take_kl_from_rewards(self) -> Metrics:
-        """Replaces the advantages, once old and reference log-probs are complete. A group may lie on several ranks."""
-        batch, fields, settings = self._batch, self._fields, self._settings
-        old = fields["rollout_logprobs" if settings.rollout_as_old else "old_logprobs"]
-        per_token = kl_estimate(old, fields["ref_logprobs"], settings.reward_kl_estimator)
-        rewards = np.array(batch.plan.rewards)
-        places = tuple(torch.tensor(batch.samples, dtype=torch.long, device=old.device).view(-1, 2).T)
-        kl = old.new_zeros(rewards.shape)
-        if self._reports:
-            kl[places] = old.new_zeros(len(batch.samples)).index_add_(0, fields["samples"], per_token)
-        dist.all_reduce(kl)
-        rewards = rewards - settings.reward_kl_weight * kl.cpu().numpy()
-        advantages = np.array([estimate_advantages(group, settings) for group in rewards], np.float32)
-        fields["advantages"] = torch.from_numpy(advantages).to(old.device)[places][fields["samples"]]
-        return {"actor/reward_kl": float(kl.mean())}
 
     def statistics(self) -> Metrics:
         """The loss's statistics, as means over the optimizer steps."""
@@ -63,6 +52,33 @@ class Objective:
         divisors = {"as_loss": 1.0, "over_all": plan.total_weight, "over_computed": computed}
         named = zip(self._loss.statistics.items(), means, strict=True)
         return {name: mean / divisors[reduction] for (name, reduction), mean in named if divisors[reduction]}
+
+    def correction_metrics(self, stale: bool) -> Metrics:
+        """What the importance weights and the masks did, over all tokens that were trained on."""
+        settings, samples, weighted = self._settings, self._fields["samples"], self._settings.weighs_tokens(stale)
+        if not (weighted or settings.rejection_masks):
+            return {}
+        actor = self._fields["old_logprobs"] if self._latest is None else self._latest
+        log_ratios = actor - self._fields["rollout_logprobs"]
+        weights, bounded = importance_weights(log_ratios, samples, settings)
+        rejected = self._fields.get("rejected", rejected_tokens(log_ratios, samples, settings))
+        last, kl = is_last(samples), STATISTICS["k3"](log_ratios.clamp(-20, 20))
+        summed = [torch.ones_like(kl), last, kl, weights, weights.square(), bounded, rejected]
+        summed.append(last & (sample_sum(rejected, samples) > 0))
+        tokens, count, divergence, weight, squares, changed, dropped, touched = sum_over_ranks(summed, self._reports)
+        if not tokens:
+            return {}
+        metrics = {"rollout/kl": divergence / tokens}
+        if weighted:
+            metrics["rollout/is_weight_mean"] = weight / tokens
+            metrics["rollout/is_bounded_share"] = changed / tokens
+            metrics["rollout/is_effective_share"] = weight**2 / squares / tokens if squares else 0.0
+        if settings.rejection_masks:
+            metrics |= {
+                "rollout/rejected_token_share": dropped / tokens,
+                "rollout/rejected_sample_share": touched / count,
+            }
+        return metrics
 
     def check_mismatch(self, weight_version: int, limit: float) -> Metrics:
         """Compares the complete old log-probs with the rollout's. All ranks raise together, never for stale samples."""

@@ -12,6 +12,7 @@ import numpy as np
 import ray
 from torch import Tensor
 
+from mm_rl.algorithms.advantages import BatchRewards
 from mm_rl.batching.mini_batches import RankPlan, plan_update
 from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_format import RunCheckpoint, Slice
@@ -197,17 +198,16 @@ class ActorGroup:
         self.workers.call(ActorWorker.onload).result()
 
     def update(
-        self, groups: Sequence[Sampled], advantages: Sequence[np.ndarray], rewards: Sequence[Sequence[float]] = ()
+        self, groups: Sequence[Sampled], advantages: Sequence[np.ndarray], rewards: BatchRewards | None = None
     ) -> Metrics:
         return self.start_update(groups, advantages, rewards).result()
 
     def start_update(
-        self, groups: Sequence[Sampled], advantages: Sequence[np.ndarray], rewards: Sequence[Sequence[float]] = ()
+        self, groups: Sequence[Sampled], advantages: Sequence[np.ndarray], rewards: BatchRewards | None = None
     ) -> Update:
         """Starts the optimizer steps. Without groups, the weight version advances and the weights stay."""
         if not groups:
             return Update(self, None)
-        rewards = rewards if self._config.loss.reward_kl_weight else ()
         plans = self._plans(groups, advantages)
         arguments = [(replace(plan, rewards=rewards), references, self.weight_version) for plan, references in plans]
         return Update(self, self.workers.call_each(ActorWorker.update, arguments))

@@ -1,6 +1,7 @@
 """verl's losses over any Hugging Face or PEFT model, one sample at a time. It uses nothing of mm_rl."""
 
 import contextlib
+import functools
 
 import numpy as np
 import torch
@@ -39,9 +40,6 @@ def train(
     optimize=None,
 ):
     """Two mini-batches of three groups. `reference` is a context in which `model` is the reference."""
-    trained = {name: weight for name, weight in (optimize or model).named_parameters() if weight.requires_grad}
-    decays = [{"params": [weight], "weight_decay": 0.01 * (weight.ndim > 1)} for weight in trained.values()]
-    optimizer = torch.optim.AdamW(decays, lr, eps=0.01)
     rows = []
     for number, (group, rewards) in enumerate(zip(groups, _REWARDS, strict=True)):
         with torch.no_grad():
@@ -55,31 +53,44 @@ def train(
         sampled = sampled_logprobs[number] if sampled_logprobs else olds
         rows += zip(group, olds, references, sampled, advantages.tolist(), strict=True)
 
-    update, active = Update([], [], {}), {"clip": 0, "dual": 0}
-    for batch in (rows[:12], rows[12:]):
+    active = {"clip": 0, "dual": 0}
+
+    def loss_of(number, new):
+        (_, old, fixed, sampled, advantage), batch = rows[number], rows[:12] if number < 12 else rows[12:]
+        ratio = (new - old).mean().exp().expand(len(new)) if gspo else (new - old).exp()
+        loss = -torch.min(ratio * advantage, ratio.clamp(1 - clips[0], 1 + clips[1]) * advantage)
+        active["clip"] += int((loss > -ratio * advantage).sum())
+        if dual_clip and advantage < 0:
+            active["dual"] += int((ratio > dual_clip).sum())
+            loss = loss.clamp(max=-advantage * dual_clip)
+        loss = loss * (old - sampled).exp().clamp(max=2) + kl * _KL["k3"](new - fixed)
+        divisor = {
+            "token-mean": sum(len(other.response) for other, *_ in batch),
+            "seq-mean-token-mean": len(batch) * len(new),
+            "seq-mean-token-sum": len(batch),
+            "seq-mean-token-sum-norm": 12,
+        }[aggregation]
+        return loss.sum() / divisor
+
+    losses = [functools.partial(loss_of, number) for number in range(len(rows))]
+    return take_steps(model, [row[0] for row in rows], losses, lr, rename, optimize), active
+
+
+def take_steps(model, samples, losses, lr, rename, optimize=None):
+    """Two steps of twelve samples. Each of `losses` maps a sample's log-probs to its part of its step's loss."""
+    trained = {name: weight for name, weight in (optimize or model).named_parameters() if weight.requires_grad}
+    decays = [{"params": [weight], "weight_decay": 0.01 * (weight.ndim > 1)} for weight in trained.values()]
+    optimizer, update = torch.optim.AdamW(decays, lr, eps=0.01), Update([], [], {})
+    for batch in (slice(12), slice(12, None)):
         for weight in trained.values():
             weight.grad = torch.zeros_like(weight)
-        for sample, old, fixed, sampled, advantage in batch:
-            new = oracle.token_logprobs(model, sample)[0]
-            ratio = (new - old).mean().exp().expand(len(new)) if gspo else (new - old).exp()
-            loss = -torch.min(ratio * advantage, ratio.clamp(1 - clips[0], 1 + clips[1]) * advantage)
-            active["clip"] += int((loss > -ratio * advantage).sum())
-            if dual_clip and advantage < 0:
-                active["dual"] += int((ratio > dual_clip).sum())
-                loss = loss.clamp(max=-advantage * dual_clip)
-            loss = loss * (old - sampled).exp().clamp(max=2) + kl * _KL["k3"](new - fixed)
-            divisor = {
-                "token-mean": sum(len(other.response) for other, *_ in batch),
-                "seq-mean-token-mean": len(batch) * len(new),
-                "seq-mean-token-sum": len(batch),
-                "seq-mean-token-sum-norm": 12,
-            }[aggregation]
-            (loss.sum() / divisor).backward()
+        for sample, loss in zip(samples[batch], losses[batch], strict=True):
+            loss(oracle.token_logprobs(model, sample)[0]).backward()
         update.gradients.append({rename(name): weight.grad.clone() for name, weight in trained.items()})
         update.norms.append(float(torch.nn.utils.clip_grad_norm_(trained.values(), 1.0)))
         optimizer.step()
     update.weights = {rename(name): weight.detach() for name, weight in (optimize or model).named_parameters()}
-    return update, active
+    return update
 
 
 def published(architecture):

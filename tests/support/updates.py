@@ -1,14 +1,14 @@
 """One fixed rollout, trained by the workers and by the oracle, and the comparison of the two."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import ray
 import torch
 import torch.distributed as dist
 
-from mm_rl.algorithms.advantages import group_advantages
+from mm_rl.algorithms.advantages import BatchRewards, Estimator
 from mm_rl.batching.mini_batches import plan_update
 from mm_rl.config.roles import ActorConfig
 from mm_rl.data.dataset import open_dataset
@@ -121,16 +121,17 @@ def run_update(workers, case, sabotage=None, weight_version=0, **changes):
 
 
 def train_on(group, dp_ranks, config, groups, weight_version=0):
-    shapes, advantages = [GroupShape.of(one) for one in groups], [group_advantages(scores) for scores in _REWARDS]
+    shapes = [GroupShape.of(one) for one in groups]
+    rewards = BatchRewards(_REWARDS, [shape.loss_tokens for shape in shapes])
     plans = plan_update(
         shapes,
-        advantages,
+        Estimator(config.loss)(rewards),
         ActorConfig.of(config),
         find_assets(config.model).architecture.decoder,
         iteration=weight_version,
     )
     references = dict(enumerate(map(ray.put, groups)))
-    arguments = [(plans[rank], references, weight_version) for rank in dp_ranks]
+    arguments = [(replace(plans[rank], rewards=rewards), references, weight_version) for rank in dp_ranks]
     return group.actors.call_each(ActorWorker.update, arguments).result()
 
 

@@ -17,7 +17,7 @@ from support.runs import assert_engine_agrees, assert_same_run, column, exported
 from support.updates import _REWARDS, Update, assert_same_update, fixed_rollout, weights_of
 
 from mm_rl import InputError
-from mm_rl.algorithms.advantages import group_advantages
+from mm_rl.algorithms.advantages import BatchRewards, group_advantages
 from mm_rl.batching.mini_batches import plan_update
 from mm_rl.checkpoint.convert import hf_tensors
 from mm_rl.checkpoint.formats import open_weights
@@ -99,7 +99,8 @@ def test_the_update_is_pefts(workers, tiny, mixed_rows, tmp_path, name):
     shapes, advantages = [GroupShape.of(one) for one in case.groups], [group_advantages(r, False) for r in _REWARDS]
     (plan,) = plan_update(shapes, advantages, ActorConfig.of(config), model.decoder, iteration=0)
     references = dict(enumerate(map(ray.put, case.groups)))
-    group.actors.call(ActorWorker.update, replace(plan, rewards=_REWARDS), references, 0).result()
+    rewards = BatchRewards(_REWARDS, [shape.loss_tokens for shape in shapes])
+    group.actors.call(ActorWorker.update, replace(plan, rewards=rewards), references, 0).result()
 
     seen = group.run_on(ranks, lambda worker: worker.update_seen)
     for tp_rank in range(config.layout.tp):

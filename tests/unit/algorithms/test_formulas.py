@@ -9,13 +9,8 @@ from pytest import approx
 
 from mm_rl.algorithms.advantages import group_advantages, judge_group
 from mm_rl.algorithms.intervals import estimate
-from mm_rl.algorithms.losses import (
-    clipped_policy_loss,
-    kl_estimate,
-    sequence_log_ratios,
-    token_log_ratios,
-    token_weights,
-)
+from mm_rl.algorithms.losses import kl_estimate, token_weights
+from mm_rl.algorithms.policy_losses import clipped_policy_loss, sequence_log_ratios, token_log_ratios
 from mm_rl.config.settings.learning import Aggregation, LossSettings
 from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.rewards.shaping import overlong_penalty

@@ -3,16 +3,18 @@
 import pytest
 import torch
 
-from mm_rl.algorithms.losses import LOSSES
+from mm_rl.algorithms.losses import build_loss
 from mm_rl.config.settings.learning import LossSettings
+from mm_rl.config.settings.names import LOSS_NAMES
 
 TERMS = [{}, {"kl_weight": 0.1}, {"entropy_weight": 0.1}, {"dual_clip": 2.0, "rollout_as_old": True}]
 
 
 @pytest.mark.parametrize("terms", TERMS, ids=str)
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", LOSS_NAMES)
 def test_a_loss_reads_only_its_needs_and_skips_only_what_has_no_gradient(name, terms):
-    loss = LOSSES[name](LossSettings().model_copy(update=terms), False)
+    settings = LossSettings(policy_loss=name, **terms)
+    loss = build_loss(settings)
     values = -torch.rand(5, 4, generator=torch.Generator().manual_seed(0))
     fields = dict(zip(("old_logprobs", "ref_logprobs", "rollout_logprobs"), values, strict=False))
     fields |= {"advantages": torch.zeros(4), "samples": torch.tensor([3, 3, 1, 1])}
@@ -22,4 +24,4 @@ def test_a_loss_reads_only_its_needs_and_skips_only_what_has_no_gradient(name, t
     per_token, statistics = loss(tokens)
     per_token.sum().backward()
     assert {per_token.shape, *(statistics[metric].shape for metric in loss.statistics)} == {(4,)}
-    assert loss.skips_zero_advantage == (not outputs.grad.any())
+    assert settings.skips_zero_advantage == (not outputs.grad.any())

@@ -9,13 +9,8 @@ import pytest
 import torch
 from support.material import recipe
 
-from mm_rl.algorithms.losses import (
-    clipped_policy_loss,
-    kl_estimate,
-    sequence_log_ratios,
-    token_log_ratios,
-    token_weights,
-)
+from mm_rl.algorithms.losses import kl_estimate, token_weights
+from mm_rl.algorithms.policy_losses import clipped_policy_loss, sequence_log_ratios, token_log_ratios
 
 
 def test_the_recipe_wins_over_an_algorithms_defaults():

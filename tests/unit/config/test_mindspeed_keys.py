@@ -50,6 +50,7 @@ def test_each_key_is_read_or_has_no_effect_for_an_allowed_reason(arguments):
     del written["actor_config.model"]
     written |= {
         "actor_config.lr": 1e-6,
+        "rl_config.adv_estimator": "grpo",
         "megatron_training.data_path": [{"path": "/path/dataset/rl_data", "weight": None}],
     }
     written |= dict(override.split("=") for override in arguments[1:])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.material import recipe
 
-from mm_rl.algorithms.advantages import estimate_advantages
+from mm_rl.algorithms.advantages import BatchRewards, Estimator
 from mm_rl.config.roles import RolloutConfig
 from mm_rl.config.settings.learning import LossSettings
 from mm_rl.driver.dynamic_sampling import Batch
@@ -16,6 +16,10 @@ from mm_rl.driver.scheduler import RewardWaits, RolloutScheduler
 from mm_rl.envs.environment import EnvironmentRunner
 from mm_rl.rewards.verifier import Reward, RewardInput
 from mm_rl.rollout.messages import GroupRequest, Sampled, StepInput, StepOutput
+
+
+def estimate_advantages(rewards):
+    return Estimator(LossSettings())(BatchRewards([rewards], [[1] * len(rewards)]))[0]
 
 
 def test_each_request_goes_once_to_the_ranks_of_its_replica():
@@ -48,7 +52,10 @@ class Rollout:
         return list(calls)
 
     def step(self, work, steps):
-        shape, inputs = SimpleNamespace(response_lengths=[1] * 3), [RewardInput("", "", token_ids=[1])] * 3
+        shape, inputs = (
+            SimpleNamespace(response_lengths=[1] * 3, loss_tokens=[1] * 3),
+            [RewardInput("", "", token_ids=[1])] * 3,
+        )
         output = StepOutput([(request, Sampled(request, shape, inputs, [], None)) for request in work.submit])
         (call := Future()).set_result([output])
         return call
@@ -82,13 +89,11 @@ def test_a_response_without_any_score_has_no_advantage():
     scheduler, _ = scheduler_with([arrived(3, None, 1), arrived(None, None, None)])
     (_, some), (_, none) = scheduler.advance([GroupRequest(number, 0, 3, 0) for number in range(2)])
     assert some.rewards == [3, 2, 1]
-    assert estimate_advantages(some.scored_rewards, LossSettings()) == pytest.approx(
-        [0.5**0.5, 0, -(0.5**0.5)], abs=1e-5
-    )
-    assert estimate_advantages(none.scored_rewards, LossSettings()).tolist() == [0, 0, 0]
+    assert estimate_advantages(some.scored_rewards) == pytest.approx([0.5**0.5, 0, -(0.5**0.5)], abs=1e-5)
+    assert estimate_advantages(none.scored_rewards).tolist() == [0, 0, 0]
     # The trainer subtracts each response's KL from the batch's rewards.
-    with_kl = np.subtract(Batch(kept=[some]).rewards[0], [0.0, 5.0, 1.0])
-    assert estimate_advantages(with_kl, LossSettings()) == pytest.approx([0.5**0.5, 0, -(0.5**0.5)], abs=1e-5)
+    with_kl = np.subtract(Batch(kept=[some]).rewards.totals[0], [0.0, 5.0, 1.0])
+    assert estimate_advantages(with_kl) == pytest.approx([0.5**0.5, 0, -(0.5**0.5)], abs=1e-5)
 
 
 @pytest.mark.parametrize(("generating", "count"), [(0, 1), (1000, 0)])
