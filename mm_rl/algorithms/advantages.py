@@ -57,6 +57,7 @@ ESTIMATORS: dict[str, Callable[[np.ndarray, Parts, LossSettings], np.ndarray]] =
     "reinforce_plus_plus": lambda rewards, parts, settings: rewards,
     "reinforce_plus_plus_baseline": lambda rewards, parts, settings: group_advantages(rewards, divide_by_std=False),
     "gdpo": gdpo,
+    "gae": lambda rewards, parts, settings: rewards,
 }
 """Each maps one group's rewards to its samples' advantages. The trainer discounts and whitens them."""
 

@@ -36,6 +36,8 @@ class RankPlan:
     """The summed token weights of a mini-batch over all ranks, averaged over the mini-batches."""
     rewards: BatchRewards | None = None
     """The rewards of all ranks' groups, for what `WholeBatch` computes."""
+    teachers: Sequence[str] = ()
+    """With distillation, the teacher of each of all ranks' groups."""
 
 
 class Splitter:
@@ -126,7 +128,11 @@ def plan_update(
     """One plan per DP rank. Mini-batches are consecutive groups, weighted before any split or skip."""
     splitter = Splitter(decoder, config.batch.share_prompt)
     mini_batches: list[list[list[GroupShard]]] = [[] for _ in range(config.layout.dp)]
-    skips = config.loss.skips_zero_advantage and not config.supervised and not any(config.model.router_loss_weights)
+    skips = (
+        config.loss.skips_zero_advantage
+        and not (config.supervised or config.distillation.teachers)
+        and not any(config.model.router_loss_weights)
+    )
 
     def needed(group: int, sample: int) -> bool:
         return bool(shapes[group].loss_tokens[sample] and (advantages[group][sample] or not skips))

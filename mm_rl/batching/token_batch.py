@@ -1,6 +1,9 @@
 """One DP rank's samples of an iteration, as named per-token fields and packed micro-batches."""
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -35,6 +38,16 @@ class TokenBatch:
             "weight_versions": per_token(groups[group].weight_version for group, _ in self.samples),
         }
         """Each is [slots], and "samples" indexes `samples`. The actor adds "old_logprobs" and "ref_logprobs"."""
+
+    def with_plan(self, plan: RankPlan) -> Self:
+        """The same fields and slots, under a plan that has some of these samples or another order."""
+        other = copy.copy(self)
+        other.plan = plan
+        return other
+
+    def only(self, groups: Container[int]) -> Self:
+        kept = [[shard for shard in shards if shard.group in groups] for shards in self.plan.mini_batches]
+        return self.with_plan(replace(self.plan, mini_batches=kept))
 
     def micro_batches(self, mini_batches: Iterable[int], splitter: Splitter, budget: int) -> list[list[PackedGroup]]:
         sized = []

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from mm_rl.config.algorithm_checks import check_algorithm
+from mm_rl.config.auxiliary_checks import check_auxiliary
 from mm_rl.config.schema import Config
 from mm_rl.errors import InputError
 from mm_rl.platform.detect import platform_name
@@ -16,7 +17,16 @@ def refuse(problems: Sequence[str]) -> None:
 
 
 def check_config(config: Config) -> None:
-    refuse([*_layout(config), *_lengths(config), *_learning(config), *check_algorithm(config), *_placement(config)])
+    refuse(
+        [
+            *_layout(config),
+            *_lengths(config),
+            *_learning(config),
+            *check_algorithm(config),
+            *check_auxiliary(config),
+            *_placement(config),
+        ]
+    )
 
 
 def _layout(config: Config) -> Iterator[str]:
@@ -50,7 +60,7 @@ def _lengths(config: Config) -> Iterator[str]:
     if (config.engine.max_length or config.longest_sample) < config.longest_sample:
         yield f"generate_config.max_model_len ({config.engine.max_length}) must be at least {longest}."
     if config.batch.token_budgets and config.run.stage != "eval":
-        for field in ["update_tokens", "logprob_tokens"] + ["reference_tokens"] * config.loss.needs_reference:
+        for field in ["update_tokens", "logprob_tokens"] + ["reference_tokens"] * config.has_frozen_pass:
             if (budget := getattr(config.batch, field)) < config.longest_sample:
                 yield f"{config.batch.key_of(field)} ({budget}) must be at least {longest}."
     engine = config.engine

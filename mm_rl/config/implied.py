@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from mm_rl.config.files import user_path
-from mm_rl.config.settings.declaration import ACTOR, AGENT, GENERATE, MEGATRON, RL
+from mm_rl.config.settings.declaration import ACTOR, AGENT, DISTILLATION, GENERATE, MEGATRON, RL
 from mm_rl.config.settings.model import LoraSettings
 from mm_rl.config.settings.names import plain_name
-from mm_rl.config.settings.reward import JUDGE
+from mm_rl.config.settings.reward import JUDGE, NO_VERIFIER
 from mm_rl.errors import InputError
 from mm_rl.runtime.functions import is_async
 
@@ -104,6 +104,11 @@ def asks_for_lora(values: Mapping[str, Any]) -> bool:
     return str(values.get(ACTOR + "lora_rank", 0)).strip() not in ("0", "0.0")
 
 
+def _is_false(value: Any) -> bool:
+    """Whether pydantic will read this as false."""
+    return str(value).lower() in ("false", "0", "no", "off", "n", "f")
+
+
 def _has_waiting_verifier(values: Mapping[str, Any]) -> bool:
     """Whether a verifier is the judge or an `async` function. The values are not validated yet."""
     listed, routes = values.get(RL + "verifier_function"), values.get(RL + "verifier_routes")
@@ -116,12 +121,19 @@ def preset_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     """Defaults that follow from other keys. What the recipe says itself wins."""
     defaults: dict[str, Any] = {}
     stage = values.get(MEGATRON + "stage")
+    if stage == "ray_ppo":
+        defaults |= {RL + "adv_estimator": "gae", RL + "clip_ratio_high": 0.2, RL + "filter_groups_enable": False}
     if stage == "ray_grpo":
         defaults[RL + "algorithm"] = "grpo"
     defaults |= _ALGORITHMS.get(str(values.get(RL + "algorithm") or defaults.get(RL + "algorithm")), {})
     defaults |= _LOSSES.get(plain_name(values.get(RL + "policy_loss")), {})
     if defaults and RL + "clip_ratio" in values and RL + "clip_ratio_high" not in values:
         defaults[RL + "clip_higher_enable"] = False
+    if plain_name(values.get(RL + "adv_estimator")) == "gae":
+        # A critic gives advantages to a group of equal rewards too.
+        defaults[RL + "filter_groups_enable"] = False
+    if stage != "sft" and _is_false(values.get(DISTILLATION + "use_task_rewards")):
+        defaults |= {RL + "filter_groups_enable": False, RL + "verifier_function": [NO_VERIFIER]}
     if asks_for_lora(values):
         # The targets say what trains.
         defaults |= {ACTOR + "freeze_vision_tower": False, ACTOR + "freeze_projector": False}

@@ -1,10 +1,11 @@
 """Recipe keys that are accepted without acting, and values that are refused."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from mm_rl.config.implied import ALIASES, TEMPLATES
 from mm_rl.config.schema import PYTHON_KEYS, Config, keys_of
-from mm_rl.config.settings.declaration import ACTOR, GENERATE, MEGATRON, RL, SAMPLING
+from mm_rl.config.settings.declaration import ACTOR, CRITIC, DISTILLATION, GENERATE, MEGATRON, RL, SAMPLING
 from mm_rl.config.settings.names import ESTIMATOR_NAMES, LOSS_NAMES
 from mm_rl.config.stages import RL_KEYS
 
@@ -66,8 +67,10 @@ _INERT_BY_REASON = {
     "transport: `num_cpus_for_local_task` counts the reward processes": {RL: "verifier_parallel"},
     "transport: with LoRA, the reference is always the actor without its adapters": {RL: "share_backbone"},
     "feature off: only fp16 uses it": {MEGATRON: "initial_loss_scale"},
-    "feature off: only `gae` uses it": {
-        RL: "lam cliprange_value critic_update_dispatch_size critic_value_dispatch_size"
+    "transport: the critic has the actor's devices, layout, budgets and run folder": {
+        RL: "critic_update_dispatch_size critic_value_dispatch_size",
+        CRITIC: "model tensor_model_parallel_size pipeline_model_parallel_size micro_batch_size save finetune "
+        "no_load_optim no_load_rng",
     },
     "feature off: kl_ctrl_type is fixed": {RL: "kl_horizon kl_target"},
     "feature off: partial_rollout_max_split is 1": {RL: "require_max_age_all_finished"},
@@ -99,9 +102,23 @@ ONLY_VALUE: dict[str, tuple[Any, str]] = {
     RL + "multi_turn_enable": (False, "MindSpeed's tool classes do not run here; see `agent_config.tools`"),
     RL + "partial_rollout_max_split": (1, "responses are not cut into rounds; see `partial_rollout`"),
     RL + "colocate_actor_and_vit": (False, "the tower is always a part of the actor"),
-    **dict.fromkeys((RL + "critic_resource", RL + "reward_resource"), (None, "there is no critic or reward model")),
+    RL + "reward_resource": (None, "there is no reward model"),
+    RL + "critic_resource": (None, "the critic runs on the actor's devices"),
     **dict.fromkeys((RL + "reference_resource", RL + "vit_resource"), (None, "it runs on the actor's devices")),
 }
+
+
+def _auxiliary_switches(config: Config) -> Iterator[tuple[bool, str, str, str]]:
+    """For the critic and distillation: whether some keys are off, their section and names, and why."""
+    critic, distillation = config.critic, config.distillation
+    yield critic.decay == "constant", CRITIC, "min_lr", "lr_decay_style is constant"
+    yield not config.loss.needs_critic, "", " ".join(keys_of("critic")), "only `gae` uses it"
+    yield not distillation.candidates, DISTILLATION, "topk log_prob_min_clamp", f"loss_mode is {distillation.mode}"
+    yield not distillation.as_advantage, DISTILLATION, "clip_ratio_low clip_ratio_high", "use_policy_gradient is false"
+    of_rewards = keys_of("loss", "estimator policy_loss divide_by_std clip clip_low clip_high clip_higher")
+    of_rewards += keys_of("distillation", "weight")
+    yield distillation.alone, "", " ".join(of_rewards), "use_task_rewards is false"
+    yield not distillation.teachers, "", " ".join(keys_of("distillation")), "there is no teacher"
 
 
 def keys_without_effect(config: Config) -> dict[str, str]:
@@ -116,7 +133,7 @@ def keys_without_effect(config: Config) -> dict[str, str]:
     estimator, loss = config.loss.estimator, config.loss.policy_loss
     clips, unclipped = "clip_higher_enable clip_ratio clip_ratio_low clip_ratio_high", ("reinforce", "sapo")
     for off, section, names, switch in (
-        (estimator != "reinforce_plus_plus", RL, "gamma", f"adv_estimator is {estimator}"),
+        (estimator not in ("reinforce_plus_plus", "gae"), RL, "gamma", f"adv_estimator is {estimator}"),
         (estimator != "gdpo", RL, "gdpo_reward_keys gdpo_reward_weights", f"adv_estimator is {estimator}"),
         (estimator not in ("grpo", "gdpo"), RL, "norm_adv_by_std", f"adv_estimator is {estimator}"),
         (estimator in ESTIMATOR_NAMES, RL, "adv_estimator_kwargs", f"adv_estimator is {estimator}"),
@@ -128,7 +145,7 @@ def keys_without_effect(config: Config) -> dict[str, str]:
         (not config.batch.token_budgets, RL, budgets, "use_dynamic_bsz is false"),
         (config.batch.token_budgets, ACTOR, "micro_batch_size", "use_dynamic_bsz is true"),
         (not config.loss.kl_weight, RL, "kl_penalty kl_ctrl_type", "init_kl_coef is 0"),
-        (not config.loss.needs_reference, RL, "ref_max_packing_token_size", "init_kl_coef is 0"),
+        (not config.has_frozen_pass, RL, "ref_max_packing_token_size", "init_kl_coef is 0"),
         (not config.loss.reward_kl_weight, RL, "reward_kl_penalty", "reward_kl_coef is 0"),
         (config.loss.chosen_aggregation, RL, "token_level_loss", "loss_agg_mode is set"),
         (config.loss.aggregation != "seq-mean-token-sum-norm", RL, "loss_scale_factor", "loss_agg_mode is another"),
@@ -142,6 +159,7 @@ def keys_without_effect(config: Config) -> dict[str, str]:
         (not config.servers.addresses, "", " ".join(keys_of("servers", but="addresses")), "there are no servers"),
         (not config.agent.tools, "", " ".join(keys_of("agent", but="tools")), "there are no tools"),
         ("python" not in config.agent.tools, "", " ".join(PYTHON_KEYS), "python is not among the tools"),
+        *_auxiliary_switches(config),
         (supervised, "", " ".join(RL_KEYS), "stage is sft"),
         (config.loss.clip_higher, RL, "clip_ratio", "clip_higher_enable is true"),
         (not config.loss.clip_higher, RL, "clip_ratio_low clip_ratio_high", "clip_higher_enable is false"),

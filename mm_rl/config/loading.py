@@ -241,10 +241,6 @@ def _resolve_references(given: dict[str, Any], origin: str) -> dict[str, Any]:
 
 
 def _refuse_unsupported(given: Mapping[str, Any]) -> None:
-    if given.get(MEGATRON + "stage") == "ray_ppo":
-        raise InputError(
-            f"{MEGATRON}stage: ray_ppo is not supported: there is no critic. Set it to ray_dapo or ray_grpo."
-        )
     problems = [
         f"{name}: {given[name]} is not supported: {reason}. "
         + ("Remove it." if supported is None else f"Set it to {str(supported).lower()}.")

@@ -12,6 +12,7 @@ CHANGEABLE = {
     *(key for group in ("disaggregation", "servers", "data", "layout") for key in keys_of(group)),
     *keys_of("optimizer", "lr min_lr decay decay_iterations warmup_share warmup_iterations distributed"),
     *keys_of("lora", "adapter"),
+    *keys_of("critic", "weights lr min_lr decay decay_iterations warmup_share warmup_iterations"),
     *keys_of("run", but="seed stage"),
     *keys_of("agent", "tool_timeout episode_timeout parallel_calls"),
     *PYTHON_KEYS,
@@ -53,6 +54,7 @@ def check_resumable(config: Config, saved: Mapping[str, Any]) -> None:
     saved = _DEFAULTS | unstored | dict(saved)
     # With a KL term, `load` is read again for the reference model.
     changeable = CHANGEABLE - ({config.model.key_of("weights")} if config.builds_reference else set())
+    changeable |= set() if config.loss.needs_critic else set(keys_of("critic"))
     changed = [
         f"  {name}: {saved[name]} then, {value} now"
         for name, value in config.by_key().items()

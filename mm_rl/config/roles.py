@@ -1,13 +1,15 @@
 """The settings that each kind of worker gets, with everything that follows from other keys worked out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self, get_args
 
 from mm_rl.config.placement import EngineLayout, TrainLayout
 from mm_rl.config.schema import Config, Purpose
 from mm_rl.config.settings.agent import AgentSettings
+from mm_rl.config.settings.critic import CriticSettings
 from mm_rl.config.settings.data import DataSettings
+from mm_rl.config.settings.distillation import DistillationSettings
 from mm_rl.config.settings.learning import BatchSettings, LossSettings, OptimizerSettings
 from mm_rl.config.settings.model import LoraSettings, ModelSettings
 from mm_rl.config.settings.rollout import EngineSettings, SamplingSettings, ServerSettings
@@ -25,6 +27,8 @@ class ActorConfig:
     optimizer: OptimizerSettings
     sampling: SamplingSettings
     user_sources: dict[str, str]
+    critic: CriticSettings
+    distillation: DistillationSettings
     supervised: bool
     builds_reference: bool
     seed: int
@@ -50,6 +54,8 @@ class ActorConfig:
             *(config.model, config.lora, config.data, config.placement.actor, config.batch, config.loss),
             *(config.optimizer, config.sampling),
             user_sources=config.user_sources,
+            critic=config.critic,
+            distillation=config.distillation,
             supervised=run.stage == "sft",
             builds_reference=config.builds_reference,
             seed=run.seed,
@@ -65,6 +71,12 @@ class ActorConfig:
             sync_bucket_bytes=engine.sync_bucket_mib * 2**20,
             timeout=run.worker_timeout,
         )
+
+    def for_critic(self) -> Self:
+        """These settings with the critic's optimizer and epochs."""
+        batch = self.batch.model_copy(update={"epochs": self.critic.epochs or self.batch.epochs})
+        steps = self.steps_per_iteration // self.batch.epochs * batch.epochs
+        return replace(self, batch=batch, optimizer=self.critic.optimizer(self.optimizer), steps_per_iteration=steps)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,10 @@ from pydantic import BaseModel, ConfigDict
 
 from mm_rl.config.placement import EngineLayout, Placement, TrainLayout
 from mm_rl.config.settings.agent import AgentSettings
+from mm_rl.config.settings.critic import CriticSettings
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.config.settings.declaration import Settings
+from mm_rl.config.settings.distillation import DistillationSettings
 from mm_rl.config.settings.layout import DisaggregationSettings, LayoutSettings
 from mm_rl.config.settings.learning import BatchSettings, FilterSettings, LossSettings, OptimizerSettings
 from mm_rl.config.settings.model import LoraSettings, ModelSettings
@@ -44,6 +46,8 @@ class Config(BaseModel):
     agent: AgentSettings
     servers: ServerSettings
     run: RunSettings
+    critic: CriticSettings
+    distillation: DistillationSettings
     given: dict[str, Any]
     """The dotted keys that the recipe and its overrides set."""
     planned: Planned = Planned()
@@ -104,6 +108,11 @@ class Config(BaseModel):
     def builds_reference(self) -> bool:
         """Whether a separate reference model is needed. With LoRA, it is the actor without its adapters."""
         return self.loss.needs_reference and not self.lora.rank
+
+    @property
+    def has_frozen_pass(self) -> bool:
+        """Whether a reference or a teacher scores the samples. They have one token budget."""
+        return self.loss.needs_reference or bool(self.distillation.teachers)
 
     @property
     def longest_sample(self) -> int:

@@ -4,14 +4,15 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
 
-from mm_rl.config.settings.reward import JUDGE, RewardSettings
-from mm_rl.rewards.verifier import Verifier
+from mm_rl.config.settings.reward import JUDGE, NO_VERIFIER, RewardSettings
+from mm_rl.rewards.verifier import Verifier, VerifierResult
 from mm_rl.rewards.verifiers import by_value, formats, grounding, llm_judge, ocr, string_rules
 
 _FIXED = {
     "acc_for_dapo": Verifier(by_value.acc_for_dapo, wrong_score=-1.0, symbolic=True),
     "acc_for_dapo_strict": Verifier(string_rules.dapo_answer_line, wrong_score=-1.0),
     "acc_for_dapo_strict_box": Verifier(string_rules.dapo_exact_box, wrong_score=-1.0),
+    NO_VERIFIER: Verifier(lambda _: VerifierResult(0.0, False)),
     "geo3k": Verifier(by_value.geo3k, symbolic=True),
     "math_17k_acc": Verifier(by_value.boxed_correct, symbolic=True),
     "acc_for_ppo": Verifier(by_value.boxed_correct, symbolic=True),

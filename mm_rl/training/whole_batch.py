@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mm_rl.algorithms.advantages import BatchRewards, Estimator
 from mm_rl.algorithms.correction import importance_weights, rejected_tokens
+from mm_rl.algorithms.gae import gae
 from mm_rl.algorithms.losses import kl_estimate
 from mm_rl.algorithms.per_sample import discounted_sums, is_last
 from mm_rl.batching.mini_batches import weigh_samples
@@ -40,11 +41,15 @@ class WholeBatch:
             metrics["actor/reward_kl"] = float(kl.mean())
         if settings.estimator == "reinforce_plus_plus":
             self._fields["advantages"] = discounted_sums(self.token_rewards(), self._samples, settings.gamma)
+        elif settings.needs_critic:
+            values, lam = self._fields["old_values"], self._config.critic.lam
+            advantages = gae(self.token_rewards(), values, self._samples, settings.gamma, lam)
+            self._fields |= {"advantages": advantages, "returns": advantages + values, "scored": self._scored()}
         elif settings.reward_kl_weight:
             self._estimate_again(np.array(self._rewards.totals) - settings.reward_kl_weight * kl)
         if settings.whitens:
             self._whiten()
-        elif settings.estimator == "reinforce_plus_plus":
+        elif settings.estimator in ("reinforce_plus_plus", "gae"):
             self._fields["advantages"] *= self._scored()
         return metrics
 

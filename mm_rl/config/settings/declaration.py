@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 MEGATRON, ACTOR, RL, GENERATE = "megatron_training.", "actor_config.", "rl_config.", "generate_config."
 SAMPLING, AGENT = GENERATE + "sampling_config.", "agent_config."
+CRITIC, DISTILLATION = "critic_config.", "distillation_config."
 
 
 def key(name: str, default: Any, meaning: str, **limits: Any) -> Any:

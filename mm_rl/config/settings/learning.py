@@ -81,7 +81,7 @@ class LossSettings(Settings):
     chosen_whitening: bool | None = key(
         RL + "whiten_advantages",
         None,
-        "Give advantages mean 0 and variance 1 over an iteration's tokens; default: with REINFORCE++ and GDPO",
+        "Give advantages mean 0 and variance 1 over an iteration's tokens; default: with REINFORCE++, GDPO and GAE",
     )
     gamma: float = key(RL + "gamma", 1.0, "The discount of later rewards, per token", ge=0, le=1)
     gdpo_keys: tuple[str, ...] = key(
@@ -192,6 +192,10 @@ class LossSettings(Settings):
         return self.chosen_aggregation or ("token-mean" if self.token_level else "seq-mean-token-mean")
 
     @property
+    def needs_critic(self) -> bool:
+        return self.estimator == "gae"
+
+    @property
     def needs_reference(self) -> bool:
         return bool(self.kl_weight or self.reward_kl_weight or self.reference)
 
@@ -216,7 +220,7 @@ class LossSettings(Settings):
 
     @property
     def whitens(self) -> bool:
-        default = self.estimator in ("reinforce_plus_plus", "reinforce_plus_plus_baseline", "gdpo")
+        default = self.estimator in ("reinforce_plus_plus", "reinforce_plus_plus_baseline", "gdpo", "gae")
         return default if self.chosen_whitening is None else self.chosen_whitening
 
     @property
@@ -241,7 +245,7 @@ class LossSettings(Settings):
     def skips_zero_advantage(self) -> bool:
         """Whether a sample without advantage changes nothing in the update, so that no pass need run on it."""
         counts_anyway = self.needs_reference or self.entropy_weight or self.whitens or self.needs_old_first
-        return self.skip_zero_advantage and self.policy_loss in LOSS_NAMES and not counts_anyway
+        return self.skip_zero_advantage and self.policy_loss in LOSS_NAMES and not (counts_anyway or self.needs_critic)
 
 
 class OptimizerSettings(Settings):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-ESTIMATOR_NAMES = ("grpo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "gdpo")
+ESTIMATOR_NAMES = ("grpo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "gdpo", "gae")
 LOSS_NAMES = ("vanilla", "gspo", "reinforce", "cispo", "sapo", "dppo_tv", "dppo_kl")
 MASK_NAMES = tuple(
     f"{scope}_{statistic}"

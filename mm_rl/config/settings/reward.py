@@ -6,6 +6,8 @@ from pydantic import PositiveFloat, PositiveInt
 
 from mm_rl.config.settings.declaration import RL, Settings, key
 
+NO_VERIFIER = "none"
+"""The verifier of distillation alone, where the recipe names none. It reads no answer."""
 JUDGE = "llm_judge"
 
 

@@ -20,8 +20,8 @@ class Planned(BaseModel, frozen=True):
 class RunSettings(Settings):
     """The run"""
 
-    stage: Literal["ray_dapo", "ray_grpo", "sft", "eval"] = key(
-        MEGATRON + "stage", "ray_dapo", "RL (`ray_grpo` sets `algorithm`), supervised training, or scoring the weights"
+    stage: Literal["ray_dapo", "ray_grpo", "ray_ppo", "sft", "eval"] = key(
+        MEGATRON + "stage", "ray_dapo", "RL (`ray_grpo` and `ray_ppo` set defaults), supervised training, or scoring"
     )
     folder: str = key(ACTOR + "save", "runs/dapo", "The run folder; a run found there is resumed")
     iterations: PositiveInt = key(MEGATRON + "train_iters", 100, "Iterations: one filled batch and its updates each")

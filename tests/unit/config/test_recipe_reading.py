@@ -116,7 +116,7 @@ def test_files_saved_on_windows(recipe, encoding):
         ("megatron_training.split=0,100", "the first above 0"),
         ("megatron_training.val_data_path=a megatron_training.val_data_path.b=b", "not a map"),
         ("rl_config.adv_estimator=rlo", "or write file.py:function; perhaps rloo"),
-        ("megatron_training.stage=ray_ppo", "megatron_training.stage: ray_ppo is not supported"),
+        ("megatron_training.stage=ray_ppo rl_config.adv_estimator=rloo", "ray_ppo trains a critic"),
         ("megatron_training.hidden_dropout=0.1", "Set it to 0"),
         ("rl_config.rule_reward=false", "Set it to true"),
         ("generate_config.infer_pipeline_parallel_size=2", "no pipeline stages"),
