@@ -8,7 +8,10 @@ from torch import Tensor
 from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_format import MANIFEST, RunCheckpoint, read_manifest
 from mm_rl.checkpoint.source import WeightSource
-from mm_rl.models.auxiliary import Auxiliary, value_head
+from mm_rl.config.roles import ActorConfig
+from mm_rl.config.schema import Config
+from mm_rl.models.architecture import Architecture
+from mm_rl.models.auxiliary import find_critic, value_head
 from mm_rl.models.weight_map import Weight
 
 
@@ -26,8 +29,10 @@ def holds_critic(folder: Path) -> bool:
     return (folder / MANIFEST).exists() and read_manifest(folder).has_critic
 
 
-def open_critic(critic: Auxiliary, continued: Path | None) -> WeightSource:
+def open_critic(config: Config | ActorConfig, actor: Architecture, continued: Path | None) -> WeightSource | None:
     """`continued` is the checkpoint that the run goes on from. Its critic wins over the one that the recipe names."""
+    if (critic := find_critic(config, actor)) is None:
+        return None
     folder = continued if continued and holds_critic(continued) else critic.weights_folder()
     if holds_critic(folder):
         return RunCheckpoint(folder, critic.architecture, critic=True)

@@ -4,16 +4,17 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 from torch import Tensor
 
 from mm_rl.checkpoint.source import WeightSource, check_names, open_tensors, wrong_shape
 from mm_rl.config.settings.run import Planned
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
+from mm_rl.models.auxiliary import critic_weights
 from mm_rl.models.families import read_json
 from mm_rl.models.lora import adapters_of, factors
 from mm_rl.models.weight_map import OUTPUT_LAYER, Weight
@@ -22,6 +23,9 @@ MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 ADAPTERS_VERSION = 2
 """The version of a manifest whose slices are adapters, which a reader of version 1 would take for a damaged model."""
+CRITIC_VERSION = 3
+"""The version of a manifest that also has a critic's slices, whose names begin with `CRITIC_PREFIX`."""
+CRITIC_PREFIX = "critic."
 
 Kind = Literal["weight", "exp_avg", "exp_avg_sq"]
 MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
@@ -45,6 +49,8 @@ class Progress(BaseModel):
 
     iteration: int = 0
     optimizer_steps: int = 0
+    critic_steps: int = Field(0, exclude_if=lambda steps: not steps)
+    """The critic's optimizer steps."""
     draws: int = 0
     """How many groups were requested so far. Each request has its own random streams."""
     data_position: int = 0
@@ -81,9 +87,19 @@ class Manifest(BaseModel):
     adapters: AdapterRecord | None = None
     """Set with LoRA, where the slices hold only the adapters."""
 
+    @property
+    def has_critic(self) -> bool:
+        return any(entry.name.startswith(CRITIC_PREFIX) for entry in self.slices)
+
+    @model_validator(mode="after")
+    def _version_for_a_critic(self) -> Self:
+        if self.has_critic:
+            self.format_version = CRITIC_VERSION
+        return self
+
 
 def check_version(path: Path, content: dict[str, Any]) -> None:
-    if (version := content.get("format_version")) not in (FORMAT_VERSION, ADAPTERS_VERSION):
+    if (version := content.get("format_version")) not in (FORMAT_VERSION, ADAPTERS_VERSION, CRITIC_VERSION):
         raise InputError(f"{path} has format version {version}, which this mm_rl cannot read. Upgrade mm_rl.")
 
 
@@ -97,18 +113,23 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 class RunCheckpoint(WeightSource):
-    def __init__(self, folder: Path, model: Architecture) -> None:
+    def __init__(self, folder: Path, model: Architecture, critic: bool = False) -> None:
+        """The checkpoint's actor, or else its critic."""
         self.folder, self.manifest = folder, read_manifest(folder)
+        progress = self.manifest.progress
+        self.optimizer_steps = progress.critic_steps if critic else progress.optimizer_steps
         self._slices: dict[str, list[Slice]] = {}
         for entry in sorted(self.manifest.slices, key=lambda entry: entry.start):
-            self._slices.setdefault(entry.name, []).append(entry)
+            if entry.name.startswith(CRITIC_PREFIX) == critic:
+                self._slices.setdefault(entry.name.removeprefix(CRITIC_PREFIX), []).append(entry)
         tied_copy = {OUTPUT_LAYER} if model.tied else set()
         record = self.manifest.adapters
         held = factors(adapters_of(model, record.modules, record.rank)) if record else model.weights
+        held = critic_weights(model) if critic else held
         check_names(folder, self._slices.keys() - tied_copy, (weight.name for weight in held))
         for weight in held:
             self._check_complete(weight)
-        for name in {entry.file for entry in self.manifest.slices}:
+        for name in {entry.file for entries in self._slices.values() for entry in entries}:
             with open_tensors(folder / Path(name).name):
                 pass
 

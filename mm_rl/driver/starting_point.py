@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mm_rl.checkpoint.adapters import MergedWeights, PeftAdapter, describe_adapters
+from mm_rl.checkpoint.critic import open_critic
 from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_folder import ASSETS, RUN_RECORD, checkpoints_in
 from mm_rl.checkpoint.run_format import AdapterRecord, Progress, RunCheckpoint
@@ -13,6 +14,7 @@ from mm_rl.config.schema import Config
 from mm_rl.driver.preflight import RunContext
 from mm_rl.errors import InputError
 from mm_rl.models.assets import initial_weights_folder
+from mm_rl.models.auxiliary import find_teachers
 from mm_rl.models.families import read_architecture
 
 
@@ -86,12 +88,18 @@ def find_starting_point(context: RunContext, own_checkpoint: Path | None) -> Sta
         progress, load_optimizer = initial.manifest.progress, not settings.fresh_optimizer
         progress.best_iteration = progress.best_accuracy = None
         progress.optimizer_steps *= load_optimizer
+        progress.critic_steps *= load_optimizer and config.loss.needs_critic
         progress.draws *= not settings.fresh_random_streams
         if progress.iteration >= config.run.iterations:
             raise InputError(
                 f"{settings.weights} is at iteration {progress.iteration}, and {config.run.key_of('iterations')} is "
                 f"{config.run.iterations}. Raise that, or set {settings.key_of('weights_only')} to count from 0."
             )
+
+    # Opening checks the weights, before any worker starts.
+    open_critic(config, model, own_checkpoint or (initial_weights_folder(settings) if load_optimizer else None))
+    for teacher in find_teachers(config):
+        open_weights(teacher.weights_folder(), teacher.architecture)
 
     if progress.data_sizes != context.dataset.training.sizes:
         # Other data is read from its start.

@@ -91,6 +91,11 @@ def auxiliary_models(config: Config | ActorConfig, actor: Architecture) -> list[
     return [*filter(None, [find_critic(config, actor)]), *find_teachers(config)]
 
 
+def architectures_of(config: Config | ActorConfig, actor: Architecture) -> list[Architecture]:
+    """Those of all models on the actor's ranks."""
+    return [actor, *(model.architecture for model in auxiliary_models(config, actor))]
+
+
 def layout_changes(model: Architecture, actor: Architecture) -> dict[str, Any]:
     """How a model's layout differs from the actor's: another depth is split evenly, and only experts have EP."""
     changes: dict[str, Any] = {} if model.decoder.experts else {"ep": 1}

@@ -1,5 +1,6 @@
-"""One rank of the Megatron trainer: the policy, its optimizer and the reference, and the order of their passes."""
+"""One rank of the Megatron trainer: the policy and the models that serve it, and the order of their passes."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
+from mm_rl.algorithms.distillation import DistillationLoss
 from mm_rl.algorithms.losses import build_loss
 from mm_rl.batching.mini_batches import RankPlan
 from mm_rl.batching.token_batch import TokenBatch
@@ -23,6 +25,7 @@ from mm_rl.data.sampler import derive_seed
 from mm_rl.errors import SelfCheckError
 from mm_rl.metrics import Metrics, mean_of, timed
 from mm_rl.models.architecture import Architecture
+from mm_rl.models.auxiliary import architectures_of
 from mm_rl.models.layers.model import VisionLanguageModel
 from mm_rl.models.lora import adapted_modules, adapters_of
 from mm_rl.planning.layout import stage_layers
@@ -31,6 +34,8 @@ from mm_rl.platform.base import Platform
 from mm_rl.platform.memory_tracker import Resident
 from mm_rl.platform.patches.megatron_weight_gradients import fused_weight_gradients
 from mm_rl.training import state
+from mm_rl.training.auxiliary import AuxiliaryBuilder
+from mm_rl.training.critic import Critic
 from mm_rl.training.image_features import ImageFeatures
 from mm_rl.training.logprobs import LogProbHead, policy_distribution
 from mm_rl.training.lora import Lora
@@ -53,22 +58,28 @@ class Actor:
         weights: WeightSource,
         reference_weights: WeightSource | None,
         saved_adapters: RunCheckpoint | None = None,
+        critic_weights: WeightSource | None = None,
     ) -> None:
         self._config, self._architecture, self._platform = config, architecture, platform
         self._stage_layers = stage_layers(config.layout, architecture)
         check_kernel(platform.attention, platform.device, torch.bfloat16 if config.model.bf16 else torch.float32)
         self.kernels, self.warnings = select_kernels(config, architecture, platform)
-        initialize_parallelism(config, architecture)
+        initialize_parallelism(config, architectures_of(config, architecture))
         features = ImageFeatures(image_format, config.model, platform.device)
         self.head = LogProbHead(policy_distribution(config, architecture, self.kernels, platform.device))
         self.loss = build_loss(config.loss, config.supervised, bool(config.staleness), config.user_sources)
+        if config.distillation.teachers:
+            self.loss = DistillationLoss(config.distillation, self.loss, config.loss, bool(config.staleness))
 
-        # The reference comes first and is offloaded at once, so that the device holds one model at a time.
+        # The frozen models come first and are offloaded at once, so that the device holds one of them at a time.
+        builder = AuxiliaryBuilder(config, architecture, image_format, platform)
+        self.teachers = builder.teachers()
         if reference_weights is not None:
             frozen = self._build(reference_weights).requires_grad_(False)
             offloader = Offloader(platform, frozen.parameters())
             offloader.offload()
             self.reference = ShardedModel(frozen, architecture, config, features, active=offloader.onloaded)
+        self.critic = builder.critic(critic_weights)
         self.model = self._build(weights)
         self._lora = None
         if config.lora.rank:
@@ -83,12 +94,17 @@ class Actor:
         if "weight_gradient" in self.kernels.fused:
             fused_weight_gradients(self.model, self.kernels.weight_gradient)
         self.optimizer = Optimizer(self.model, config)
-        self.warnings += self.optimizer.ddp.warnings
+        self.warnings += builder.warnings + self.optimizer.ddp.warnings
+        self._trained = [(self.model, self.optimizer, config)]
+        if self.critic:
+            self._trained.append((self.critic.model, self.critic.optimizer, self.critic.config))
+        parameters = [parameter for model, _, _ in self._trained for parameter in model.parameters()]
+        states = [owned for _, optimizer, _ in self._trained for owned in optimizer.owned_state()]
         # In fp32 the masters are views of the parameters, and leave with those.
-        optimizer_tensors = (tensor for owned in self.optimizer.owned_state() for tensor in owned.tensors.values())
+        optimizer_tensors = (tensor for owned in states for tensor in owned.tensors.values())
         self._offloaders = {
-            "parameters": Offloader(platform, self.model.parameters()),
-            "optimizer": Offloader(platform, optimizer_tensors, except_for=self.model.parameters()),
+            "parameters": Offloader(platform, parameters),
+            "optimizer": Offloader(platform, optimizer_tensors, except_for=parameters),
         }
 
     def _build(self, weights: WeightSource) -> VisionLanguageModel:
@@ -116,15 +132,34 @@ class Actor:
             )
         batch, needs = TokenBatch(plan, groups, self._platform.device), self.loss.needs
         everything = range(len(plan.mini_batches))
+        if warming_up := self.critic is not None and weight_version + 1 < config.critic.first_actor_iteration:
+            needs = frozenset()
+        if self.teachers and not warming_up:
+            with timed(metrics, "teacher"):
+                self.teachers.score(batch)
+        if self.critic:
+            with timed(metrics, "values"):
+                batch.fields["old_values"] = self.critic.values(batch)
         if "ref_logprobs" in needs or config.loss.reward_kl_weight:
             with timed(metrics, "ref_log_p"):
                 batch.fields["ref_logprobs"] = self._logprobs("reference", batch, everything)
         with timed(metrics, "old_log_p"):
             # The first mini-batch's old log-probs come from its training pass, unless other fields wait for them.
-            later = [number for number in everything if number != plan.order[0] or config.loss.needs_old_first]
-            if later and "old_logprobs" in needs:
+            waits_for_old = config.loss.needs_old_first and not config.loss.rollout_as_old
+            later = [number for number in everything if number != plan.order[0] or waits_for_old]
+            if later and ("old_logprobs" in needs or waits_for_old):
                 batch.fields["old_logprobs"] = self._logprobs("logprob", batch, later)
         metrics |= WholeBatch(batch, config, self._reports).complete()
+        if not warming_up:
+            metrics |= self._update_policy(batch, weight_version)
+        self.policy.forget()
+        if self.critic:
+            with timed(metrics, "update"), timed(metrics, "update_critic"), self._gradients_of(self.critic):
+                metrics |= self.critic.update(batch, self._reports)
+        return metrics
+
+    def _update_policy(self, batch: TokenBatch, weight_version: int) -> Metrics:
+        config, metrics = self._config, Metrics()
         objective = Objective(batch, self.loss, config.loss, self._reports)
 
         def check_mismatch_once() -> None:
@@ -134,6 +169,15 @@ class Actor:
 
         metrics |= self._take_steps(batch, objective, before_step=check_mismatch_once)
         return metrics | objective.correction_metrics(bool(config.staleness))
+
+    @contextlib.contextmanager
+    def _gradients_of(self, critic: Critic) -> Iterator[None]:
+        """Gives the memory of the policy's gradients to the critic's. Neither are needed outside their own steps."""
+        self.optimizer.ddp.offload_grad_buffers(synchronize=False, empty_cache=False)
+        critic.optimizer.ddp.restore_grad_buffers(synchronize=False)
+        yield
+        critic.optimizer.ddp.offload_grad_buffers(synchronize=False, empty_cache=False)
+        self.optimizer.ddp.restore_grad_buffers(synchronize=False)
 
     def sft_update(self, plan: RankPlan, groups: Mapping[int, Group]) -> Metrics:
         """All of an iteration's optimizer steps of SFT."""
@@ -162,16 +206,22 @@ class Actor:
         return float(total)
 
     def dry_run(self, purpose: Purpose, plan: RankPlan, groups: Mapping[int, Group]) -> None:
-        """One pass over the first mini-batch, whose results are dropped."""
+        """Each model's pass of this kind over the first mini-batch, whose results are dropped."""
         batch = TokenBatch(plan, groups, self._platform.device)
         if purpose == "update":
+            self.teachers.fill_with_zeros(batch)
             for name in self.loss.needs:
                 dtype = torch.bool if name == "rejected" else None
                 batch.fields.setdefault(name, torch.zeros_like(batch.fields["weights"], dtype=dtype))
             self._backward(batch, 0, Objective(batch, self.loss, self._config.loss, reports=False))
-        else:
+        elif purpose == "logprob" or self._config.loss.needs_reference:
             self._logprobs(purpose, batch, [0])
         self.policy.forget()
+        if purpose == "reference":
+            self.teachers.dry_run(batch)
+        elif self.critic:
+            with self._gradients_of(self.critic) if purpose == "update" else contextlib.nullcontext():
+                self.critic.dry_run(purpose, batch)
 
     def _logprobs(self, purpose: Purpose, batch: TokenBatch, mini_batches: Sequence[int]) -> Tensor:
         model = self.reference if purpose == "reference" else self.policy
@@ -180,7 +230,9 @@ class Actor:
     def _backward(self, batch: TokenBatch, mini_batch: int, objective: Objective) -> None:
         self.optimizer.clear_gradients()
         budget = self._config.token_budgets["update"]
-        self.policy.backward(batch, mini_batch, budget, self.head, self.optimizer.ddp, objective)
+        candidates = batch.fields.get("teacher_top_ids")
+        head = self.head if candidates is None else LogProbHead(self.head.distribution, candidates)
+        self.policy.backward(batch, mini_batch, budget, head, self.optimizer.ddp, objective)
 
     def _take_steps(
         self, batch: TokenBatch, objective: Objective, before_step: Callable[[], None] = lambda: None
@@ -229,4 +281,4 @@ class Actor:
         state.load_optimizer(self.model, self.optimizer, checkpoint)
 
     def save(self, folder: Path) -> list[Slice]:
-        return state.save_rank(self.model, self.optimizer, self._config, folder)
+        return [entry for trained in self._trained for entry in state.save_rank(*trained, folder)]

@@ -11,8 +11,11 @@ from torch.nn import functional
 
 from mm_rl.algorithms.gae import ValueLoss
 from mm_rl.batching.token_batch import TokenBatch
+from mm_rl.checkpoint.run_format import RunCheckpoint
 from mm_rl.config.roles import ActorConfig
+from mm_rl.config.schema import Purpose
 from mm_rl.metrics import Metrics, mean_of
+from mm_rl.training import state
 from mm_rl.training.objective import Objective
 from mm_rl.training.optimizer import Optimizer
 from mm_rl.training.sharded_model import ShardedModel
@@ -32,7 +35,7 @@ class ValueHead:
 
 
 class Critic:
-    """The gradient buffers exist only during `update` and `dry_run`, for which the actor frees its own."""
+    """The gradient buffers exist only for the critic's training passes, for which the actor frees its own."""
 
     def __init__(self, sharded: ShardedModel, config: ActorConfig) -> None:
         """`config` is the critic's own, from `ActorConfig.for_critic`."""
@@ -61,10 +64,16 @@ class Critic:
         counts = {"critic/optimizer_steps": self.optimizer.steps, "critic/skipped_steps": len(norms) - len(finite)}
         return metrics | mean_of("critic/grad_norm", finite) | counts | objective.statistics()
 
-    def dry_run(self, batch: TokenBatch) -> None:
-        batch.fields |= dict.fromkeys(self._loss.needs, torch.zeros_like(batch.fields["weights"]))
-        self._backward(batch, 0, self._objective(batch, reports=False))
+    def dry_run(self, purpose: Purpose, batch: TokenBatch) -> None:
+        if purpose == "update":
+            batch.fields |= dict.fromkeys(self._loss.needs, torch.zeros_like(batch.fields["weights"]))
+            self._backward(batch, 0, self._objective(batch, reports=False))
+        else:
+            self.values(batch)
         self.sharded.forget()
+
+    def load_optimizer(self, checkpoint: RunCheckpoint) -> None:
+        state.load_optimizer(self.model, self.optimizer, checkpoint)
 
     def _objective(self, batch: TokenBatch, reports: bool) -> Objective:
         objective = Objective(batch, self._loss, self.config.loss, reports)

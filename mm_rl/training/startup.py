@@ -1,7 +1,8 @@
 """The start-up steps that all of the trainer's ranks take together: kernels, process groups and communicators."""
 
 import math
-from dataclasses import fields, replace, replace
+from collections.abc import Iterable
+from dataclasses import fields, replace
 
 import torch
 import torch.distributed as dist
@@ -47,14 +48,14 @@ def on_all_ranks(conditions: list[bool], device: torch.device) -> list[bool]:
     return list(map(bool, agreed.tolist()))
 
 
-def initialize_parallelism(config: ActorConfig, model: Architecture) -> None:
+def initialize_parallelism(config: ActorConfig, models: Iterable[Architecture]) -> None:
     state.destroy_model_parallel()
     state.initialize_model_parallel(
         config.layout.tp,
         config.layout.pp,
         context_parallel_size=config.layout.cp,
         expert_model_parallel_size=config.layout.ep,
-        expert_tensor_parallel_size=1 if model.decoder.experts else None,
+        expert_tensor_parallel_size=1 if any(model.decoder.experts for model in models) else None,
         # Longer than the driver waits, so that it is the driver that names a hung rank.
         distributed_timeout_minutes=math.ceil(config.timeout / 60) + 5,
     )

@@ -7,12 +7,13 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from mm_rl.checkpoint.run_format import RunCheckpoint, Slice
+from mm_rl.checkpoint.run_format import CRITIC_PREFIX, RunCheckpoint, Slice
 from mm_rl.checkpoint.source import WeightSource, write_tensors
 from mm_rl.config.roles import ActorConfig
 from mm_rl.errors import InputError
 from mm_rl.metrics import note_progress
 from mm_rl.models.layers.model import VisionLanguageModel
+from mm_rl.models.layers.value_model import ValueModel
 from mm_rl.models.weight_map import OUTPUT_LAYER, Weight
 from mm_rl.training.optimizer import Optimizer, OwnedState
 
@@ -57,7 +58,7 @@ def load_optimizer(model: VisionLanguageModel, optimizer: Optimizer, checkpoint:
         for part, span, place in weight.parts(owned.span):
             for kind, tensor in owned.tensors.items():
                 tensor[place].copy_(checkpoint.read_range(part, kind, *_tp_place(), span))
-    optimizer.set_steps(checkpoint.manifest.progress.optimizer_steps)
+    optimizer.set_steps(checkpoint.optimizer_steps)
 
 
 def _by_stored_weight(model: VisionLanguageModel, states: Iterable[OwnedState]) -> Iterator[tuple[Weight, OwnedState]]:
@@ -78,14 +79,15 @@ def save_rank(model: VisionLanguageModel, optimizer: Optimizer, config: ActorCon
         if is_first_copy(name) and not parameter.requires_grad and not config.lora.rank:
             states.append(OwnedState(name, slice(0, parameter.numel()), {"weight": parameter.detach().view(-1)}))
 
-    (tp_rank, tp), file = _tp_place(), f"rank_{dist.get_rank():05d}.safetensors"
+    prefix = CRITIC_PREFIX if isinstance(model, ValueModel) else ""
+    (tp_rank, tp), file = _tp_place(), f"{prefix}rank_{dist.get_rank():05d}.safetensors"
     tensors: dict[str, torch.Tensor] = {}
     slices = []
     for weight, state in _by_stored_weight(model, states):
         note_progress()
         if weight.axis is None and weight.expert is None and tp_rank:
             continue
-        name = OUTPUT_LAYER if state.name == OUTPUT_LAYER else weight.name
+        name = prefix + (OUTPUT_LAYER if state.name == OUTPUT_LAYER else weight.name)
         tensors |= {f"{kind}/{name}": tensor.to("cpu", copy=True) for kind, tensor in state.tensors.items()}
         slices.append(
             Slice(

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mm_rl.algorithms.advantages import BatchRewards
 from mm_rl.batching.mini_batches import RankPlan, plan_update
+from mm_rl.checkpoint.critic import open_critic
 from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_format import RunCheckpoint, Slice
 from mm_rl.cluster.process import WorkerProcess
@@ -28,6 +29,7 @@ from mm_rl.errors import RowError
 from mm_rl.metrics import Metrics
 from mm_rl.models.architecture import TransformerSpec
 from mm_rl.models.assets import find_assets, initial_weights_folder, load_prompt_encoder
+from mm_rl.models.auxiliary import architectures_of
 from mm_rl.planning.fullest import Fullest
 from mm_rl.platform.memory_tracker import ACTOR_STATE, MemoryTracker, Resident
 from mm_rl.rollout.messages import GroupRequest, Sampled
@@ -61,10 +63,15 @@ class ActorWorker:
 
         weights = initial() if saved is None or config.lora.rank else saved
         reference = initial() if config.builds_reference else None
-        self.actor = Actor(config, model, self._encoder.image_format, self._platform, weights, reference, saved)
-        if load_optimizer and isinstance(source := saved or weights, RunCheckpoint):
-            self.actor.load_optimizer(source)
-        warm_up_communicators(config, model, self._platform.device)
+        continued = source if load_optimizer and isinstance(source := saved or weights, RunCheckpoint) else None
+        critic = open_critic(config, model, checkpoint or (continued.folder if continued else None))
+        self.actor = Actor(config, model, self._encoder.image_format, self._platform, weights, reference, saved, critic)
+        if continued:
+            self.actor.load_optimizer(continued)
+            if self.actor.critic and isinstance(critic, RunCheckpoint) and critic.folder == continued.folder:
+                self.actor.critic.load_optimizer(critic)
+        for architecture in architectures_of(config, model):
+            warm_up_communicators(config, architecture, self._platform.device)
         for part in ACTOR_STATE:
             self._memory.enter(part)
         return self.actor.dp_rank
@@ -209,7 +216,11 @@ class ActorGroup:
         if not groups:
             return Update(self, None)
         plans = self._plans(groups, advantages)
-        arguments = [(replace(plan, rewards=rewards), references, self.weight_version) for plan, references in plans]
+        settings, sources = self._config.distillation, (group.reward_inputs[0].data_source for group in groups)
+        teachers = list(map(settings.teacher_of, sources)) if settings.teachers else []
+        arguments = [
+            (replace(plan, rewards=rewards, teachers=teachers), own, self.weight_version) for plan, own in plans
+        ]
         return Update(self, self.workers.call_each(ActorWorker.update, arguments))
 
     def answers_logprob(self, examples: Sequence[Sampled]) -> float:
