@@ -4,6 +4,7 @@ import functools
 import json
 import sys
 import textwrap
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from mm_rl.config.settings.data import DataSettings
     from mm_rl.data.left_out import RowWarnings
     from mm_rl.data.prompts import PromptEncoder
-    from mm_rl.data.row import Row
+    from mm_rl.data.row import Row, Rows
     from mm_rl.data.survey import SeenRow, Survey
 
 _SHOWN_CHARACTERS = 2000
@@ -76,8 +77,8 @@ def command(
     opened = [(path, open_rows(path, settings, validation=validation, tokenizer=tokenizer)) for path in paths]
 
     faults = []
-    for path, rows in opened:
-        warnings = RowWarnings(lambda text: print(f"warning: {printable(text)}", file=sys.stderr))
+    for path, rows in _with_first_observations(opened, recipe, encoder, validation):
+        warnings = RowWarnings(_warn)
         measure = functools.partial(_count_tokens, encoder, warnings) if encoder else None
         survey = Survey(warnings, measure)
         for number, seen in enumerate(survey.scan(rows, limit)):
@@ -92,6 +93,23 @@ def command(
             faults += survey.first_faults + ([f"{path} has {more:,} more bad rows."] if more else [])
     if faults:
         raise InputError("\n".join(faults))
+
+
+def _warn(text: str) -> None:
+    print(f"warning: {printable(text)}", file=sys.stderr)
+
+
+def _with_first_observations(
+    opened: list[tuple[str, "Rows"]], recipe: "Config | None", encoder: "PromptEncoder | None", validation: bool
+) -> Iterator[tuple[str, "Rows"]]:
+    """The files' rows, to which the recipe's environment, if it has one, adds what `reset` shows."""
+    if not (recipe and encoder and recipe.agent.environment):
+        yield from opened
+        return
+    from mm_rl.envs.checks import ObservedRows, environment_on_trial
+
+    with environment_on_trial(recipe.agent, _warn) as runner:
+        yield from ((path, ObservedRows(rows, runner, encoder, validation)) for path, rows in opened)
 
 
 def _recipe(path: str | None, model: str | None) -> "Config | None":

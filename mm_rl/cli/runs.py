@@ -45,6 +45,7 @@ def run_on_this_node(config: "Config", prepare: Callable[[], None] = lambda: Non
 class Scenario(StrEnum):
     counting = "counting"
     tools = "tools"
+    game = "game"
     one_step_off = "one-step-off"
 
 
@@ -65,7 +66,7 @@ def demo_command(
     from mm_rl import demo
     from mm_rl.config.loading import load_config
 
-    task = "closed_box" if scenario == Scenario.tools else "counting"
+    task = {Scenario.tools: "closed_box", Scenario.game: "game"}.get(scenario, "counting")
     changes = _ONE_STEP_OFF if scenario == Scenario.one_step_off else ()
     config = load_config(Path(demo.__file__).with_name(f"{task}.yaml"), [*changes, *(overrides or ())])
 

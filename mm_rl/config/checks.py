@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from mm_rl.config.algorithm_checks import check_algorithm
 from mm_rl.config.auxiliary_checks import check_auxiliary
 from mm_rl.config.schema import Config
+from mm_rl.config.settings.reward import ENVIRONMENT
 from mm_rl.errors import InputError
 from mm_rl.platform.detect import platform_name
 
@@ -25,6 +26,7 @@ def check_config(config: Config) -> None:
             *check_algorithm(config),
             *check_auxiliary(config),
             *_placement(config),
+            *_episodes(config),
         ]
     )
 
@@ -78,6 +80,27 @@ def _lengths(config: Config) -> Iterator[str]:
         yield f"rl_config.min_pixels ({data.min_pixels}) must not exceed max_pixels ({data.max_pixels})."
 
 
+def _episodes(config: Config) -> Iterator[str]:
+    agent, verifiers = config.agent, config.reward.key_of("verifiers")
+    key = agent.key_of("environment" if agent.environment else "tools")
+    if agent.environment and agent.tools:
+        yield f"{key} answers every turn, so {agent.key_of('tools')} would never run. Give only one of them."
+    if agent.tools and config.sampling.ignore_eos:
+        yield "With sampling_config.ignore_eos no turn ends, so no tool of agent_config.tools would be called."
+    elif (agent.environment or config.sampling.stop) and config.sampling.ignore_eos:
+        other = key if agent.environment else config.sampling.key_of("stop")
+        yield f"With sampling_config.ignore_eos nothing ends early. Remove it, or {other}."
+    if agent.has_episodes and not config.data.chat_template:
+        yield f"{key} needs turns. Set {config.data.key_of('chat_template')} to true."
+    if ENVIRONMENT in config.reward.verifiers and not agent.environment and config.run.stage != "sft":
+        yield f"{verifiers} lists `{ENVIRONMENT}`, but {agent.key_of('environment')} is not set."
+    if agent.environment and config.run.stage != "eval":
+        if ENVIRONMENT not in config.reward.verifiers:
+            yield f"{verifiers} leaves out the environment's rewards. Add `{ENVIRONMENT}`; a weight of 0 ignores them."
+        if agent.parallel_episodes < config.batch.samples_per_prompt:
+            yield f"{agent.key_of('parallel_episodes')} must be at least n_samples_per_prompt, for one whole group."
+
+
 def _learning(config: Config) -> Iterator[str]:
     reward, optimizer = config.reward, config.optimizer
     if not (config.model.weights or config.model.tokenizer):
@@ -97,10 +120,6 @@ def _learning(config: Config) -> Iterator[str]:
         yield "actor_config.lr_decay_iters includes the warm-up, so it must be above lr_warmup_iters."
     if config.lora.adapter and config.run.stage == "eval":
         yield f"{config.lora.key_of('adapter')} only starts training. To score it, merge it with PEFT and load that."
-    if config.agent.tools and config.sampling.ignore_eos:
-        yield "With sampling_config.ignore_eos no turn ends, so no tool of agent_config.tools would be called."
-    if config.agent.tools and not config.data.chat_template:
-        yield f"agent_config.tools needs turns. Set {config.data.key_of('chat_template')} to true."
     if optimizer.decay != "constant" and optimizer.min_lr > optimizer.lr:
         yield f"actor_config.min_lr ({optimizer.min_lr}) must not exceed lr ({optimizer.lr})."
     if len({file.weight is None for file in config.data.files}) > 1:

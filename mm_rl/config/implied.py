@@ -10,7 +10,7 @@ from mm_rl.config.files import user_path
 from mm_rl.config.settings.declaration import ACTOR, AGENT, DISTILLATION, GENERATE, MEGATRON, RL
 from mm_rl.config.settings.model import LoraSettings
 from mm_rl.config.settings.names import plain_name
-from mm_rl.config.settings.reward import JUDGE, NO_VERIFIER
+from mm_rl.config.settings.reward import ENVIRONMENT, JUDGE, NO_VERIFIER
 from mm_rl.errors import InputError
 from mm_rl.runtime.functions import is_async
 
@@ -139,7 +139,10 @@ def preset_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
         defaults |= {ACTOR + "freeze_vision_tower": False, ACTOR + "freeze_projector": False}
     if values.get(GENERATE + "servers"):
         defaults[RL + "use_integrated_worker"] = False
-    if values.get(AGENT + "tools") or values.get(GENERATE + "servers") or _has_waiting_verifier(values):
+    if values.get(AGENT + "environment"):
+        defaults[RL + "verifier_function"] = [ENVIRONMENT]
+    has_episodes = values.get(AGENT + "tools") or values.get(AGENT + "environment")
+    if has_episodes or values.get(GENERATE + "servers") or _has_waiting_verifier(values):
         # Waiting for a tool or a judge by engine steps would idle the engine, and servers have no steps.
         defaults[RL + "guarantee_order"] = False
     return defaults

@@ -5,7 +5,7 @@ from typing import Any
 
 from mm_rl.config.implied import ALIASES, TEMPLATES
 from mm_rl.config.schema import PYTHON_KEYS, Config, keys_of
-from mm_rl.config.settings.declaration import ACTOR, CRITIC, DISTILLATION, GENERATE, MEGATRON, RL, SAMPLING
+from mm_rl.config.settings.declaration import ACTOR, AGENT, CRITIC, DISTILLATION, GENERATE, MEGATRON, RL, SAMPLING
 from mm_rl.config.settings.names import ESTIMATOR_NAMES, LOSS_NAMES
 from mm_rl.config.stages import RL_KEYS
 
@@ -127,6 +127,7 @@ def keys_without_effect(config: Config) -> dict[str, str]:
     budgets = "update_max_packing_token_size actor_max_packing_token_size ref_max_packing_token_size"
     overlong_keys = "rollout_max_tokens overlong_buffer overlong_buffer_penalty_factor"
     offload_keys = "offload_train_optimizer offload_train_grad offload_train_param"
+    environment_keys = "environment_kwargs environment_timeout max_parallel_episodes"
     flat_schedule = config.optimizer.decay == "constant" and not config.optimizer.warmup_share
     supervised = config.run.stage == "sft"
     on_policy = config.disaggregation.colocated and not config.disaggregation.partial_rollout
@@ -157,7 +158,9 @@ def keys_without_effect(config: Config) -> dict[str, str]:
         (config.servers.addresses, RL, "rollout_resource.num_npus", "the servers do the rollout"),
         (not config.disaggregation.colocated, GENERATE, offload_keys, "use_integrated_worker is false"),
         (not config.servers.addresses, "", " ".join(keys_of("servers", but="addresses")), "there are no servers"),
-        (not config.agent.tools, "", " ".join(keys_of("agent", but="tools")), "there are no tools"),
+        (not config.agent.has_episodes, "", " ".join(keys_of("agent", but="tools environment")), "there are no tools"),
+        (not config.agent.tools, AGENT, "describe_tools tool_timeout max_parallel_calls", "there are no tools"),
+        (not config.agent.environment, AGENT, environment_keys, "there is no environment"),
         ("python" not in config.agent.tools, "", " ".join(PYTHON_KEYS), "python is not among the tools"),
         *_auxiliary_switches(config),
         (supervised, "", " ".join(RL_KEYS), "stage is sft"),

@@ -104,6 +104,8 @@ def _build(given: dict[str, Any], origin: str, checked: bool = True) -> Config:
     config = Config.model_validate({**groups, "given": given})
     if config.run.stage == "sft":
         config = as_supervised(config)
+    elif config.agent.environment:
+        config = config.model_copy(update={"data": config.data.for_an_environment()})
     if checked:
         check_config(config)
     return config

@@ -14,7 +14,7 @@ CHANGEABLE = {
     *keys_of("lora", "adapter"),
     *keys_of("critic", "weights lr min_lr decay decay_iterations warmup_share warmup_iterations"),
     *keys_of("run", but="seed stage"),
-    *keys_of("agent", "tool_timeout episode_timeout parallel_calls"),
+    *keys_of("agent", "tool_timeout episode_timeout parallel_calls environment_timeout parallel_episodes"),
     *PYTHON_KEYS,
     *keys_of("reward", "judge_url judge_key_variable judge_timeout timeout max_failure_share cores concurrency"),
     *keys_of("engine", but="dtype"),

@@ -78,15 +78,24 @@ class Chat:
         wrapped = "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results)
         # Many templates print any role, known or not, and none takes an image from a tool.
         has_role = re.search(r"""['"]tool['"]""", str(self._processor.chat_template)) and not any(image_counts)
-        for turns in ([as_tool] if has_role else []) + [[{"role": "user", "content": wrapped}]]:
+        return self._around([as_tool] * bool(has_role) + [[{"role": "user", "content": wrapped}]], len(results))
+
+    def around_observation(self, is_text: Sequence[bool]) -> list[str]:
+        """The same for one user message of texts and images, cut at each text."""
+        content = "".join(_SLOT if one else IMAGE_MARKER for one in is_text)
+        return self._around([[{"role": "user", "content": content}]], sum(is_text))
+
+    def _around(self, forms: Sequence[Sequence[Message]], texts: int) -> list[str]:
+        """Uses the first form that the template prints whole."""
+        for turns in forms:
             messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SLOT}, *turns]
             try:
                 _, *segments = self._render(messages, answer_follows=True).split(_SLOT)
             except TemplateError:
                 continue
-            if len(segments) == len(results) + 1:
+            if len(segments) == texts + 1:
                 return segments
-        raise InputError("The model's chat template cannot hold several turns. Use one that can, or no tools.")
+        raise InputError("The model's chat template cannot hold several turns. Use one that can, or single turns.")
 
     def _render(self, messages: Sequence[Message], answer_follows: bool) -> str:
         if not self._settings.chat_template:

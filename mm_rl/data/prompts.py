@@ -18,6 +18,7 @@ from mm_rl.data.row import IMAGE_MARKER, Row
 from mm_rl.errors import RowError
 
 Spans = tuple[tuple[int, int], ...]
+_NOT_SHOWN = "Error: an image could not be shown."
 
 
 class PromptTooLong(RowError):
@@ -37,6 +38,7 @@ class PromptEncoder:
         self.image_format = image_format
         self._chat, self._image_token_id, self._settings = Chat(processor, settings, tools), image_token_id, settings
         self._tokenizer_lock = threading.Lock()
+        self.special_tokens = [one.content for one in self.tokenizer.added_tokens_decoder.values() if one.special]
 
     def encode(self, row: Row, warn: Warn = lambda _: None) -> Prompt:
         """The row's prompt. `warn` receives each part of the row that the recipe or the model leaves out."""
@@ -98,20 +100,45 @@ class PromptEncoder:
         return Response(kept, np.zeros(len(kept), np.float32), np.ones(len(kept), bool), truncated=len(ids) > limit)
 
     def encode_results(
-        self, results: Sequence[tuple[str, Sequence[bytes]]], last_sampled: int, text_limit: int, room: int
+        self, results: Sequence[tuple[str, Sequence[bytes]]], end_token: int | None, text_limit: int, room: int
     ) -> Prompt | None:
-        """The tools' texts and images, up to where the model goes on. None if they need more tokens than `room`."""
+        """The tools' texts and images, up to where the model goes on. None if they need more tokens than `room`.
+
+        `end_token` is the one with which the model ended its turn, if it did.
+        """
         shown = [[image for file in files if (image := self._usable_image(file))] for _, files in results]
-        frame = self._chat.around_results(list(map(len, shown)))
+        texts = [
+            text if len(own) == len(files) else f"{text}\n{_NOT_SHOWN}"
+            for (text, files), own in zip(results, shown, strict=True)
+        ]
+        frame, images = self._chat.around_results(list(map(len, shown))), [image for own in shown for image in own]
+        return self._between_turns(frame, texts, images, end_token, text_limit, room)
+
+    def encode_observation(
+        self, parts: Sequence[str | bytes], end_token: int | None, text_limit: int, room: int
+    ) -> Prompt | None:
+        """As `encode_results`, for an environment's texts and image files, which become one user message."""
+        shown = [part if isinstance(part, str) else self._usable_image(part) or _NOT_SHOWN for part in parts]
+        frame = self._chat.around_observation([isinstance(part, str) for part in shown])
+        texts = [part for part in shown if isinstance(part, str)]
+        images = [part for part in shown if not isinstance(part, str)]
+        return self._between_turns(frame, texts, images, end_token, text_limit, room)
+
+    def _between_turns(
+        self,
+        frame: Sequence[str],
+        texts: Sequence[str],
+        images: Sequence[Image.Image],
+        end_token: int | None,
+        text_limit: int,
+        room: int,
+    ) -> Prompt | None:
         ids = self._tokenize(frame[0])
-        # The model has already written the token that ends its turn.
-        if last_sampled in ids[:2]:
-            del ids[: ids.index(last_sampled) + 1]
-        for (text, files), own, closing in zip(results, shown, frame[1:], strict=True):
-            note = "" if len(own) == len(files) else "\nError: an image could not be shown."
-            ids += truncate(self._tokenize(text + note, as_plain_text=True), (), text_limit, "middle")[0]
+        if end_token is not None and end_token in ids[:2]:
+            del ids[: ids.index(end_token) + 1]
+        for text, closing in zip(texts, frame[1:], strict=True):
+            ids += truncate(self._tokenize(text, as_plain_text=True), (), text_limit, "middle")[0]
             ids += self._tokenize(closing)
-        images = [image for own in shown for image in own]
         # The engine's encoder is sized for a prompt's images.
         budget = min(room - len(ids) + len(images), self._settings.max_prompt_tokens)
         sizes = self.image_format.fit([image.size for image in images], budget)

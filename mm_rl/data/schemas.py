@@ -66,7 +66,7 @@ class Schema:
             if not has(part):
                 raise CellError(f"data_columns.{part} names {name}, which is no column. {sample[0].describe(name)}")
         for part in ("prompt", "answer") if self._reads_prompt else ("answer",):
-            if not has(part) and not (part == "answer" and self._settings.supervised):
+            if not has(part) and (part != "answer" or self._settings.needs_answers):
                 raise CellError(_no_column(part, sample[0]))
         has_images = any(map(self._image_columns, sample))
         if self._settings.multimodal and not has_images:
@@ -107,7 +107,8 @@ class Schema:
 
         source = self._data_source if is_empty(cells["data_source"]) else as_text(cells["data_source"]).strip()
         supervised = self._settings.supervised
-        answer = "" if supervised and not columns["answer"] else self._answer(record, columns["answer"], warn)
+        has_answer = self._settings.needs_answers or columns["answer"]
+        answer = self._answer(record, columns["answer"], warn) if has_answer else ""
         row = Row(
             origin=origin,
             messages=messages,

@@ -22,6 +22,7 @@ from mm_rl.rollout.messages import GroupRequest, Sampled
 
 # The last iteration's keep rate counts as this many groups of the present one.
 _PRIOR_GROUPS = 16
+_LEAST_ROUNDS = 10
 
 
 @dataclass
@@ -118,7 +119,9 @@ class _Window:
 
 class DynamicSampler:
     def __init__(self, config: Config, sampler: Sampler, rows: int, skips: SkipTracker) -> None:
-        self._config, self._sampler, self._rows, self._skips = config, sampler, rows, skips
+        self._config, self._sampler, self._skips = config, sampler, skips
+        # With an environment, each draw of a row is another episode, so a pass over a few rows says nothing.
+        self._rows = max(rows, _LEAST_ROUNDS * config.batch.prompts_per_round) if config.agent.environment else rows
         self._by_rounds = config.filter.enabled and not config.filter.streaming
         rounds = config.filter.max_rounds if config.filter.enabled else 0
         self._prompt_limit = rounds * config.batch.prompts_per_round if rounds > 0 else math.inf

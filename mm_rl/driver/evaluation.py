@@ -43,6 +43,7 @@ SCORES = "scores.json"
 _NEED_TRUST = (
     ModelSettings.key_of("trust_remote_code"),
     AgentSettings.key_of("python_unisolated"),
+    AgentSettings.key_of("environment"),
     RewardSettings.key_of("judge_url"),
     RunSettings.key_of("environment_file"),
 )

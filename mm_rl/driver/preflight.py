@@ -20,6 +20,7 @@ from mm_rl.data.dataset import Dataset, open_dataset
 from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.prompts import PromptEncoder
 from mm_rl.data.skips import SkipTracker
+from mm_rl.envs.checks import check_environment
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import Assets, find_assets, load_prompt_encoder
@@ -92,6 +93,10 @@ def check_inputs(config: Config, warn: Callable[[str], None], trains: bool = Tru
         ledger = SkipTracker(len(rows), config.data, lambda _: None)
         check_verifiers(config.reward, ledger.probe(rows, encoder, warnings))
     warnings.read(dataset.validation, range(len(dataset.validation)), encoder.template_warnings)
+    if config.agent.environment:
+        check_environment(
+            config.agent, dataset.training if len(dataset.training) else dataset.validation, encoder, warn
+        )
     config = _with_length(config, len(dataset.training))
     return RunContext(config, assets, encoder, dataset, environment, tools, frozenset(warnings.said))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -16,14 +17,12 @@ from mm_rl.data.row import Row
 from mm_rl.data.skips import Skip
 from mm_rl.driver.preflight import RunContext
 from mm_rl.driver.stepping import Independent, Lockstep, Stepper, steps_per_call
-from mm_rl.envs.environment import EnvironmentRunner
-from mm_rl.envs.tool_calling import ToolEnvironment
+from mm_rl.envs.runner import EnvironmentRunner, start_environments
 from mm_rl.metrics import Metrics
 from mm_rl.rewards.pool import RewardPool
 from mm_rl.rewards.shaping import overlong_penalty
 from mm_rl.rewards.verifier import Reward
 from mm_rl.rollout.messages import Action, GroupRequest, Sampled, StepInput
-from mm_rl.tools.pool import ToolPool
 from mm_rl.workers.rollout import RolloutGroup
 
 _LONG_WAIT_SECONDS, _LONG_WAIT_FRACTION = 5.0, 0.25
@@ -35,7 +34,7 @@ class ScoredGroup:
     results: list[Reward]
     """What the verifiers gave for each response."""
     rewards: list[float]
-    """With the length penalty and the environment's reward. A response without any score has the others' mean."""
+    """With the length penalty. A response without any score has the others' mean."""
 
     @property
     def data_source(self) -> str:
@@ -54,11 +53,7 @@ Pools = tuple[RewardPool, EnvironmentRunner[GroupRequest]]
 @contextlib.contextmanager
 def start_pools(config: Config, warn: Callable[[str], None]) -> Iterator[Pools]:
     """The reward processes, the tools and the environments, all beside the driver."""
-    with (
-        RewardPool(config.reward, warn) as rewards,
-        ToolPool(config.agent) as tools,
-        contextlib.closing(EnvironmentRunner[GroupRequest](lambda: ToolEnvironment(tools))) as environments,
-    ):
+    with RewardPool(config.reward, warn) as rewards, start_environments(config.agent, warn) as environments:
         yield rewards, environments
 
 
@@ -124,12 +119,7 @@ class RolloutScheduler:
         self._generating.difference_update(abort)
         self._environments.keep_only(self._generating)
         self._generating.update(submit)
-        idle = self._stepper.idle and not submit
-        if self._config.run.reproducible:
-            replies = self._environments.started_until(self._calls - (0 if idle else self._lag))
-        else:
-            replies = self._environments.finished(wait=idle)
-        outputs = self._stepper.advance(StepInput(list(submit), abort, replies, self._needs), bool(self._generating))
+        outputs = self._stepper.advance(self._work(list(submit), abort), bool(self._generating))
         self._calls += 1
         for action in (action for output in outputs for action in output.actions):
             if action.request in self._generating:
@@ -154,12 +144,28 @@ class RolloutScheduler:
             self._generating, self._scoring = set(), []
         return self.rollout.end_batch(self.upcoming, abort)
 
+    def _work(self, submit: list[GroupRequest], abort: list[GroupRequest]) -> StepInput:
+        """The next call's input. With a user's environment, a group is submitted once it has its first observation."""
+        environments = self._environments
+        if self._config.agent.environment:
+            for request in submit:
+                environments.enqueue(request, partial(self._row, request), request.environment_seed, request.samples)
+            environments.admit(self._calls)
+            submit = []
+        idle = self._stepper.idle and not submit
+        if self._config.run.reproducible:
+            call = self._calls - (0 if idle else self._lag)
+            replies, observations = environments.started_until(call), environments.opened(call)
+        else:
+            replies, observations = environments.finished(wait=idle), environments.opened()
+        return StepInput([*submit, *observations], abort, replies, self._needs, observations)
+
+    def _row(self, request: GroupRequest) -> Row:
+        return request.given_row or self._context.dataset.rows(request.validation)[request.row]
+
     def _start_step(self, action: Action) -> None:
         request, seconds = action.request, self._config.agent.episode_timeout - action.age
-
-        def row() -> Row:
-            return request.given_row or self._context.dataset.rows(request.validation)[request.row]
-
+        row = partial(self._row, request)
         self._environments.start((request, action.sample), row, action.text, seconds, self._calls)
 
     def _score(self, sampled: Sampled) -> None:
@@ -188,8 +194,6 @@ class RolloutScheduler:
         limit, settings = self._config.sampling.max_tokens, self._config.reward
         lengths = sampled.shape.response_lengths
         rewards = [one.score + overlong_penalty(n, limit, settings) for one, n in zip(results, lengths, strict=True)]
-        for sample, transcript in enumerate(sampled.transcripts):
-            rewards[sample] += transcript.reward
         scored = [reward for reward, result in zip(rewards, results, strict=True) if result.is_scored] or [0.0]
         mean = scored[0] if len(set(scored)) == 1 else fmean(scored)
         rewards = [reward if result.is_scored else mean for reward, result in zip(rewards, results, strict=True)]

@@ -18,7 +18,8 @@ from mm_rl.errors import RowError, RunError
 from mm_rl.metrics import Metrics, mean_of, spread_of
 from mm_rl.planning.flops import Flops
 from mm_rl.reporting.history import LoggedGroup, LoggedSample, LoggedTurn
-from mm_rl.rollout.messages import EpisodeOutcome, Transcript
+from mm_rl.rollout.messages import EnvironmentOutcome, ToolOutcome, Transcript
+from mm_rl.tools.calls import ToolResult
 
 
 class RewardsFailed(RunError):
@@ -27,6 +28,16 @@ class RewardsFailed(RunError):
 
 def check_rewards(groups: Iterable[ScoredGroup], config: Config, warn: Callable[[str], None]) -> None:
     rewards = [reward for group in groups for reward in group.results]
+    # A verifier that fails gives its wrong score, so only a failed episode has a failure and no score.
+    if lost := [reward for reward in rewards if reward.failure and not reward.is_scored]:
+        cause = lost[0].failure_detail
+        message = f"{len(lost)} of {len(rewards)} episodes failed and are not learned from. The first: {cause}"
+        if len(lost) > config.reward.max_failure_share * len(rewards):
+            raise RewardsFailed(
+                f"{message}\nFix the environment, or raise {config.reward.key_of('max_failure_share')}."
+            )
+        warn(message)
+        rewards = [reward for reward in rewards if reward.is_scored or not reward.failure]
     if failed := [reward for reward in rewards if reward.failure]:
         message = (
             f"{len(failed)} of {len(rewards)} rewards failed and count as wrong. The first: {failed[0].failure_detail}"
@@ -53,13 +64,8 @@ def batch_metrics(batch: Batch, config: Config) -> Metrics:
             ).items():
                 values[name].append(value)
         for transcript in group.sampled.transcripts:
-            results = [turn for turn in transcript.turns if not isinstance(turn, str)]
-            values["episode/turns"].append(len(transcript.turns) - len(results))
-            values["episode/tool_calls"].append(len(results))
-            values["episode/tool_error_share"] += [result.failure == "error" for result in results]
-            values["timing/tool_call"] += [result.seconds for result in results]
-            for outcome in get_args(EpisodeOutcome):
-                values[f"episode/outcome/{outcome}"].append(transcript.outcome == outcome)
+            for name, listed in _episode_values(transcript, bool(config.agent.environment)).items():
+                values[name] += listed
     filtered = Counter(decision for _, decision in batch.scored)
     failures = Counter(reward.failure for group, _ in batch.scored for reward in group.results)
     shapes = [group.sampled.shape for group, _ in batch.scored]
@@ -74,6 +80,19 @@ def batch_metrics(batch: Batch, config: Config) -> Metrics:
         "reward/errors": failures["error"],
         "train/num_gen_batches": math.ceil(batch.prompts_used / config.batch.prompts_per_round),
     }
+
+
+def _episode_values(transcript: Transcript, has_environment: bool) -> dict[str, list[float]]:
+    results = [turn for turn in transcript.turns if not isinstance(turn, str)]
+    values: dict[str, list[float]] = {"episode/turns": [len(transcript.turns) - len(results)]}
+    if has_environment:
+        values["timing/environment_step"] = [result.seconds for result in results]
+    else:
+        values["episode/tool_calls"] = [len(results)]
+        values["episode/tool_error_share"] = [one.failure == "error" for one in results if isinstance(one, ToolResult)]
+        values["timing/tool_call"] = [result.seconds for result in results]
+    outcomes = get_args(EnvironmentOutcome if has_environment else ToolOutcome)
+    return values | {f"episode/outcome/{outcome}": [transcript.outcome == outcome] for outcome in outcomes}
 
 
 def speed_metrics(batch: Batch, timings: Metrics, config: Config, flops: Flops, peak: float) -> Metrics:
@@ -125,7 +144,7 @@ def logged_groups(batch: Batch, rows: Rows, count: int) -> list[LoggedGroup]:
             samples = [_as_episode(*pair) for pair in zip(samples, sampled.transcripts, strict=True)]
         # This node's copy of a row may be damaged although the worker's was not.
         with contextlib.suppress(RowError):
-            row = rows[sampled.request.row]
+            row = sampled.observation.added_to(rows[sampled.request.row])
             logged.append(
                 LoggedGroup(
                     origin=row.origin,

@@ -5,7 +5,7 @@ import json
 import re
 
 from mm_rl.data.row import Row
-from mm_rl.envs.environment import Step
+from mm_rl.envs.environment import Observation, Step
 from mm_rl.tools.calls import ToolCall
 from mm_rl.tools.pool import ToolPool
 from mm_rl.tools.xml_calls import read_xml_call
@@ -21,12 +21,9 @@ class ToolEnvironment:
     def __init__(self, pool: ToolPool) -> None:
         self._pool = pool
 
-    @staticmethod
-    def is_final(action: str) -> bool:
-        return not find_calls(action)
-
-    async def reset(self, row: Row) -> None:
+    async def reset(self, row: Row, seed: int) -> Observation:
         self._row = row
+        return Observation()
 
     async def step(self, action: str) -> Step:
         results = await asyncio.wrap_future(self._pool.submit(find_calls(action), self._row))

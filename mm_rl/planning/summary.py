@@ -7,6 +7,7 @@ from mm_rl.config.inert import keys_without_effect
 from mm_rl.config.loading import resolved_recipe
 from mm_rl.config.model_file import read_model_file
 from mm_rl.config.schema import Config
+from mm_rl.envs.processes import check_name
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import find_assets
@@ -68,6 +69,7 @@ def _one_run(given: Config, model: Architecture, device_gib: float | None) -> di
     config = choose_defaults(settled, model, device)
     check_verifiers(config.reward)
     tool_names(config.agent)
+    check_name(config.agent)
     no_effect = keys_without_effect(config)
     if config.model.file:
         inert = read_model_file(config.model.file).inert

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
 
-from mm_rl.config.settings.reward import JUDGE, NO_VERIFIER, RewardSettings
+from mm_rl.config.settings.reward import ENVIRONMENT, JUDGE, NO_VERIFIER, RewardSettings
 from mm_rl.rewards.verifier import Verifier, VerifierResult
 from mm_rl.rewards.verifiers import by_value, formats, grounding, llm_judge, ocr, string_rules
 
@@ -74,6 +74,7 @@ def resolve(name: str, data_source: str, routes: Mapping[str, str]) -> str | Non
 
 
 def reachable(names: Iterable[str], routes: Mapping[str, str]) -> list[str]:
-    """Every verifier that these names can resolve to."""
+    """Every verifier that these names can resolve to, and that a reward process runs."""
+    names = [name for name in names if name != ENVIRONMENT]
     targets = [*routes.values(), *BUILT_IN_ROUTES.values()]
     return list(dict.fromkeys(target for name in names for target in (targets if name == ROUTER else [name])))

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from mm_rl.config.settings.reward import JUDGE, RewardSettings
+from mm_rl.config.settings.reward import ENVIRONMENT, JUDGE, RewardSettings
 from mm_rl.errors import RunError
 from mm_rl.rewards.catalog import reachable, resolve
 from mm_rl.rewards.queues import Call, CallQueue, ConcurrentQueue, SerialQueue
@@ -22,6 +22,7 @@ from mm_rl.rewards.verifier import Failure, Result, Reward, RewardInput, Traits,
 
 _Results = dict[int, Result]
 """Results by the sample's index in its batch."""
+_NO_ENVIRONMENT = Failure("error", "the response is from no environment")
 
 
 @dataclass
@@ -92,6 +93,8 @@ class RewardPool:
             for target, indices in routed.items():
                 if target is None:
                     gather({n: Failure("error", f"no route for {samples[n].data_source!r}") for n in indices})
+                elif target == ENVIRONMENT:
+                    gather({n: samples[n].environment or _NO_ENVIRONMENT for n in indices})
                 elif self._traits.result()[target].grouped and target not in self._ungrouped:
                     calls += self._calls(batch, target, [indices], partial(self._after_group, batch, target, gather))
                 else:
@@ -210,6 +213,10 @@ class RewardPool:
 
     def _combine(self, batch: _Batch, index: int) -> Reward:
         names, results, failures = self._settings.verifiers, [], []
+        played = batch.results[ENVIRONMENT][index] if ENVIRONMENT in names else batch.samples[index].environment
+        if isinstance(played, Failure):
+            # The other verifiers' scores alone would not be comparable with the rest of the group's.
+            return Reward(0.0, False, dict.fromkeys(names), failure=played.kind, failure_detail=played.detail)
         for name in names:
             if isinstance(result := batch.results[name][index], Failure):
                 target = resolve(name, batch.samples[index].data_source, self._settings.routes)

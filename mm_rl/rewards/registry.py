@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 from pathlib import Path
 
-from mm_rl.config.settings.reward import JUDGE, RewardSettings
+from mm_rl.config.settings.reward import ENVIRONMENT, JUDGE, RewardSettings
 from mm_rl.errors import InputError
 from mm_rl.rewards.catalog import BUILT_IN, ROUTER, reachable, resolve
 from mm_rl.rewards.queues import RewardProcess
@@ -49,7 +49,7 @@ def check_names(settings: RewardSettings) -> None:
     for name in settings.verifiers:
         if settings.verifiers.count(name) > 1:
             raise InputError(f"{verifiers_key} lists {name!r} twice. List it once, with the sum of the weights.")
-        if name != ROUTER:
+        if name not in (ROUTER, ENVIRONMENT):
             _check_name(name, verifiers_key)
     if settings.routes and ROUTER not in settings.verifiers:
         raise InputError(f"{routes_key} is used only by the verifier {ROUTER}. Add that to {verifiers_key}.")

@@ -39,6 +39,8 @@ class RewardInput:
     """The chat template opened `<think>`."""
     cut_off_in_thinking: bool = False
     """The chat template opened `<think>`, and the response reached its length limit before `</think>`."""
+    environment: "Result | None" = None
+    """With a user's environment, the sum of its rewards, or how it failed."""
     # The optional fields. They can be large, so they travel only to a verifier that reads them.
     token_ids: list[int] = field(default_factory=list)
     images: tuple[ImageSource, ...] = ()
@@ -72,7 +74,7 @@ class Reward:
     extras: dict[str, float] = field(default_factory=dict)
     """Further numbers that a user's function returned, for the metrics."""
     failure: Literal["timeout", "error"] | None = None
-    """Set where a verifier gave no score; it then counts as that verifier's wrong answer."""
+    """Set where a verifier gave no score, which counts as its wrong answer, or where the episode failed."""
     failure_detail: str = ""
 
     @property

@@ -75,7 +75,9 @@ class Engine:
     ) -> None:
         """Adds a request. Without a seed the response is greedy."""
         arguments = sampling_arguments(self._config.sampling, samples, seed, max_tokens, self._stop_ids)
-        parameters = SamplingParams(**arguments, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
+        parameters = SamplingParams(
+            **arguments, detokenize="stop" in arguments, output_kind=RequestOutputKind.FINAL_ONLY
+        )
         self._vllm.add_request(str(request), self._engine_input(prompt), parameters)
         # vLLM's names for the responses of a request.
         self._response_ids[request] = (

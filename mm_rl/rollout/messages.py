@@ -7,12 +7,17 @@ from typing import Any, Literal
 from mm_rl.config.placement import EngineLayout
 from mm_rl.data.group import GroupShape
 from mm_rl.data.row import Row
+from mm_rl.data.sampler import derive_seed
 from mm_rl.data.skips import Skip
-from mm_rl.envs.environment import Step
+from mm_rl.envs.environment import VALIDATION_SEEDS, Observation, Step
 from mm_rl.rewards.verifier import RewardInput
 from mm_rl.tools.calls import ToolResult
 
-EpisodeOutcome = Literal["answered", "turn_limit", "turn_too_long", "context_limit", "tool_timeout", "episode_timeout"]
+ToolOutcome = Literal["answered", "turn_limit", "turn_too_long", "context_limit", "tool_timeout", "episode_timeout"]
+EnvironmentOutcome = Literal[
+    "done", "turn_limit", "context_limit", "environment_error", "environment_timeout", "episode_timeout"
+]
+EpisodeOutcome = ToolOutcome | EnvironmentOutcome
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,13 @@ class GroupRequest:
     given_row: Row | None = field(default=None, compare=False)
     """A row to use in place of the data's, for the service."""
 
+    @property
+    def environment_seed(self) -> int:
+        """A validation row has its own, so that every validation and every run plays the same episodes."""
+        if self.validation and self.given_row is None:
+            return VALIDATION_SEEDS + self.row
+        return derive_seed("environment", self.seed or 0) % VALIDATION_SEEDS
+
     def replica(self, layout: EngineLayout) -> int:
         return self.number % layout.replicas
 
@@ -39,10 +51,12 @@ class Transcript:
     """An episode as text, for metrics and the report."""
 
     outcome: EpisodeOutcome
-    turns: list[str | ToolResult]
-    """The model's texts, and between them the environment's observations."""
-    reward: float = 0.0
-    """The sum over the environment's steps."""
+    turns: list[str | ToolResult | Observation]
+    """The model's texts, and between them the tools' results or the environment's observations."""
+    rewards: tuple[float, ...] = ()
+    """The environment's reward for each of the model's turns, before its weight. Empty with tools."""
+    turn_lengths: tuple[int, ...] = ()
+    """The tokens that the model sampled in each turn."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +71,9 @@ class Sampled:
     """A reference to the `Group`, which stays with the workers."""
     weight_version: int = 0
     transcripts: list[Transcript] = field(default_factory=list)
-    """With tools, one for each sample."""
+    """With tools or an environment, one for each sample."""
+    observation: Observation = field(default_factory=Observation)
+    """The environment's first, which is part of the prompt."""
 
 
 @dataclass(frozen=True)
@@ -81,12 +97,16 @@ class StepInput:
     """The environments' steps by group and sample; None where the episode's time ran out."""
     needs: frozenset[str] = frozenset()
     """The optional fields of `RewardInput` that the verifiers read."""
+    observations: dict[GroupRequest, Observation] = field(default_factory=dict)
+    """With an environment, the first observation of each group in `submit`."""
 
     def by_replica(self, layout: EngineLayout) -> dict[int, "StepInput"]:
         """The parts of the replicas that have any."""
         parts = defaultdict[int, StepInput](lambda: StepInput(needs=self.needs))
         for request in self.submit:
             parts[request.replica(layout)].submit.append(request)
+        for request, observation in self.observations.items():
+            parts[request.replica(layout)].observations[request] = observation
         for request in self.abort:
             parts[request.replica(layout)].abort.append(request)
         for (request, sample), step in self.replies.items():
@@ -102,7 +122,8 @@ class StepInput:
         """Both as one. A replica aborts first, so what `later` aborts is not submitted."""
         aborted = set(later.abort)
         submit = [request for request in self.submit if request not in aborted] + later.submit
-        return replace(later, submit=submit, abort=self.abort + later.abort, replies=self.replies | later.replies)
+        replies, observations = self.replies | later.replies, self.observations | later.observations
+        return replace(later, submit=submit, abort=self.abort + later.abort, replies=replies, observations=observations)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from mm_rl.data.prompts import PromptEncoder
 from mm_rl.data.row import Row
 from mm_rl.data.sampler import derive_seed
 from mm_rl.data.skips import Skip
-from mm_rl.envs.environment import Environment
+from mm_rl.envs.environment import Observation
 from mm_rl.errors import RowError
 from mm_rl.metrics import Metrics, timed
 from mm_rl.rewards.verifier import RewardInput
@@ -26,6 +26,8 @@ from mm_rl.rollout.episode import Episode
 from mm_rl.rollout.messages import Action, GroupRequest, Sampled, StepInput, StepOutput
 
 _Loaded = tuple[Row, Prompt] | Skip
+# With these, vLLM looks for stop strings in the text that an episode sees, special tokens included.
+_AS_WRITTEN = {"skip_special_tokens": False, "spaces_between_special_tokens": False, "include_stop_str_in_output": True}
 _PROBE_SAMPLES, _PROBE_TOKENS = 4, 16
 
 
@@ -59,7 +61,7 @@ def sampling_arguments(
         "max_tokens": max_tokens or settings.max_tokens,
         "ignore_eos": settings.ignore_eos,
         "stop_token_ids": [] if settings.ignore_eos else stop_ids,
-    }
+    } | ({"stop": list(settings.stop), **_AS_WRITTEN} if settings.stop else {})
 
 
 @dataclass
@@ -67,6 +69,7 @@ class _Running:
     row: Row
     prompt: Prompt
     weight_version: int
+    observation: Observation
     episodes: list[Episode] = field(default_factory=list)
 
 
@@ -83,17 +86,18 @@ class Replica:
         encoder: PromptEncoder,
         config: RolloutConfig,
         publish: Callable[[Group], Any],
-        environment: type[Environment] | None = None,
     ) -> None:
-        """`publish` stores a group and returns a reference to it. Without an environment, a sample is one turn."""
+        """`publish` stores a group and returns a reference to it."""
         self._engine, self._dataset, self._encoder, self._publish = engine, dataset, encoder, publish
-        self._config, self._environment = config, environment
+        self._config = config
         # Enough to keep the engine full. Later rows are decoded while it works.
         self._max_submitted = 2 * config.engine.max_sequences * max(len(config.servers.addresses), 1)
         self._loader = ThreadPoolExecutor(max(config.data.loader_threads, 1), "loader")
         self.timings = Metrics()
         self._ahead: dict[int, Future[_Loaded]] = {}
         self._waiting: dict[GroupRequest, Future[_Loaded]] = {}
+        self._observations: dict[GroupRequest, Observation] = {}
+        """The first observations of the groups that wait."""
         self._running: dict[GroupRequest, _Running] = {}
         self._requests: dict[int, tuple[GroupRequest, int | None]] = {}
         """By the engine's request number: the group, and in an episode its sample."""
@@ -105,6 +109,8 @@ class Replica:
 
     def load_ahead(self, rows: Iterable[int]) -> None:
         """Starts loading the training rows that are about to be requested."""
+        if self._config.agent.environment:  # A prompt then needs its first observation.
+            return
         self._ahead = {
             row: self._ahead.get(row) or self._loader.submit(self._load, GroupRequest(0, row, 0, None)) for row in rows
         }
@@ -114,7 +120,8 @@ class Replica:
         self._abort(work.abort)
         for request in work.submit:
             ready = None if request.validation else self._ahead.pop(request.row, None)
-            self._waiting[request] = ready or self._loader.submit(self._load, request)
+            self._observations[request] = observation = work.observations.get(request, Observation())
+            self._waiting[request] = ready or self._loader.submit(self._load, request, observation)
         for (request, sample), step in work.replies.items():
             if request in self._running:
                 self._running[request].episodes[sample].take_step(step)
@@ -150,7 +157,9 @@ class Replica:
         groups = [Group(own, prompt, done.pop(number), version) for own, number in enumerate(numbers, first_number)]
         self._finished_early += done.items()
         return [
-            Sampled(GroupRequest(group.number, 0, _PROBE_SAMPLES, None), GroupShape.of(group), [], [], self._publish(group))
+            Sampled(
+                GroupRequest(group.number, 0, _PROBE_SAMPLES, None), GroupShape.of(group), [], [], self._publish(group)
+            )
             for group in groups
         ]
 
@@ -161,6 +170,7 @@ class Replica:
         for request in requests:
             if loading := self._waiting.pop(request, None):
                 loading.cancel()
+            self._observations.pop(request, None)
             self._running.pop(request, None)
         if requests and (aborted := [n for n, (owner, _) in self._requests.items() if owner not in self._running]):
             self._engine.abort(aborted)
@@ -171,16 +181,18 @@ class Replica:
         submitted = sum(request.samples if sample is None else 1 for request, sample in self._requests.values())
         while self._waiting and submitted < self._max_submitted:
             request = next(iter(self._waiting))
+            observation = self._observations.pop(request)
             if isinstance(loaded := self._waiting.pop(request).result(), Skip):
                 output.finished.append((request, loaded))
                 continue
             assert self._engine.weight_version is not None, "the engine ran before it had weights"
-            running = self._running[request] = _Running(*loaded, self._engine.weight_version)
+            running = self._running[request] = _Running(*loaded, self._engine.weight_version, observation)
             submitted += request.samples
             self._last_prompt = running.prompt
-            if kind := self._environment:
-                prompt = running.prompt
-                running.episodes = [Episode(prompt, self._encoder, self._config, kind) for _ in range(request.samples)]
+            if self._config.agent.has_episodes:
+                running.episodes = [
+                    Episode(running.prompt, self._encoder, self._config) for _ in range(request.samples)
+                ]
                 for sample in range(request.samples):
                     self._continue_episode(request, sample, output)
             else:
@@ -208,9 +220,11 @@ class Replica:
         elif all(episode.outcome for episode in episodes):
             output.finished.append((request, self._finish(request, tuple(episode.response for episode in episodes))))
 
-    def _load(self, request: GroupRequest) -> _Loaded:
+    def _load(self, request: GroupRequest, observation: Observation | None = None) -> _Loaded:
         try:
             row = request.given_row or self._dataset.rows(request.validation)[request.row]
+            if observation and observation.parts:
+                row = observation.added_to(row, self._encoder.special_tokens)
             return row, self._encoder.encode(row)
         except RowError as error:
             return Skip.of(error)
@@ -225,7 +239,9 @@ class Replica:
         row, prompt, episodes = running.row, running.prompt, running.episodes
         group = Group(request.number, prompt, responses, running.weight_version, self._engine.image_features(prompt))
         # Only an episode's last turn is scored: a tool's text is not the model's answer.
-        scored = [(e.last_turn, e.turn_count) for e in episodes] or [(r.token_ids, 1) for r in responses]
+        scored = [(e.last_turn, e.turn_count, e.result) for e in episodes] or [
+            (r.token_ids, 1, None) for r in responses
+        ]
         reward_inputs = [
             RewardInput(
                 response=self._encoder.decode(token_ids, special_tokens=False),
@@ -237,6 +253,7 @@ class Replica:
                 resized_image_sizes=prompt.image_sizes,
                 prompt=row.question,
                 num_turns=turns,
+                environment=result,
                 response_length=len(response.token_ids),
                 is_chat=row.is_chat,
                 starts_in_thinking=(opened := self._starts_in_thinking(prompt, response, len(token_ids))),
@@ -246,7 +263,7 @@ class Replica:
                 messages=row.messages,
                 columns=row.columns,
             ).keeping(self._needs)
-            for (token_ids, turns), response in zip(scored, responses, strict=True)
+            for (token_ids, turns, result), response in zip(scored, responses, strict=True)
         ]
         return Sampled(
             request=request,
@@ -256,4 +273,5 @@ class Replica:
             group=None if request.validation else self._publish(group),
             weight_version=running.weight_version,
             transcripts=[episode.transcript for episode in episodes],
+            observation=running.observation,
         )

@@ -95,7 +95,11 @@ class ChildProcess:
                 os.killpg(self._process.pid, signal.SIGKILL)
         code = self._process.wait()
         self._channel.close()
-        return f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
+        return describe_ending(code)
+
+
+def describe_ending(code: int) -> str:
+    return f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
 
 
 @contextlib.contextmanager

@@ -13,11 +13,10 @@ from mm_rl.config.settings.agent import AgentSettings
 from mm_rl.data.row import Row
 from mm_rl.runtime.process import ChildProcess
 from mm_rl.tools.calls import PYTHON, ToolCall, ToolResult, failed, timed_out
+from mm_rl.tools.results import CHARACTERS_PER_TOKEN
 
 _GROW_AFTER_SECONDS = 0.25
 """How long a call waits for a free process before another is started. Quick tools thus share one."""
-_CHARACTERS_PER_TOKEN = 64
-"""More than any text has: the cut by characters only spares the tokenizer, and the cut by tokens follows."""
 
 
 class ToolProcess(ChildProcess):
@@ -28,7 +27,7 @@ class ToolProcess(ChildProcess):
     def load_tools(self) -> dict[str, dict[str, Any]]:
         """Waits until the tools are ready, and returns the schema of each by name."""
         entries = [entry for entry in self._settings.tools if entry != PYTHON]
-        return self.load((entries, self._settings.result_tokens * _CHARACTERS_PER_TOKEN), ", ".join(entries))
+        return self.load((entries, self._settings.result_tokens * CHARACTERS_PER_TOKEN), ", ".join(entries))
 
 
 class ToolProcesses:

@@ -1,23 +1,16 @@
 """The program of a process that holds the tools written as functions. See `processes` for its parent's side."""
 
-import base64
 import inspect
-import io
-import json
 import pickle
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 from mm_rl.data.row import Row
 from mm_rl.runtime.functions import describe, event_loop, find_function, split_name
 from mm_rl.runtime.process import report_loaded, serving
+from mm_rl.tools.results import as_png, as_text, is_image, shortened
 from mm_rl.tools.signature import BadArguments, ToolSignature
-
-_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 @dataclass(frozen=True)
@@ -57,9 +50,7 @@ def _answer(tool: _Tool, pickled: bytes, longest_text: int) -> dict[str, Any]:
         return {"error": str(error)}
     except BaseException as error:  # a user's function may call `sys.exit` or be cancelled
         return {"error": describe(error)}
-    if len(text) > longest_text:
-        text = f"{text[: longest_text // 2]}\n...\n{text[-longest_text // 2 :]}"
-    return {"text": text, "images": [base64.b64encode(image).decode() for image in images]}
+    return {"text": shortened(text, longest_text), "images": images}
 
 
 def _from_row(names: tuple[str, ...], row: Row) -> dict[str, Any]:
@@ -71,28 +62,8 @@ def _from_row(names: tuple[str, ...], row: Row) -> dict[str, Any]:
     return values
 
 
-def _parts(result: Any) -> tuple[str, list[bytes]]:
+def _parts(result: Any) -> tuple[str, list[str]]:
     """The text and the images of what a tool returned."""
-    items = result if isinstance(result, list | tuple) and any(map(_is_image, result)) else [result]
-    texts = [item if isinstance(item, str) else _json(item) for item in items if not _is_image(item)]
-    return "" if result is None else "\n".join(texts), [_png(item) for item in items if _is_image(item)]
-
-
-def _is_image(value: Any) -> bool:
-    pillow = sys.modules.get("PIL.Image")
-    return pillow is not None and isinstance(value, pillow.Image)
-
-
-def _json(value: Any) -> str:
-    def plain(other: Any) -> Any:
-        if hasattr(other, "tolist"):  # NumPy and torch
-            return other.tolist()
-        raise TypeError(f"the tool returned a {type(other).__name__}, which is not text, JSON or an image")
-
-    return json.dumps(to_jsonable_python(value, fallback=plain), ensure_ascii=False)
-
-
-def _png(image: Any) -> bytes:
-    file = io.BytesIO()
-    (image if image.mode in _PNG_MODES else image.convert("RGB")).save(file, "PNG", compress_level=1)
-    return file.getvalue()
+    items = result if isinstance(result, list | tuple) and any(map(is_image, result)) else [result]
+    texts = [as_text(item, "the tool") for item in items if not is_image(item)]
+    return "" if result is None else "\n".join(texts), [as_png(item) for item in items if is_image(item)]

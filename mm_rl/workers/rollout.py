@@ -10,7 +10,6 @@ from mm_rl.cluster.process import WorkerProcess
 from mm_rl.cluster.worker_group import Pending, WorkerGroup
 from mm_rl.config.roles import RolloutConfig
 from mm_rl.data.dataset import open_dataset
-from mm_rl.envs.tool_calling import ToolEnvironment
 from mm_rl.metrics import Metrics
 from mm_rl.models.assets import find_assets, load_prompt_encoder
 from mm_rl.rollout.messages import GroupRequest, Sampled, StepInput, StepOutput
@@ -52,8 +51,7 @@ class RolloutWorker:
         # All ranks of a replica have the same results, so its first alone reports them.
         self._reports = process.info.rank % config.layout.ranks_per_replica == 0
         publish = ray.put if self._reports else lambda _: None
-        environment = ToolEnvironment if config.agent.tools else None
-        self.replica = Replica(generator, self._dataset, encoder, config, publish, environment)
+        self.replica = Replica(generator, self._dataset, encoder, config, publish)
 
     def data_sizes(self) -> tuple[list[int], list[int]]:
         """The rows of each data file, as this node sees them."""

@@ -16,6 +16,10 @@ def column(folder, name):
     return [line[name] for line in metrics_of(folder) if name in line]
 
 
+def logged(folder, iteration):
+    return json.loads((folder / f"rollouts/iter_{iteration:07d}.json").read_text())["groups"]
+
+
 def exported(folder):
     return load_file(folder / "hf/model.safetensors")
 

@@ -1,20 +1,34 @@
-"""Settings of episodes and their tools."""
+"""Settings of episodes, with tools or an environment."""
+
+from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
 from mm_rl.config.settings.declaration import AGENT, Settings, key
 
+GYMNASIUM = "gymnasium"
+
 
 class AgentSettings(Settings):
-    """Episodes and tools"""
+    """Episodes, environments and tools"""
 
+    environment: str | None = key(AGENT + "environment", None, "`file.py:Class` or `gymnasium`, in place of tools")
+    environment_kwargs: dict[str, Any] = key(AGENT + "environment_kwargs", {}, "Keyword arguments for that class")
+    environment_timeout: PositiveFloat = key(
+        AGENT + "environment_timeout", 120.0, "Seconds for one `reset`, `step` or `close`"
+    )
+    parallel_episodes: PositiveInt = key(
+        AGENT + "max_parallel_episodes", 1024, "Environments that are open at once, each in a process"
+    )
     tools: tuple[str, ...] = key(AGENT + "tools", (), "`python`, `crop_and_zoom` or `file.py:function`; none: one turn")
     describe_tools: bool = key(AGENT + "describe_tools", True, "List the tools and the form of a call in the prompt")
-    max_turns: PositiveInt = key(AGENT + "max_turns", 5, "The model's turns; calls in the last one are not run")
+    max_turns: PositiveInt = key(AGENT + "max_turns", 5, "The model's turns; tool calls in the last one are not run")
     turn_tokens: PositiveInt | None = key(
         AGENT + "max_turn_tokens", None, "Tokens of one turn; `max_tokens` limits all turns and results together"
     )
-    result_tokens: PositiveInt = key(AGENT + "max_result_tokens", 1024, "A tool's text is cut in the middle to this")
+    result_tokens: PositiveInt = key(
+        AGENT + "max_result_tokens", 1024, "The text of a tool or a step is cut in the middle to this"
+    )
     tool_timeout: PositiveFloat = key(
         AGENT + "tool_timeout", 60.0, "Seconds for one call; a slower call ends the episode"
     )
@@ -34,3 +48,7 @@ class AgentSettings(Settings):
     python_unisolated: bool = key(
         AGENT + "python_allow_unisolated", False, "Where there is no sandbox, run code with your files and network"
     )
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.environment or self.tools)

@@ -9,6 +9,8 @@ from mm_rl.config.settings.declaration import RL, Settings, key
 NO_VERIFIER = "none"
 """The verifier of distillation alone, where the recipe names none. It reads no answer."""
 JUDGE = "llm_judge"
+ENVIRONMENT = "environment"
+"""Among the verifiers, the sum of the rewards of an episode's steps."""
 
 
 class RewardSettings(Settings):

@@ -59,7 +59,9 @@ class EngineSettings(Settings):
         GENERATE + "max_model_len", None, "Context length; default and least: `max_prompt_length` + `max_tokens`"
     )
     max_batched_tokens: PositiveInt | None = key(
-        GENERATE + "max_num_batched_tokens", None, "Tokens per engine step; default: 2048, or two of Qwen3.5's cache blocks"
+        GENERATE + "max_num_batched_tokens",
+        None,
+        "Tokens per engine step; default: 2048, or two of Qwen3.5's cache blocks",
     )
     memory_share: float = key(GENERATE + "gpu_memory_utilization", 0.8, "Fraction of the device's memory", gt=0, le=1)
     eager: bool | None = key(
@@ -114,7 +116,15 @@ class SamplingSettings(Settings):
     top_k: int = key(SAMPLING + "top_k", -1, "Sample from this many likeliest tokens; -1 or 0: all", ge=-1)
     min_p: float = key(SAMPLING + "min_p", 0.0, "Skip tokens below this fraction of the likeliest one's", ge=0, le=1)
     ignore_eos: bool = key(SAMPLING + "ignore_eos", False, "Always sample `max_tokens` tokens")
+    stop: tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...] = key(
+        SAMPLING + "stop", (), "Strings that end a response or a turn, which keeps them", max_length=64
+    )
     seed: NonNegativeInt = key(SAMPLING + "seed", 1234, "Seed from which each group's samples get their random streams")
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
 
     @property
     def truncates(self) -> bool:

@@ -44,6 +44,7 @@ class Facts(BaseModel):
     """Features that are on, and that the verified reload or our log-probs do not allow."""
     image_fields: dict[str, tuple[str, bool]]
     """For each image input of the model: how vLLM batches it, and whether it stays on the host."""
+    has_tokenizer: bool = True
 
 
 def context_length(config: RolloutConfig) -> int:
@@ -69,6 +70,7 @@ async def examine(client: Client, address: str, config: RolloutConfig, assets: A
         (facts.dtype != config.dtype, f"computes in {facts.dtype}, and the recipe in {config.dtype}"),
         (facts.logprobs_mode != "processed_logprobs", f"reports {facts.logprobs_mode}, which are not the trainer's"),
         (facts.max_sequences < samples, f"runs {facts.max_sequences} responses at once, and a group has {samples}"),
+        (config.sampling.stop and not facts.has_tokenizer, "has no tokenizer, so it would ignore the stop strings"),
         (facts.unsupported, f"uses {' and '.join(facts.unsupported)}, which external engines do not support"),
     ):
         if wrong:

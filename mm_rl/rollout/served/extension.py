@@ -51,6 +51,7 @@ class Extension:
             logprobs_mode=model.logprobs_mode,
             unsupported=[name for name, on in features.items() if on],
             image_fields=_image_fields(self),
+            has_tokenizer=not model.skip_tokenizer_init,
         ).model_dump()
 
     def mm_rl_stamp(self) -> dict[str, Any]:

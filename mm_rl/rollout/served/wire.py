@@ -30,7 +30,7 @@ def request_body(prompt: Prompt, sampling: dict[str, Any], features: dict[str, A
     """The encoded request. `salt` keeps it from hitting other weights' cache entries, even if a reset failed."""
     token_ids = prompt.token_ids.tolist()
     if features:
-        parameters = sampling | {"detokenize": False, "output_kind": _FINAL_ONLY}
+        parameters = sampling | {"detokenize": "stop" in sampling, "output_kind": _FINAL_ONLY}
         body = {"token_ids": token_ids, "features": features, "sampling_params": parameters}
     else:
         body = {"prompt": token_ids, "return_token_ids": True, "return_tokens_as_token_ids": True, **sampling}

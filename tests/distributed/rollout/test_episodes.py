@@ -2,15 +2,11 @@
 
 import json
 
-import numpy as np
 import pytest
-import torch
-from support import oracle
-from support.callers import TOOLS, call, write_caller
+from support.callers import TOOLS, assert_logprobs_as_in_transformers, call, write_caller
 from support.material import ROOT
-from support.runs import assert_engine_agrees, assert_same_run, column
+from support.runs import assert_engine_agrees, assert_same_run, column, logged
 from support.unruly_code import ESCAPED, LIMITS, UNRULY, Targets, needs_sandbox
-from transformers import AutoProcessor
 
 import mm_rl
 
@@ -39,19 +35,10 @@ def test_engine_trainer_and_hugging_face_agree_across_turns_and_images(train, ca
     assert_engine_agrees(run)
     assert min(column(run, "episode/turns")) > 1.3 and min(column(run, "episode/outcome/turn_limit")) > 0
 
-    model, images = oracle.load_model(caller), AutoProcessor.from_pretrained(caller).image_processor
     with_images = [(g.prompt, r) for g in trained if not g.weight_version for r in g.responses if r.images]
     assert with_images
     for prompt, response in with_images[:3]:
-        whole = response.after(prompt)
-        ids = torch.from_numpy(whole.token_ids).long()[None]
-        pixels = images([torch.tensor(image) for image in whole.images], do_resize=False, return_tensors="pt")
-        with torch.no_grad():
-            logits = model(input_ids=ids, mm_token_type_ids=(ids == model.config.image_token_id).int(), **pixels).logits
-        banned = [model.config.image_token_id, model.config.video_token_id, model.config.vision_start_token_id]
-        logprobs = logits[0, :-1].index_fill(1, torch.tensor(banned), -1e9).log_softmax(-1).gather(1, ids[0, 1:, None])
-        wanted = logprobs[-len(response.token_ids) :, 0].numpy()
-        np.testing.assert_allclose(response.logprobs[response.loss_mask], wanted[response.loss_mask], atol=1e-3)
+        assert_logprobs_as_in_transformers(caller, prompt, response)
 
     page = (run / "report.html").read_text()
     assert (
@@ -59,10 +46,6 @@ def test_engine_trainer_and_hugging_face_agree_across_turns_and_images(train, ca
     )
     turns = [t for n in (1, 2) for g in logged(run, n) for sample in g["samples"] for t in sample["turns"]]
     assert any(turn["thumbnails"] for turn in turns)
-
-
-def logged(run, iteration):
-    return json.loads((run / f"rollouts/iter_{iteration:07d}.json").read_text())["groups"]
 
 
 def test_with_guaranteed_order_tool_delays_do_not_change_a_run(train, caller, tmp_path):

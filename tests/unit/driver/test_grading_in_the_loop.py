@@ -13,7 +13,7 @@ from mm_rl.config.roles import RolloutConfig
 from mm_rl.config.settings.learning import LossSettings
 from mm_rl.driver.dynamic_sampling import Batch
 from mm_rl.driver.scheduler import RewardWaits, RolloutScheduler
-from mm_rl.envs.environment import EnvironmentRunner
+from mm_rl.envs.runner import EnvironmentRunner
 from mm_rl.rewards.verifier import Reward, RewardInput
 from mm_rl.rollout.messages import GroupRequest, Sampled, StepInput, StepOutput
 

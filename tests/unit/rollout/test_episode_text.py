@@ -14,8 +14,8 @@ from mm_rl.data.chat import Chat
 from mm_rl.data.group import Response
 from mm_rl.data.row import Row
 from mm_rl.demo.tiny_model import tiny_processor
-from mm_rl.envs.environment import Step
-from mm_rl.envs.tool_calling import ToolEnvironment, find_calls
+from mm_rl.envs.environment import Failure, Observation, Step
+from mm_rl.envs.tool_calling import find_calls
 from mm_rl.models.assets import load_prompt_encoder
 from mm_rl.rollout.episode import Episode
 from mm_rl.tools.calls import ToolResult, timed_out
@@ -27,14 +27,15 @@ CALL = call("look")
 def episode_of(folder, **keys):
     config = recipe(load=folder, **{"tools": ["python"], "max_tokens": 200} | keys)
     encoder = load_prompt_encoder(config.model, config.data)
-    episode = Episode(encoder.encode(ROW), encoder, config, ToolEnvironment)
+    episode = Episode(encoder.encode(ROW), encoder, config)
 
-    def say(text, ends=True):
+    def say(text, ends=True, stopped=False):
         # One token for each character, which is not how the tokenizer would cut this text.
         ids = [token for letter in text for token in encoder.tokenizer.encode(letter)]
-        ids += [encoder.tokenizer.eos_token_id] * ends
+        ids += [encoder.tokenizer.eos_token_id] * (ends and not stopped)
         turn = Response(np.array(ids, np.int32), np.full(len(ids), -1.0, np.float32), np.ones(len(ids), bool), not ends)
-        return ids, find_calls(episode.take_turn(turn) or "")
+        action = episode.take_turn(turn)
+        return ids, action if config.agent.environment else find_calls(action or "")
 
     return episode, say, encoder.tokenizer
 
@@ -103,3 +104,45 @@ def test_tools_are_described_after_the_rows_own_system_prompt(qwen):
     assert (
         text.startswith("<|im_start|>system\nBe brief.\n\nYou can call tools") and '<tools>\n{"name": "look"}\n' in text
     )
+
+
+GAME = {"tools": None, "environment": "game.py:Game"}
+
+
+def test_observations_are_user_messages_and_each_turn_keeps_its_reward(qwen):
+    episode, say, tokenizer = episode_of(qwen(), **GAME, stop="\n", max_turns=3)
+    Image.new("RGB", (56, 56)).save(file := io.BytesIO(), "PNG")
+    assert say("up")[1] == "up"
+    episode.take_step(Step(Observation(("Before", file.getvalue(), "after")), 0.5, info={"gold": 1, "keys": 2}))
+    # The template also writes a line break after a turn, which must not be taken for this one.
+    assert say("left\n", stopped=True)[1] == "left\n"
+    episode.take_step(Step(Observation(("Wall.",)), -1))
+    assert say("dow", ends=False)[1] == "dow"
+    episode.take_step(Step(Observation(("Unseen.",)), 2, info={"gold": 3}))
+
+    shown = [{"type": "text", "text": "Before"}, {"type": "image"}, {"type": "text", "text": "after"}]
+    turns = [("assistant", "up"), ("user", shown), ("assistant", "left\n"), ("user", "Wall."), ("assistant", "dow")]
+    chat = ROW.messages + [{"role": role, "content": content} for role, content in turns]
+    wanted = (
+        AutoProcessor.from_pretrained(qwen()).apply_chat_template(chat).replace("<|image_pad|>", "<|image_pad|>" * 4)
+    )
+    assert tokenizer.decode(episode.context.token_ids) + "<|im_end|>\n" == wanted
+    assert tokenizer.decode(episode.response.token_ids[episode.response.loss_mask]) == "up<|im_end|>left\ndow"
+    transcript, result = episode.transcript, episode.result
+    assert (transcript.outcome, transcript.rewards, transcript.turn_lengths) == ("turn_limit", (0.5, -1, 2), (3, 5, 3))
+    assert (result.score, result.correct, result.extras) == (1.5, True, {"gold": 3, "keys": 2})
+
+
+def test_each_end_of_an_environments_episode_has_its_outcome(qwen):
+    def ending(step):
+        episode, say, _ = episode_of(qwen(), **GAME)
+        say("up")
+        episode.take_step(step)
+        return episode.outcome, getattr(episode.result, "correct", None), bool(episode.response.loss_mask.any())
+
+    assert ending(Step(Observation(), 1, True)) == ("done", True, True)
+    assert ending(Step(Observation(), 1, True, {"correct": 0})) == ("done", False, True)
+    assert ending(Step(Observation(("x" * 500,)), 1)) == ("context_limit", True, True)
+    assert ending(Step(Observation(), failure=Failure("error", ""))) == ("environment_error", None, False)
+    assert ending(Step(Observation(), failure=Failure("timeout", ""))) == ("environment_timeout", None, False)
+    assert ending(None) == ("episode_timeout", None, False)
