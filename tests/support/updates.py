@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import ray
@@ -120,7 +121,7 @@ def run_update(workers, case, sabotage=None, weight_version=0, **changes):
     return [Update(*recorded, own) for recorded, own in zip(group.run_on(ranks, _recorded), metrics, strict=True)]
 
 
-def train_on(group, dp_ranks, config, groups, weight_version=0):
+def train_on(group, dp_ranks, config, groups, weight_version=0, **planned):
     shapes = [GroupShape.of(one) for one in groups]
     rewards = BatchRewards(_REWARDS, [shape.loss_tokens for shape in shapes])
     plans = plan_update(
@@ -131,7 +132,7 @@ def train_on(group, dp_ranks, config, groups, weight_version=0):
         iteration=weight_version,
     )
     references = dict(enumerate(map(ray.put, groups)))
-    arguments = [(replace(plans[rank], rewards=rewards), references, weight_version) for rank in dp_ranks]
+    arguments = [(replace(plans[rank], rewards=rewards, **planned), references, weight_version) for rank in dp_ranks]
     return group.actors.call_each(ActorWorker.update, arguments).result()
 
 
@@ -154,28 +155,37 @@ def weights_of(worker):
     return {name: tensor.cpu().clone() for name, tensor in worker.actor.hf_tensors()}
 
 
-def _record_steps(worker):
+def record_steps(model, optimizer, weights, stage_layers):
+    """From now on, the result gathers each step's whole gradients and their norm. Its `weights()` are whole too."""
     from mm_rl.training.state import copies_of
     from mm_rl.training.weight_stream import stream_hf_tensors
 
-    actor, step = worker.actor, worker.actor.optimizer.step
-    config, worker.gradients, worker.norms = worker.worker(ActorWorker).config, [], []
+    parameters, step = dict(model.named_parameters()), optimizer.step
+
+    def whole(shards):
+        tensors = stream_hf_tensors(shards.__getitem__, next(iter(shards.values())), weights, stage_layers, 2**30)
+        return {name: tensor.detach().cpu().clone() for name, tensor in tensors}
 
     def record_and_step():
-        parameters = dict(actor.model.named_parameters())
         shards = {name: torch.zeros_like(parameter, dtype=torch.float32) for name, parameter in parameters.items()}
-        for owned in actor.optimizer.owned_state():
+        for owned in optimizer.owned_state():
             shards[owned.name].view(-1)[owned.span] = parameters[owned.name].main_grad.view(-1)[owned.span]
-        for name, shard in shards.items() if config.optimizer.distributed else ():
-            dist.all_reduce(shard, group=copies_of(actor.model.weight_of[name]))
-        like, model = next(iter(shards.values())), actor._architecture
-        weights = model.weights + adapters(model, config.lora, config.model)
-        whole = stream_hf_tensors(shards.__getitem__, like, weights, actor._stage_layers, 2**30)
-        worker.gradients.append({name: tensor.cpu().clone() for name, tensor in whole})
-        worker.norms.append(step())
-        return worker.norms[-1]
+        for name, shard in shards.items() if optimizer.ddp.ddp_config.use_distributed_optimizer else ():
+            dist.all_reduce(shard, group=copies_of(model.weight_of[name]))
+        steps.gradients.append(whole(shards))
+        steps.norms.append(step())
+        return steps.norms[-1]
 
-    actor.optimizer.step = record_and_step
+    steps = SimpleNamespace(gradients=[], norms=[], weights=lambda: whole({n: p.data for n, p in parameters.items()}))
+    optimizer.step = record_and_step
+    return steps
+
+
+def _record_steps(worker):
+    actor, config = worker.actor, worker.worker(ActorWorker).config
+    weights = actor._architecture.weights + adapters(actor._architecture, config.lora, config.model)
+    steps = record_steps(actor.model, actor.optimizer, weights, actor._stage_layers)
+    worker.gradients, worker.norms = steps.gradients, steps.norms
 
 
 def _recorded(worker):
