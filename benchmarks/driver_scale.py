@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -129,7 +129,8 @@ def measure(config: Config) -> dict[str, float]:
     ):
         start = StartingPoint(Progress(), None, False)
         # Stops before the last iteration, which would save.
-        run = Run(context, folder, logger, start, Workers(workers, actor, rollout, sync, 1.0), lambda: False)
+        groups = Workers(workers, actor, rollout, sync, 1.0)
+        run = Run(context, folder, logger, start, groups, lambda: False, ThreadPoolExecutor())
         run.interrupted = lambda: run.progress.iteration == config.run.iterations - 1
         manager = Manager(run, RolloutScheduler(context, rollout, pools, lambda _: None))
         other_threads = time.process_time() - time.thread_time()

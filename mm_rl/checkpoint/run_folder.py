@@ -66,6 +66,12 @@ class RunFolder:
         with new_folder(self.path / ASSETS) as draft:
             copy_companions(assets, draft)
 
+    def remove_unfinished(self) -> None:
+        """Removes what killed writers left."""
+        for pattern in ("iter_*", "hf*", "adapter*"):
+            for unfinished in self.path.glob(pattern + UNFINISHED):
+                shutil.rmtree(unfinished, ignore_errors=True)
+
     def prune(self, keep_last: int, also: int | None) -> None:
         for iteration, path in list(checkpoints_in(self.path).items())[: -keep_last or 0]:
             if iteration != also:
@@ -112,7 +118,6 @@ def claim_run_folder(path: Path) -> Iterator[RunFolder]:
             write_json(path / RUN_RECORD, {"format_version": FORMAT_VERSION, "run_id": uuid.uuid4().hex})
         record = read_json(path / RUN_RECORD)
         check_version(path / RUN_RECORD, record)
-        for pattern in ("iter_*", "hf*", "adapter*"):
-            for unfinished in path.glob(pattern + UNFINISHED):
-                shutil.rmtree(unfinished, ignore_errors=True)
-        yield RunFolder(path, record["run_id"])
+        folder = RunFolder(path, record["run_id"])
+        folder.remove_unfinished()
+        yield folder

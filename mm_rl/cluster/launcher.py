@@ -78,7 +78,8 @@ def new_processes(
     node_of = _place([node["NodeID"] for node in nodes], resource, spec)
     claim = {"num_gpus": 1} if resource == "GPU" else {"resources": {resource: 1} if resource else {}}
     environment = {"env_vars": spec.environment | {VARIABLE: platform_name}}
-    remote = ray.remote(num_cpus=0, concurrency_groups={"watch": 1}, runtime_env=environment, **claim)(WorkerProcess)
+    threads = {"watch": 1, "background": 1}
+    remote = ray.remote(num_cpus=0, concurrency_groups=threads, runtime_env=environment, **claim)(WorkerProcess)
     strategies = (NodeAffinitySchedulingStrategy(node, soft=False) for node in node_of)
     handles = [remote.options(scheduling_strategy=strategy).remote() for strategy in strategies]
     group = WorkerGroup[WorkerProcess](Processes(handles, node_of, spec.log_folder, spec.timeout))

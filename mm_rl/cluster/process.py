@@ -52,6 +52,12 @@ class WorkerProcess:
     def execute(self, kind: type | None, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         return method(self if kind is None else self.workers[kind], *args, **kwargs)
 
+    @ray.method(concurrency_group="background")
+    def execute_in_background(
+        self, kind: type | None, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
+    ) -> Any:
+        return self.execute(kind, method, args, kwargs)
+
     def add(self, kind: Callable[..., Any], args: tuple) -> None:
         worker = kind(self, *args)
         self.workers[type(worker)] = worker

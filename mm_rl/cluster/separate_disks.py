@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from mm_rl.cluster.background_calls import BackgroundCalls
 from mm_rl.cluster.process import WorkerProcess
 from mm_rl.cluster.worker_group import WorkerGroup
 from mm_rl.errors import InputError
@@ -43,7 +44,7 @@ def _remove(_: object, folder: Path) -> None:
 
 class Disks:
     def __init__(self, workers: WorkerGroup[WorkerProcess], run_folder: Path, allowed: bool) -> None:
-        self._workers = workers
+        self._workers = BackgroundCalls(workers)
         token = run_folder / f".probe-{uuid.uuid4().hex}"
         token.touch()
         try:

@@ -4,6 +4,7 @@ import functools
 import signal
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -141,6 +142,7 @@ def _train_with_restarts(
                 restarts = 1 + restarts * (folder.latest() == resumed_from)
                 if restarts > limit:
                     raise RunError(f"{fault} Giving up after {limit} restarts; the same command resumes.") from None
+                folder.remove_unfinished()
                 context = replace(context, config=with_kept_assets(context.config))
                 start = find_starting_point(context, folder.latest())
                 context = _with_recorded_choice(context, start)
@@ -159,12 +161,13 @@ def _train_once(
     if resume_after is not None:
         display.note(f"Resuming {folder.path} after iteration {resume_after}.")
     display.status(f"starting {config.layout.ranks} workers")
-    with launch(context, folder.path / "logs") as processes:
+    # The thread is joined after the workers have ended, so that a second Ctrl-C does not wait for the disk.
+    with ThreadPoolExecutor(1, "checkpoint") as save_thread, launch(context, folder.path / "logs") as processes:
         workers = build_workers(context, processes, start, folder.path, display)
         # Again, since a default may have fallen back.
         _write_recipe(config, folder)
         with open_logger(config, folder, display, resume_after) as logger, signals as interrupted:
-            run = Run(context, folder, logger, start, workers, interrupted)
+            run = Run(context, folder, logger, start, workers, interrupted, save_thread)
             with run.saving_at_the_end():
                 if workers.rollout and workers.sync:
                     scheduler = RolloutScheduler(

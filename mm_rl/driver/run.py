@@ -3,31 +3,28 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from concurrent.futures import Executor
 from typing import Literal
 
 import numpy as np
 
 from mm_rl.algorithms.advantages import Estimator
 from mm_rl.algorithms.user_functions import FunctionFailed
-from mm_rl.checkpoint.convert import copy_companions, record_training_settings
-from mm_rl.checkpoint.run_folder import ASSETS, RunFolder
-from mm_rl.checkpoint.run_format import ADAPTERS_VERSION, FORMAT_VERSION, MANIFEST, Manifest
+from mm_rl.checkpoint.run_folder import RunFolder
 from mm_rl.cluster.process import WorkerProcess
 from mm_rl.config.loading import resolved_recipe
 from mm_rl.config.schema import Config
 from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.sampler import Sampler
 from mm_rl.data.skips import SkipTracker, TooManySkips
+from mm_rl.driver.checkpoints import Checkpoints
 from mm_rl.driver.dynamic_sampling import Batch
 from mm_rl.driver.preflight import RunContext
 from mm_rl.driver.starting_point import StartingPoint
 from mm_rl.driver.startup import Workers
 from mm_rl.driver.statistics import RewardsFailed, batch_metrics, check_rewards, logged_groups, speed_metrics
 from mm_rl.errors import InputError, RunError
-from mm_rl.files import new_folder, write_json
 from mm_rl.metrics import Metrics, timed
-from mm_rl.models.assets import Assets
 from mm_rl.planning.flops import Flops
 from mm_rl.reporting.console import RunDisplay
 from mm_rl.reporting.history import LoggedGroup, RunHistory, read_metrics
@@ -88,10 +85,12 @@ class Run:
         start: StartingPoint,
         workers: Workers,
         interrupted: Callable[[], bool],
+        save_thread: Executor,
     ) -> None:
         self.context, self.config, self.progress, self.display = context, context.config, start.progress, logger.display
         self._folder, self._logger, self._workers, self.interrupted = folder, logger, workers, interrupted
-        self._adapters, self._starved = start.adapters, False
+        self._checkpoints = Checkpoints(context, folder, start, workers, logger.display, logger.flush, save_thread)
+        self._starved = False
         settings, rows, warn = context.config.data, context.dataset.training, logger.display.warn
         self.skips = SkipTracker(len(rows), settings, warn)
         self.validation_skips = SkipTracker(len(context.dataset.validation), settings, warn)
@@ -112,9 +111,14 @@ class Run:
         try:
             yield
         except (TooManySkips, RewardsFailed):
-            self._save()
+            self._checkpoints.save()
             raise
-        if not (self._save() or self._save()):
+        except Exception:
+            # The running save may still succeed, also if a worker has died since writing its part.
+            with contextlib.suppress(RunError):
+                self._checkpoints.wait()
+            raise
+        if not (self._checkpoints.save() or self._checkpoints.save()):
             raise RunError(f"The last checkpoint could not be written. Make room in {self._folder.path} and run again.")
 
     def iterations(self, validate: Callable[[], Metrics]) -> Iterator[Metrics]:
@@ -168,9 +172,10 @@ class Run:
         try:
             if iteration % settings.validation_interval == 0 or iteration == settings.iterations:
                 metrics |= self._validate()
+            metrics |= self._checkpoints.take_timings()
         finally:
             self._logger.record(metrics, groups)
-        self._save_if_due(metrics.get("val/accuracy"))
+        self._checkpoints.save_if_due(metrics.get("val/accuracy"))
 
     def _warn_of_rows(self, positions: range) -> None:
         """Gives each row's warnings when it is first used, since the check before the run read only a sample."""
@@ -195,44 +200,3 @@ class Run:
             with timed(metrics, "validation"):
                 metrics |= self._score()
         return metrics
-
-    def _save_if_due(self, accuracy: float | None) -> None:
-        settings, progress = self.config.run, self.progress
-        best = progress.best_iteration, progress.best_accuracy
-        if settings.keep_best and accuracy is not None and (best[1] is None or accuracy > best[1]):
-            progress.best_iteration, progress.best_accuracy = progress.iteration, accuracy
-            if not self._save():
-                progress.best_iteration, progress.best_accuracy = best
-        elif progress.iteration % settings.save_interval == 0:
-            self._save()
-
-    def _save(self) -> bool:
-        """Saves a checkpoint. A failure only warns: the older checkpoints remain, and the next save may succeed."""
-        target = self._folder.checkpoint(self.progress.iteration)
-        if target.exists():
-            return True
-        self.display.status("saving")
-        try:
-            self._logger.flush()
-            with new_folder(target) as draft:
-                self._write_checkpoint(draft)
-            self._folder.prune(self.config.run.keep_last, also=self.progress.best_iteration)
-        except OSError as error:
-            self.display.warn(f"Could not save iteration {self.progress.iteration}: {error}")
-        return target.exists()
-
-    def _write_checkpoint(self, folder: Path) -> None:
-        config, assets = self.config, Assets(self._folder.path / ASSETS, self._folder.path / ASSETS)
-        manifest = Manifest(
-            format_version=ADAPTERS_VERSION if self._adapters else FORMAT_VERSION,
-            progress=self.progress,
-            adapters=self._adapters,
-            recipe=dict(config.by_key()),
-            planned=config.planned,
-            dtype="bfloat16" if config.model.bf16 else "float32",
-            tp=config.layout.tp,
-            slices=self._workers.actor.save(folder),
-        )
-        copy_companions(assets, folder)
-        record_training_settings(folder, config.model, config.sampling, assets, self.context.encoder)
-        write_json(folder / MANIFEST, manifest.model_dump(mode="json"))

@@ -15,6 +15,7 @@ from mm_rl.algorithms.losses import build_loss
 from mm_rl.batching.mini_batches import RankPlan
 from mm_rl.batching.token_batch import TokenBatch
 from mm_rl.checkpoint.adapters import PeftAdapter
+from mm_rl.checkpoint.background_writer import BackgroundWriter
 from mm_rl.checkpoint.run_format import RunCheckpoint, Slice
 from mm_rl.checkpoint.source import WeightSource
 from mm_rl.config.roles import ActorConfig
@@ -93,6 +94,7 @@ class Actor:
         self.policy = ShardedModel(self.model, architecture, config, features, config.model.routing_replay != "none")
         if "weight_gradient" in self.kernels.fused:
             fused_weight_gradients(self.model, self.kernels.weight_gradient)
+        self.writer = BackgroundWriter()
         self.optimizer = Optimizer(self.model, config)
         self.warnings += builder.warnings + self.optimizer.ddp.warnings
         self._trained = [(self.model, self.optimizer, config)]
@@ -281,4 +283,5 @@ class Actor:
         state.load_optimizer(self.model, self.optimizer, checkpoint)
 
     def save(self, folder: Path) -> list[Slice]:
-        return [entry for trained in self._trained for entry in state.save_rank(*trained, folder)]
+        """Starts writing this rank's files, which `writer` finishes."""
+        return [entry for trained in self._trained for entry in state.save_rank(*trained, folder, self.writer)]

@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from mm_rl.checkpoint.background_writer import BackgroundWriter
 from mm_rl.checkpoint.run_format import CRITIC_PREFIX, RunCheckpoint, Slice
-from mm_rl.checkpoint.source import WeightSource, write_tensors
+from mm_rl.checkpoint.source import WeightSource
 from mm_rl.config.roles import ActorConfig
 from mm_rl.errors import InputError
 from mm_rl.metrics import note_progress
@@ -68,8 +69,10 @@ def _by_stored_weight(model: VisionLanguageModel, states: Iterable[OwnedState]) 
             yield weight, OwnedState(state.name, span, {kind: tensor[place] for kind, tensor in state.tensors.items()})
 
 
-def save_rank(model: VisionLanguageModel, optimizer: Optimizer, config: ActorConfig, folder: Path) -> list[Slice]:
-    """Write what no other rank writes. There is no collective here, so one rank's failure blocks no other."""
+def save_rank(
+    model: VisionLanguageModel, optimizer: Optimizer, config: ActorConfig, folder: Path, writer: BackgroundWriter
+) -> list[Slice]:
+    """Copies to the host what no other rank writes, and starts writing it. There is no collective here."""
 
     def is_first_copy(name: str) -> bool:
         return bool(copies_of(model.weight_of[name]).rank() == 0)
@@ -101,6 +104,5 @@ def save_rank(model: VisionLanguageModel, optimizer: Optimizer, config: ActorCon
             )
         )
     if tensors:
-        folder.mkdir(parents=True, exist_ok=True)
-        write_tensors(tensors, folder / file)
+        writer.start(tensors, folder / file)
     return slices

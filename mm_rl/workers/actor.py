@@ -17,6 +17,7 @@ from mm_rl.batching.mini_batches import RankPlan, plan_update
 from mm_rl.checkpoint.critic import open_critic
 from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_format import RunCheckpoint, Slice
+from mm_rl.cluster.background_calls import BackgroundCalls
 from mm_rl.cluster.process import WorkerProcess
 from mm_rl.cluster.separate_disks import Disks
 from mm_rl.cluster.worker_group import Pending, WorkerGroup
@@ -130,13 +131,21 @@ class ActorWorker:
         # The peak is dropped, so that the first iteration reports its own.
         self._platform.take_peak_memory()
 
-    def save(self, folder: Path) -> list[Slice] | OSError:
-        """Writes this rank's files. Returns a failure, so that the driver waits for all ranks before it cleans up."""
+    def save(self, folder: Path, wait: bool = True) -> list[Slice]:
+        """Copies this rank's state to the host, and starts writing it. `finish_save` says whether that succeeded."""
         self._memory.require(*ACTOR_STATE)
+        slices = self.actor.save(folder)
+        if wait:
+            self.actor.writer.wait()
+        return slices
+
+    def finish_save(self) -> OSError | None:
+        """Runs beside other calls. Returns a failure, so that the driver waits for all ranks before it cleans up."""
         try:
-            return self.actor.save(folder)
+            self.actor.writer.finish()
         except OSError as error:
             return error
+        return None
 
     def open_data(self) -> tuple[list[int], list[int]]:
         """Opens the SFT data. Returns the sizes of the data files as this node sees them."""
@@ -245,17 +254,17 @@ class ActorGroup:
         loaded = self.workers.call_each(ActorWorker.load_examples, by_rank).result()
         return [loaded[number % count][number // count] for number in range(len(requests))]
 
-    def save(self, folder: Path) -> list[Slice]:
-        """Brings all ranks' files into the driver's `folder`. Raises `OSError` if any rank cannot write."""
+    def start_save(self, folder: Path, wait: bool) -> list[Slice]:
+        """Returns once every rank has copied its state to the host, or with `wait` has tried to write it."""
+        self._disks.discard(folder)
+        return [entry for own in self.workers.call(ActorWorker.save, folder, wait).result() for entry in own]
+
+    def finish_save(self, folder: Path) -> None:
+        """Brings all ranks' files into the driver's `folder`, beside other calls. Raises `OSError` if one fails."""
         try:
-            self._disks.discard(folder)
-            slices = []
-            for result in self.workers.call(ActorWorker.save, folder).result():
-                if isinstance(result, OSError):
-                    raise result
-                slices += result
+            for error in filter(None, BackgroundCalls(self.workers).call(ActorWorker.finish_save).result()):
+                raise error
             self._disks.collect(folder)
-            return slices
         finally:
             self._disks.discard(folder)
 

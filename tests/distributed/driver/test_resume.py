@@ -1,10 +1,11 @@
 """Stopping, resuming, branching and keeping checkpoints."""
 
-import errno
+import itertools
 import json
 import os
 import shutil
 import signal
+import threading
 
 import pytest
 import torch
@@ -126,6 +127,7 @@ def test_branching_from_a_kept_iteration(train, tmp_path):
     assert branch("weights-only", finetune=True, train_iters=1)[:3] == (False, 1, 2)
 
 
+RANKED_ROWS = "".join(json.dumps({"problem": "Find x.", "answer": f"rank{n}"}) + "\n" for n in range(10))
 STEERED = """
 import zlib
 from pathlib import Path
@@ -157,34 +159,59 @@ def steered(tmp_path, before_update):
 
 
 def test_the_last_ones_and_the_best_are_kept(train, steered, tmp_path):
-    rows = tmp_path / "ranks.jsonl"
-    rows.write_text("".join(json.dumps({"problem": "Find x.", "answer": f"rank{n}"}) + "\n" for n in range(10)))
+    (rows := tmp_path / "ranks.jsonl").write_text(RANKED_ROWS)
     keys = {"val_data_path": rows, "verifier_function": steered([1, 3, 9, 5, 9, 2, 1])}
     run = train(train_iters=6, save_interval=1, eval_interval=1, keep_last_checkpoints=2, **keys).folder
     assert column(run, "val/accuracy") == pytest.approx([0.1, 0.3, 0.9, 0.5, 0.9, 0.2, 0.1])
     assert list(checkpoints_in(run)) == [2, 5, 6]
 
 
-def fill_the_disk_at_iteration_2(worker):
+def block_a_file_of_iteration_2(worker):
     save = worker.actor.save
 
-    def save_and_fail(folder):
-        slices = save(folder)
+    def save_where_the_file_cannot_be(folder):
         if "iter_0000002" in folder.name and worker.info.rank == 1:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return slices
+            (folder / "rank_00001.safetensors/in the way").mkdir(parents=True)
+        return save(folder)
 
-    worker.actor.save = save_and_fail
+    worker.actor.save = save_where_the_file_cannot_be
 
 
-def test_a_full_disk_costs_no_checkpoint_and_no_iteration(train, tmp_path, before_update, capfd):
-    run = RUN | {"train_iters": 3, "save_interval": 1, "keep_last_checkpoints": 1, "num_npus": 2}
-    unbroken = train(**run, save=tmp_path / "unbroken").folder
+def test_a_failed_write_costs_no_checkpoint_and_is_not_the_best(train, tmp_path, steered, capfd):
+    (rows := tmp_path / "ranks.jsonl").write_text(RANKED_ROWS)
+    run = {"val_data_path": rows, "verifier_function": steered([1, 3, 9, 2]), "eval_interval": 1, "train_iters": 3}
+    run |= {"save_interval": 1, "keep_last_checkpoints": 1, "num_npus": 2}
+    folder = train(block_a_file_of_iteration_2, **run).folder
+    assert column(folder, "val/accuracy") == pytest.approx([0.1, 0.3, 0.9, 0.2])
+    assert sorted(path.name for path in folder.glob("iter_*")) == ["iter_0000001", "iter_0000003"]
+    assert read_manifest(folder / "iter_0000003").progress.best_iteration == 1
+    assert "Could not save iteration 2: " in capfd.readouterr().err
+
+
+def hold_the_first_write_for_two_updates(worker):
+    updated, update, updates = threading.Event(), worker.actor.update, itertools.count(1)
+    worker.actor.writer._thread.submit(updated.wait, 120)
+
+    def update_and_count(*arguments):
+        metrics = update(*arguments)
+        if next(updates) == 4:
+            updated.set()
+        return metrics
+
+    worker.actor.update = update_and_count
+
+
+def test_training_goes_on_during_a_save_and_does_not_change_it(train, tmp_path, before_update):
+    run = RUN | {"train_iters": 4, "save_interval": 2, "num_npus": 2}
+    plain = train(**run, async_save=False, save=tmp_path / "plain").folder
     listings = []
-    before_update(lambda *_: listings.append(sorted(path.name for path in (tmp_path / "run").glob("iter_*"))))
-    assert_same_run(train(fill_the_disk_at_iteration_2, **run).folder, unbroken)
-    assert listings == [[], ["iter_0000001"], ["iter_0000001"]]
-    assert "Could not save iteration 2: [Errno 28]" in capfd.readouterr().err
+    before_update(lambda *_: listings.append([path.name for path in (tmp_path / "run").glob("iter_*")]))
+    folder = train(hold_the_first_write_for_two_updates, **run).folder
+    assert listings == [[], [], ["iter_0000002.partial"], ["iter_0000002.partial"]]
+    assert_same_run(folder, plain)
+    found, wanted = folder / "iter_0000002", plain / "iter_0000002"
+    assert read_manifest(found).progress == read_manifest(wanted).progress
+    torch.testing.assert_close(optimizer_state(found), optimizer_state(wanted), atol=0, rtol=0)
 
 
 def test_a_branch_outlives_the_checkpoint_it_started_from(train, tmp_path, before_update):
