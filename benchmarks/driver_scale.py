@@ -9,9 +9,9 @@ import json
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,14 @@ from mm_rl.workers.weight_sync import InProcessSync
 ITERATION_SECONDS, LONGEST = 60, 2048
 
 
+@dataclass(eq=False)
+class Finished:
+    values: list[Any]
+
+    def result(self, **_: Any) -> list[Any]:
+        return self.values
+
+
 class Doubles:
     """All ranks. Each is a replica whose responses have log-normal lengths, and grow by a token a step."""
 
@@ -50,19 +58,18 @@ class Doubles:
         self._lengths: dict[GroupRequest, tuple[int, ...]] = {}
         self._random = np.random.default_rng(0)
 
-    def call(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    def call(self, method: Callable[..., Any], *arguments: Any) -> Finished:
         return self.call_on(self.ranks, method, *arguments)
 
-    def call_on(self, ranks: Sequence[int], method: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    def call_on(self, ranks: Sequence[int], method: Callable[..., Any], *arguments: Any) -> Finished:
         return self._answer(method, [(rank, arguments) for rank in ranks])
 
-    def call_each(self, method: Callable[..., Any], arguments: Sequence[tuple]) -> Future[Any]:
+    def call_each(self, method: Callable[..., Any], arguments: Sequence[tuple]) -> Finished:
         return self._answer(method, list(enumerate(arguments)))
 
-    def _answer(self, method: Callable[..., Any], calls: Sequence[tuple[int, tuple]]) -> Future[Any]:
-        began, done = time.thread_time(), Future[Any]()
-        double = getattr(self, f"_{method.__name__}", lambda *_: None)
-        done.set_result([double(rank, *arguments) for rank, arguments in calls])
+    def _answer(self, method: Callable[..., Any], calls: Sequence[tuple[int, tuple]]) -> Finished:
+        began, double = time.thread_time(), getattr(self, f"_{method.__name__}", lambda *_: None)
+        done = Finished([double(rank, *arguments) for rank, arguments in calls])
         self.calls += len(calls)
         self.seconds += time.thread_time() - began
         return done
@@ -102,14 +109,14 @@ class Rollout(RolloutGroup):
 
 
 @contextlib.contextmanager
-def cpu_seconds(doubles: Doubles, totals: Counter[str], name: str) -> Iterator[None]:
+def cpu_seconds(doubles: Doubles, totals: dict[str, float], name: str) -> Iterator[None]:
     began = time.thread_time() - doubles.seconds
     yield
     totals[name] += time.thread_time() - doubles.seconds - began
 
 
-def measure(config: Config) -> dict[str, float]:
-    context, totals = check_stage(config, print), Counter[str]()
+def measure(config: Config) -> dict[str, Any]:
+    context, totals = check_stage(config, print), defaultdict[str, float](float)
     config, doubles = context.config, Doubles(config.layout.ranks)
     workers: Any = doubles
     actor = ActorGroup(workers, ActorConfig.of(config), context.assets.architecture.decoder)
@@ -129,14 +136,13 @@ def measure(config: Config) -> dict[str, float]:
     ):
         start = StartingPoint(Progress(), None, False)
         # Stops before the last iteration, which would save.
-        groups = Workers(workers, actor, rollout, sync, 1.0)
-        run = Run(context, folder, logger, start, groups, lambda: False, ThreadPoolExecutor())
+        run = Run(context, folder, logger, start, Workers(workers, actor, rollout, sync, 1.0), lambda: False)
         run.interrupted = lambda: run.progress.iteration == config.run.iterations - 1
         manager = Manager(run, RolloutScheduler(context, rollout, pools, lambda _: None))
         other_threads = time.process_time() - time.thread_time()
         with cpu_seconds(doubles, totals, "loop"):
             train_colocated(run, manager, actor, rollout, sync)
-        totals["reward_threads"] = time.process_time() - time.thread_time() - other_threads  # type: ignore[assignment]
+        totals["reward_threads"] = time.process_time() - time.thread_time() - other_threads
     seconds = {name: value / run.progress.iteration for name, value in totals.items()}
     seconds["between_phases"] = seconds["loop"] - seconds["during_rollout"]
     fractions = {name: seconds[name] / ITERATION_SECONDS for name in ("loop", "between_phases")}

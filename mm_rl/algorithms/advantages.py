@@ -17,24 +17,27 @@ Parts = Mapping[str, np.ndarray]
 class BatchRewards:
     """An iteration's rewards, each as [groups][samples]. NaN marks a response without that score."""
 
-    totals: Sequence[Sequence[float]]
-    lengths: Sequence[Sequence[int]]
+    totals: Sequence[Sequence[float]] | np.ndarray
+    lengths: Sequence[Sequence[int]] | np.ndarray
     """The tokens that the loss counts."""
     parts: Mapping[str, Sequence[Sequence[float]]] = field(default_factory=dict)
     """The verifiers' own scores, and the further numbers that they returned."""
 
 
 def group_advantages(rewards: Sequence[float] | np.ndarray, divide_by_std: bool = True) -> np.ndarray:
+    """rewards [samples] or [groups, samples]"""
     values = np.asarray(rewards, np.float64)
     # The mean of equal floats can differ from them by a rounding error, which the division would blow up.
-    if values.max() == values.min():
+    differ = np.ptp(values, axis=-1, keepdims=True) > 0
+    if not differ.any():
         return np.zeros_like(values)
-    return (values - values.mean()) / (values.std(ddof=1) + 1e-6 if divide_by_std else 1)
+    scale = values.std(axis=-1, ddof=1, keepdims=True) + 1e-6 if divide_by_std else 1
+    return np.where(differ, (values - values.mean(axis=-1, keepdims=True)) / scale, 0.0)
 
 
 def rloo(rewards: np.ndarray, parts: Parts, settings: LossSettings) -> np.ndarray:
     """Each reward minus the mean of the others."""
-    return group_advantages(rewards, divide_by_std=False) * len(rewards) / max(len(rewards) - 1, 1)
+    return group_advantages(rewards, divide_by_std=False) * rewards.shape[-1] / max(rewards.shape[-1] - 1, 1)
 
 
 def gdpo(rewards: np.ndarray, parts: Parts, settings: LossSettings) -> np.ndarray:
@@ -60,6 +63,8 @@ ESTIMATORS: dict[str, Callable[[np.ndarray, Parts, LossSettings], np.ndarray]] =
     "gae": lambda rewards, parts, settings: rewards,
 }
 """Each maps one group's rewards to its samples' advantages. The trainer discounts and whitens them."""
+BY_TOTALS = ESTIMATORS.keys() - {"gdpo"}
+"""These read no parts, and also take many groups at once."""
 
 
 class Estimator:
@@ -70,18 +75,21 @@ class Estimator:
         self._own = None if settings.estimator in ESTIMATORS else UserEstimator(settings, sources)
 
     def __call__(self, batch: BatchRewards) -> list[np.ndarray]:
+        name, totals = self._settings.estimator, batch.totals
+        if name in BY_TOTALS and isinstance(totals, np.ndarray) and totals.size and not np.isnan(totals).any():
+            return list(ESTIMATORS[name](totals, {}, self._settings))
         advantages = [np.zeros(len(group)) for group in batch.totals]
         scored = {number: mask for number, group in enumerate(batch.totals) if (mask := ~np.isnan(group)).any()}
 
-        def of_scored(values: Sequence[Sequence[float]], dtype: type = np.float64) -> list[np.ndarray]:
+        def of_scored(values: Sequence[Sequence[float]] | np.ndarray, dtype: type = np.float64) -> list[np.ndarray]:
             return [np.asarray(values[number], dtype)[mask] for number, mask in scored.items()]
 
-        rewards, parts = of_scored(batch.totals), {name: of_scored(part) for name, part in batch.parts.items()}
+        rewards, parts = of_scored(batch.totals), {key: of_scored(part) for key, part in batch.parts.items()}
         if self._own and rewards:
             found = self._own({"rewards": rewards, "lengths": of_scored(batch.lengths, np.int64), "parts": parts})
         else:
-            by_group = ((group, {name: part[n] for name, part in parts.items()}) for n, group in enumerate(rewards))
-            found = [ESTIMATORS[self._settings.estimator](*group, self._settings) for group in by_group]
+            by_group = ((group, {key: part[n] for key, part in parts.items()}) for n, group in enumerate(rewards))
+            found = [ESTIMATORS[name](*group, self._settings) for group in by_group]
         for (number, mask), values in zip(scored.items(), found, strict=True):
             advantages[number][mask] = values
         return advantages

@@ -54,9 +54,11 @@ class Splitter:
 
     def cost(self, shape: GroupShape, samples: Sequence[int]) -> float:
         gathered = (self._key_cost * shape.prompt_length + self._state_cost) * (len(samples) - 1)
-        return shape.prompt_length + sum(shape.response_lengths[sample] for sample in samples) + gathered
+        return shape.prompt_length + sum(map(shape.response_lengths.__getitem__, samples)) + gathered
 
     def split(self, shape: GroupShape, samples: Sequence[int], budget: float) -> list[tuple[int, ...]]:
+        if samples and self._share_prompt and self.cost(shape, samples) <= budget:
+            return [tuple(samples)]
         subgroups: list[tuple[int, ...]] = []
         for sample in samples:
             if subgroups and self._share_prompt and self.cost(shape, (*subgroups[-1], sample)) <= budget:
@@ -134,8 +136,10 @@ def plan_update(
         and not any(config.model.router_loss_weights)
     )
 
+    listed = [np.asarray(group, np.float64).tolist() for group in advantages]
+
     def needed(group: int, sample: int) -> bool:
-        return bool(shapes[group].loss_tokens[sample] and (advantages[group][sample] or not skips))
+        return bool(shapes[group].loss_tokens[sample] and (listed[group][sample] or not skips))
 
     budget = config.token_budgets["update"]
     weights, total_weight = weigh_samples([shape.loss_tokens for shape in shapes], config)
@@ -145,7 +149,7 @@ def plan_update(
             mini_batches[rank].append(
                 [
                     GroupShard(
-                        group, samples, *(tuple(float(per[group][n]) for n in samples) for per in (advantages, weights))
+                        group, samples, *(tuple(map(per[group].__getitem__, samples)) for per in (listed, weights))
                     )
                     for group, samples in sorted(own.items())
                 ]

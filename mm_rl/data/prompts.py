@@ -80,6 +80,10 @@ class PromptEncoder:
         pixels = (self.image_format.resize(image, size).numpy() for image, size in zip(images, sizes, strict=True))
         return Prompt(np.array(ids, np.int32), tuple(pixels), spans, tuple(image.size for image in images))
 
+    def row_warnings(self, row: Row) -> list[tuple[str, str]]:
+        """What of the row does not reach the prompt, each with the row's origin."""
+        return [(row.origin, text) for text in (*row.warnings, *self.template_warnings(row))]
+
     def template_warnings(self, row: Row) -> list[str]:
         """What the model's chat template does not print of the row."""
         try:

@@ -5,12 +5,15 @@ Requests after the last accepted group are surplus, and their prompts are used a
 """
 
 import bisect
+import functools
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from mm_rl.algorithms.advantages import BatchRewards, FilterResult, judge_group
+import numpy as np
+
+from mm_rl.algorithms.advantages import BY_TOTALS, BatchRewards, FilterResult, judge_group
 from mm_rl.checkpoint.run_format import Progress
 from mm_rl.config.schema import Config
 from mm_rl.data.sampler import Sampler, derive_seed
@@ -35,19 +38,21 @@ class Batch:
     unkept_streak: Counter[str] = field(default_factory=Counter)
     starved: bool = False
     """A whole pass over the data gave no group to keep."""
+    with_parts: bool = True
+    """Whether the estimator reads the rewards' parts."""
 
     @property
     def groups(self) -> list[Sampled]:
         return [group.sampled for group in self.kept]
 
-    @property
+    @functools.cached_property
     def rewards(self) -> BatchRewards:
-        parts = [parts_of(group.results) for group in self.kept]
-        totals = [group.scored_rewards for group in self.kept]
+        """Of the complete batch."""
+        parts = [parts_of(group.results) for group in self.kept if self.with_parts]
         names = dict.fromkeys(name for own in parts for name in own)
         return BatchRewards(
-            totals,
-            [group.sampled.shape.loss_tokens for group in self.kept],
+            np.array([group.scored_rewards for group in self.kept], np.float64),
+            np.array([group.sampled.shape.loss_tokens for group in self.kept]),
             {name: [own.get(name, [math.nan] * len(own["score"])) for own in parts] for name in names},
         )
 
@@ -150,7 +155,9 @@ class DynamicSampler:
         With `weight_version`, which gives the engines' present one, this is partial rollout:
         the later batches for which that version is new enough are begun, and what is unfinished is carried over.
         """
-        batch = Batch(unkept_streak=Counter(progress.unkept_streak))
+        batch = Batch(
+            unkept_streak=Counter(progress.unkept_streak), with_parts=self._config.loss.estimator not in BY_TOTALS
+        )
         oldest = progress.iteration - self._config.placement.staleness
         later_batches = self._config.run.iterations - progress.iteration - 1
         if weight_version is None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Literal
 
@@ -30,6 +30,7 @@ from mm_rl.reporting.console import RunDisplay
 from mm_rl.reporting.history import LoggedGroup, RunHistory, read_metrics
 from mm_rl.reporting.report import write_report
 from mm_rl.reporting.trackers import Trackers
+from mm_rl.rollout.messages import Sampled
 
 _REPORT_SECONDS = 30
 Ending = Literal["finished", "interrupted", "starved"]
@@ -97,7 +98,7 @@ class Run:
         self.skips.inherit(self.progress.skipped_rows, lambda index: context.encoder.encode(rows[index]))
         weights = [file.weight for file in settings.files if file.weight] or None
         self.rows = Sampler(rows.sizes, weights, not settings.keep_file_order, context.config.run.seed)
-        self._row_warnings, self._rows_seen = RowWarnings(warn, context.row_warnings), bytearray(len(rows))
+        self._row_warnings = RowWarnings(warn, context.row_warnings)
         self._flops = Flops(context.assets.architecture, context.config.model)
 
     @property
@@ -127,7 +128,6 @@ class Run:
         if settings.validate_first and self._folder.latest() is None and (baseline := self._validate()):
             self._logger.record({"iteration": self.progress.iteration} | baseline)
         while self.progress.iteration < settings.iterations and not self.interrupted():
-            self._first_position = self.progress.data_position
             if self.progress.iteration + 1 in settings.profiled_iterations:
                 self._workers.processes.call(WorkerProcess.start_profile).result()
             yield {"iteration": self.progress.iteration + 1}
@@ -157,6 +157,7 @@ class Run:
 
     def end_rl_iteration(self, batch: Batch, metrics: Metrics) -> None:
         batch.advance(self.progress)
+        self.warn_of_rows(group.sampled for group, _ in batch.scored)
         metrics |= batch_metrics(batch, self.config)
         metrics |= speed_metrics(batch, metrics, self.config, self._flops, self._workers.peak_flops)
         self.end_iteration(metrics, logged_groups(batch, self.context.dataset.training, self.config.run.logged_groups))
@@ -167,7 +168,6 @@ class Run:
         if iteration in settings.profiled_iterations:
             folder = self._folder.path / "profiles" / f"iteration_{iteration}"
             self._workers.processes.call(WorkerProcess.finish_profile, folder).result()
-        self._warn_of_rows(range(self._first_position, self.progress.data_position))
         metrics |= self._totals(metrics)
         try:
             if iteration % settings.validation_interval == 0 or iteration == settings.iterations:
@@ -177,12 +177,10 @@ class Run:
             self._logger.record(metrics, groups)
         self._checkpoints.save_if_due(metrics.get("val/accuracy"))
 
-    def _warn_of_rows(self, positions: range) -> None:
-        """Gives each row's warnings when it is first used, since the check before the run read only a sample."""
-        for index in map(self.rows.row_at, positions):
-            if not self._rows_seen[index]:
-                self._rows_seen[index] = True
-                self._row_warnings.read(self.context.dataset.training, [index], self.context.encoder.template_warnings)
+    def warn_of_rows(self, groups: Iterable[Sampled]) -> None:
+        """Gives each row's warnings when it is used, since the check before the run read only a sample."""
+        for origin, warning in (pair for group in groups for pair in group.warnings):
+            self._row_warnings.add(origin, warning)
 
     def _totals(self, metrics: Metrics) -> Metrics:
         progress = self.progress

@@ -170,10 +170,13 @@ class RolloutScheduler:
 
     def _score(self, sampled: Sampled) -> None:
         step, steps = self._step(), self._config.run.iterations
-        future = self._rewards.submit([replace(one, step=step, max_steps=steps) for one in sampled.reward_inputs])
+        for one in sampled.reward_inputs:
+            one.step, one.max_steps = step, steps
+        future = self._rewards.submit(sampled.reward_inputs)
         # The driver keeps a group until its iteration ends, and has no use for its images or token ids.
-        kept = replace(sampled, reward_inputs=[one.keeping(()) for one in sampled.reward_inputs])
-        self._scoring.append((self._calls, kept, future))
+        if self._needs:
+            sampled = replace(sampled, reward_inputs=[one.keeping(()) for one in sampled.reward_inputs])
+        self._scoring.append((self._calls, sampled, future))
 
     def _due_groups(self) -> list[ScoredGroup]:
         """With `guarantee_order`, the groups that finished enough calls ago; without, those whose rewards are in."""
@@ -194,7 +197,8 @@ class RolloutScheduler:
         limit, settings = self._config.sampling.max_tokens, self._config.reward
         lengths = sampled.shape.response_lengths
         rewards = [one.score + overlong_penalty(n, limit, settings) for one, n in zip(results, lengths, strict=True)]
-        scored = [reward for reward, result in zip(rewards, results, strict=True) if result.is_scored] or [0.0]
-        mean = scored[0] if len(set(scored)) == 1 else fmean(scored)
-        rewards = [reward if result.is_scored else mean for reward, result in zip(rewards, results, strict=True)]
+        scored = [reward for reward, result in zip(rewards, results, strict=True) if result.is_scored]
+        if len(scored) < len(rewards):
+            mean = scored[0] if len(set(scored)) == 1 else fmean(scored or [0.0])
+            rewards = [reward if result.is_scored else mean for reward, result in zip(rewards, results, strict=True)]
         return ScoredGroup(sampled, results, rewards)

@@ -18,6 +18,7 @@ def train_sft(run: Run, actor: ActorGroup) -> None:
         with timed(metrics, "all"):
             examples, rows_used = _next_batch(run, actor)
             metrics |= actor.update(examples, [np.ones(1)] * len(examples))
+        run.warn_of_rows(examples)
         run.progress.iteration += 1
         run.progress.draws += rows_used
         run.progress.data_position += rows_used

@@ -56,13 +56,15 @@ def batch_metrics(batch: Batch, config: Config) -> Metrics:
         values["response_length/clip_ratio"] += group.sampled.truncated
         for name in ("filter/keep_rate", f"source/{group.data_source}/keep_rate"):
             values[name].append(decision == "kept")
+        correct = [reward.correct for reward in group.results]
+        for name in ("train/accuracy", f"source/{group.data_source}/accuracy"):
+            values[name] += correct
         for reward in group.results:
-            named = {"train/accuracy": reward.correct, f"source/{group.data_source}/accuracy": reward.correct}
-            scores = {f"{name}_rewards/mean": score for name, score in reward.scores.items() if score is not None}
-            for name, value in (
-                named | scores | {f"reward/extra/{name}": v for name, v in reward.extras.items()}
-            ).items():
-                values[name].append(value)
+            for name, score in reward.scores.items():
+                if score is not None:
+                    values[f"{name}_rewards/mean"].append(score)
+            for name, value in reward.extras.items():
+                values[f"reward/extra/{name}"].append(value)
         for transcript in group.sampled.transcripts:
             for name, listed in _episode_values(transcript, bool(config.agent.environment)).items():
                 values[name] += listed

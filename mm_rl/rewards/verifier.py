@@ -12,7 +12,7 @@ from mm_rl.data.row import ImageSource
 _ANSWER_KEYS = ("answer", "answers", "ground_truth", "target", "text", "value", "label")
 
 
-@dataclass(frozen=True)
+@dataclass
 class RewardInput:
     response: str
     """The response without special tokens."""
@@ -58,6 +58,8 @@ class RewardInput:
 
     def keeping(self, needs: Container[str]) -> "RewardInput":
         """A copy without the optional fields that are not among `needs`."""
+        if not (self.token_ids or self.images or self.messages or self.columns):
+            return self
         unread = [name for name in ("token_ids", "images", "messages", "columns") if name not in needs]
         emptied = {name: type(value)() for name in unread if (value := getattr(self, name))}
         return replace(self, **emptied) if emptied else self
@@ -79,7 +81,7 @@ class Reward:
 
     @property
     def is_scored(self) -> bool:
-        return any(score is not None for score in self.scores.values())
+        return list(self.scores.values()).count(None) < len(self.scores)
 
 
 def parts_of(group: Sequence[Reward]) -> dict[str, list[float]]:

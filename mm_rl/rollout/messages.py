@@ -74,6 +74,8 @@ class Sampled:
     """With tools or an environment, one for each sample."""
     observation: Observation = field(default_factory=Observation)
     """The environment's first, which is part of the prompt."""
+    warnings: list[tuple[str, str]] = field(default_factory=list)
+    """Of the row, each with its origin. The driver does not read rows."""
 
 
 @dataclass(frozen=True)

@@ -274,4 +274,5 @@ class Replica:
             weight_version=running.weight_version,
             transcripts=[episode.transcript for episode in episodes],
             observation=running.observation,
+            warnings=self._encoder.row_warnings(row),
         )

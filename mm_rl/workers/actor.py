@@ -164,7 +164,8 @@ class ActorWorker:
                 group = Group(request.number, prompt, (answer,), weight_version=0)
             except RowError as error:
                 return Skip.of(error)
-            return Sampled(request, GroupShape.of(group), [], [answer.truncated], ray.put(group))
+            shape, warnings = GroupShape.of(group), self._encoder.row_warnings(row)
+            return Sampled(request, shape, [], [answer.truncated], ray.put(group), warnings=warnings)
 
         with ThreadPoolExecutor(max(self.config.data.loader_threads, 1), "loader") as threads:
             return list(threads.map(load, requests))
@@ -224,7 +225,7 @@ class ActorGroup:
         """Starts the optimizer steps. Without groups, the weight version advances and the weights stay."""
         if not groups:
             return Update(self, None)
-        plans = self._plans(groups, advantages)
+        plans, rewards = self._plans(groups, advantages), rewards if self._config.loss.needs_all_rewards else None
         settings, sources = self._config.distillation, (group.reward_inputs[0].data_source for group in groups)
         teachers = list(map(settings.teacher_of, sources)) if settings.teachers else []
         arguments = [

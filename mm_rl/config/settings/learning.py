@@ -242,6 +242,12 @@ class LossSettings(Settings):
         return bool(self.reward_kl_weight or self.importance_normalized or self.rejection_masks)
 
     @property
+    def needs_all_rewards(self) -> bool:
+        """Whether each rank of the actor reads the whole batch's rewards, and not only its own advantages."""
+        per_token = self.estimator in ("reinforce_plus_plus", "gae")
+        return bool(self.reward_kl_weight or self.rejection_masks or self.whitens or per_token)
+
+    @property
     def skips_zero_advantage(self) -> bool:
         """Whether a sample without advantage changes nothing in the update, so that no pass need run on it."""
         counts_anyway = self.needs_reference or self.entropy_weight or self.whitens or self.needs_old_first

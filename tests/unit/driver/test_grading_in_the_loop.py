@@ -66,7 +66,9 @@ class Rollout:
 
 def scheduler_with(futures, **keys):
     context, submitted = SimpleNamespace(config=recipe(load="unused", num_npus=1, **keys)), []
-    rewards = SimpleNamespace(needs=frozenset(), submit=lambda group: submitted.append(group) or futures.pop(0))
+    rewards = SimpleNamespace(
+        needs=frozenset(["token_ids"]), submit=lambda group: submitted.append(group) or futures.pop(0)
+    )
     return RolloutScheduler(context, Rollout(), (rewards, EnvironmentRunner(None)), print, lambda: 5), submitted
 
 

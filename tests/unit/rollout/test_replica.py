@@ -24,6 +24,9 @@ class Bytes:
     def encode(self, row):
         return Prompt(ids(row.question))
 
+    def row_warnings(self, row):
+        return []
+
     def decode(self, token_ids, special_tokens):
         return bytes(token_ids.tolist()).decode()
 
