@@ -2,6 +2,9 @@
 
 import importlib
 import json
+import os
+import sys
+import time
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
@@ -86,17 +89,31 @@ def eval_command(
     data: Annotated[list[str] | None, typer.Option(help="A file to score; repeatable. Default: the recipe's.")] = None,
     config: Annotated[Path | None, typer.Option(help="A recipe. Default: that of MODEL's run, if it has one.")] = None,
     verifier: Annotated[str | None, typer.Option(help="The verifier. Default: the recipe's.")] = None,
-    samples: Annotated[int | None, typer.Option("--samples", "-k", min=1, help="Also give avg@k and pass@k.")] = None,
+    samples: Annotated[
+        int | None,
+        typer.Option("--samples", "-k", min=1, help="Sample this many responses too, for avg@n, pass@k and maj@k."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder for the responses and their report. Default: a new one in runs/eval.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a model: greedy accuracy, avg@k and pass@k, each with a 95% interval."""
+    """Score a model: greedy accuracy, avg@n, pass@k and maj@k, each with a 95% interval."""
     check_installed()
     from mm_rl.config.evaluating import evaluation_config
     from mm_rl.driver.evaluation import evaluate, weights_and_recipe
+    from mm_rl.reporting.history import REPORT_FILE
 
     weights, recipe = weights_and_recipe(model, "MODEL", config)
-    settings = evaluation_config(recipe, weights, data or [], verifier, overrides or [])
-    result = evaluate(settings, samples, print_warning)
+    settings = evaluation_config(recipe, weights, data or [], verifier, overrides or [], samples)
+    folder = (
+        _checked_folder(out.expanduser())
+        if out
+        else Path("runs/eval", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+    )
+    result = evaluate(settings, folder, print_warning)
+    if (folder / REPORT_FILE).exists():
+        print(printable(f"The responses and their report are in {folder}."), file=sys.stderr)
     if as_json:
         print(json.dumps(result, indent=1))
         return
@@ -110,13 +127,29 @@ def eval_command(
     )
 
 
+def _checked_folder(folder: Path) -> Path:
+    from mm_rl.reporting.history import METRICS_FILE
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"--out: cannot make the folder {folder}: {error.strerror}.") from None
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"--out: cannot write to {folder}.")
+    if (folder / METRICS_FILE).exists():
+        raise InputError(f"--out: {folder} holds a run, which has its own report. Give another folder.")
+    return folder
+
+
 def _figures(part: dict[str, Any]) -> str:
     estimates = {name: value for name, value in part.items() if name == "accuracy" or "@" in name}
     return ", ".join(f"{name} {e['value']:.1%} ({e['low']:.1%} to {e['high']:.1%})" for name, e in estimates.items())
 
 
 def report_command(
-    folder: Annotated[Path, typer.Argument(metavar="RUN_FOLDER", help="A run's folder, finished or not.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="RUN_FOLDER", help="A run's folder, finished or not, or an evaluation's.")
+    ],
 ) -> None:
     """Write a run's report.html and print its path."""
     try:

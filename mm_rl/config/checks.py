@@ -124,5 +124,7 @@ def _learning(config: Config) -> Iterator[str]:
         yield f"actor_config.min_lr ({optimizer.min_lr}) must not exceed lr ({optimizer.lr})."
     if len({file.weight is None for file in config.data.files}) > 1:
         yield "megatron_training.data_path gives a weight to some files only. Give one to all, or to none."
+    if 0 < (validation := config.validation).samples < max(validation.chosen_ks or (0,)):
+        yield f"{validation.key_of('chosen_ks')} must not exceed its n ({validation.samples})."
     if "valid" in config.data.validation_sets and config.data.split_shares[1]:
         yield "The validation rows of megatron_training.split are named `valid`. Give val_data_path another name."

@@ -7,12 +7,18 @@ from typing import Any
 from mm_rl.config.loading import build_config
 from mm_rl.config.schema import Config, keys_of
 from mm_rl.config.settings.declaration import ACTOR, MEGATRON, RL
+from mm_rl.config.settings.validation import ValidationSettings
 from mm_rl.config.stages import STAGES
 from mm_rl.runtime.functions import split_name
 
 
 def evaluation_config(
-    recipe: Mapping[str, Any], weights: Path, files: Sequence[str], verifier: str | None, overrides: Sequence[str]
+    recipe: Mapping[str, Any],
+    weights: Path,
+    files: Sequence[str],
+    verifier: str | None,
+    overrides: Sequence[str],
+    samples: int | None = None,
 ) -> Config:
     """The config with which `mm-rl eval` and the service's agent run these weights."""
     changes: dict[str, Any] = {ACTOR + "load": str(weights), MEGATRON + "stage": "eval"}
@@ -28,6 +34,9 @@ def evaluation_config(
         if verifier != "by_data_source":
             unset += keys_of("reward", "routes" if split_name(verifier) else "routes function_kwargs")
         changes[RL + "verifier_function"] = [verifier]
+    if samples:
+        unset += keys_of("validation", "chosen_ks")
+        changes[ValidationSettings.key_of("samples")] = samples
     sections = {name: value for name, value in recipe.items() if name != STAGES}
     config = build_config(sections, overrides, changes=dict.fromkeys(unset) | changes)
     return for_scoring(config)

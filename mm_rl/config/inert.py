@@ -143,6 +143,7 @@ def keys_without_effect(config: Config) -> dict[str, str]:
         (loss != "sapo", RL, "tau_pos tau_neg", f"policy_loss is {loss}"),
         (loss in unclipped or loss not in LOSS_NAMES, RL, f"{clips} clip_ratio_c", f"policy_loss is {loss}"),
         (loss == "cispo", RL, "clip_ratio_c", f"policy_loss is {loss}"),
+        (not config.validation.samples, "", " ".join(keys_of("validation", but="samples logged_rows")), "its n is 0"),
         (not config.batch.token_budgets, RL, budgets, "use_dynamic_bsz is false"),
         (config.batch.token_budgets, ACTOR, "micro_batch_size", "use_dynamic_bsz is true"),
         (not config.loss.kl_weight, RL, "kl_penalty kl_ctrl_type", "init_kl_coef is 0"),

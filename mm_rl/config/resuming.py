@@ -9,7 +9,7 @@ from mm_rl.errors import InputError
 
 # The learning rate, the length of the run, the data, and the machinery that results do not depend on.
 CHANGEABLE = {
-    *(key for group in ("disaggregation", "servers", "data", "layout") for key in keys_of(group)),
+    *(key for group in ("disaggregation", "servers", "data", "layout", "validation") for key in keys_of(group)),
     *keys_of("optimizer", "lr min_lr decay decay_iterations warmup_share warmup_iterations distributed"),
     *keys_of("lora", "adapter"),
     *keys_of("critic", "weights lr min_lr decay decay_iterations warmup_share warmup_iterations"),
@@ -48,10 +48,15 @@ _DEFAULTS = {
 }
 
 
-def check_resumable(config: Config, saved: Mapping[str, Any]) -> None:
+def with_later_keys(saved: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """A stored recipe, with the keys that did not exist when it was written."""
     # A key such as `gamma` was accepted without effect, and not stored, before it became a setting.
-    unstored = {name: config.by_key().get(name) for name in keys_without_effect(config) if name not in saved}
-    saved = _DEFAULTS | unstored | dict(saved)
+    inert = keys_without_effect(config)
+    return _DEFAULTS | {name: value for name, value in config.by_key().items() if name in inert} | dict(saved)
+
+
+def check_resumable(config: Config, saved: Mapping[str, Any]) -> None:
+    saved = with_later_keys(saved, config)
     # With a KL term, `load` is read again for the reference model.
     changeable = CHANGEABLE - ({config.model.key_of("weights")} if config.builds_reference else set())
     changeable |= set() if config.loss.needs_critic else set(keys_of("critic"))

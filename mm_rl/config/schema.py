@@ -17,6 +17,7 @@ from mm_rl.config.settings.model import LoraSettings, ModelSettings
 from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.config.settings.rollout import EngineSettings, SamplingSettings, ServerSettings
 from mm_rl.config.settings.run import Planned, RunSettings
+from mm_rl.config.settings.validation import ValidationSettings
 from mm_rl.platform.detect import platform_name
 from mm_rl.platform.memory import CHUNK_LOGITS, SLEEP_LEVELS
 
@@ -43,6 +44,7 @@ class Config(BaseModel):
     optimizer: OptimizerSettings
     engine: EngineSettings
     sampling: SamplingSettings
+    validation: ValidationSettings
     agent: AgentSettings
     servers: ServerSettings
     run: RunSettings

@@ -10,7 +10,18 @@ from mm_rl.config.schema import Config, keys_of
 from mm_rl.errors import InputError
 
 STAGES = "stages"
-_RL_GROUPS = ("disaggregation", "filter", "reward", "loss", "engine", "agent", "servers", "critic", "distillation")
+_RL_GROUPS = (
+    "disaggregation",
+    "filter",
+    "reward",
+    "loss",
+    "engine",
+    "validation",
+    "agent",
+    "servers",
+    "critic",
+    "distillation",
+)
 RL_KEYS = (
     *(key for group in _RL_GROUPS for key in keys_of(group)),
     *keys_of("sampling", but="max_tokens"),

@@ -5,7 +5,7 @@ import itertools
 import json
 import shutil
 import tempfile
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -16,8 +16,10 @@ from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_folder import recipe_of, weights_in
 from mm_rl.cluster.ray_cluster import ray_cluster
 from mm_rl.config.files import read_mapping, user_path
+from mm_rl.config.resuming import with_later_keys
 from mm_rl.config.schema import SETTING_KEYS, Config
 from mm_rl.config.settings.agent import AgentSettings
+from mm_rl.config.settings.learning import LossSettings
 from mm_rl.config.settings.model import ModelSettings
 from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.config.settings.run import RunSettings
@@ -28,12 +30,13 @@ from mm_rl.data.skips import Skip, SkipTracker
 from mm_rl.driver.preflight import RunContext, check_inputs
 from mm_rl.driver.scheduler import RolloutScheduler, start_pools
 from mm_rl.driver.startup import build_rollout, launch, with_fallbacks
-from mm_rl.driver.statistics import check_rewards
-from mm_rl.driver.validation import score_validation_rows
+from mm_rl.driver.validation import ALL_ROWS, Validation
 from mm_rl.errors import InputError, RunError
 from mm_rl.files import write_json
 from mm_rl.models.assets import find_folder, initial_weights_folder
 from mm_rl.models.families import read_json
+from mm_rl.reporting.report import write_report
+from mm_rl.reporting.responses import EVAL_FILE, write_responses
 from mm_rl.reporting.terminal import printable, progress_bar
 from mm_rl.rollout.messages import GroupRequest
 from mm_rl.workers.rollout import RolloutGroup
@@ -82,8 +85,10 @@ def evaluate_as_stage(config: Config) -> Path:
     files = {path.name: [path.stat().st_size, path.stat().st_mtime_ns] for path in sorted(weights.iterdir())}
     subject = {"format_version": 1, "recipe": dict(config.by_key()), "weight_files": files}
     record = read_json(folder / SCORES) if (folder / SCORES).exists() else {}
+    if isinstance(record.get("recipe"), dict):
+        record["recipe"] = with_later_keys(record["recipe"], config)
     if {name: record.get(name) for name in subject} != subject:
-        record = subject | {"scores": evaluate(config, None, lambda text: print(f"warning: {printable(text)}"))}
+        record = subject | {"scores": evaluate(config, folder, lambda text: print(f"warning: {printable(text)}"))}
         try:
             folder.mkdir(parents=True, exist_ok=True)
             write_json(folder / SCORES, record)
@@ -94,35 +99,27 @@ def evaluate_as_stage(config: Config) -> Path:
     return folder
 
 
-def evaluate(config: Config, samples: int | None, warn: Callable[[str], None]) -> dict[str, Any]:
-    """Greedy accuracy and, given `samples`, avg@k and pass@k: over all rows, per set and per data source."""
+def evaluate(config: Config, folder: Path, warn: Callable[[str], None]) -> dict[str, Any]:
+    """The scores over all rows, per set and per data source. The responses and a report go into `folder`."""
     context = check_validation_rows(config, warn)
-    rows = context.dataset.validation
-    skips, failures = SkipTracker(len(rows), config.data, warn), Counter[str | None]()
-    scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    modes = [None, samples] if samples else [None]
-    with engine_alone(context, warn) as scheduler, progress_bar("Scoring", len(rows) * len(modes)) as advance:
-        for mode in modes:
-            groups = []
-            for group in score_validation_rows(scheduler, len(rows), config, skips, mode):
-                groups.append(group)
-                advance(1)
-            check_rewards(groups, config, warn)
-            for group in groups:
-                failures.update(result.failure for result in group.results)
-                mean = sum(result.correct for result in group.results) / len(group.results)
-                found = {f"avg@{mode}": mean, f"pass@{mode}": float(mean > 0)} if mode else {"accuracy": mean}
-                for part in ("all", f"set/{rows.set_name(group.sampled.request.row)}", f"source/{group.data_source}"):
-                    for name, value in found.items():
-                        scores[part][name].append(value)
+    rows = len(context.dataset.validation)
+    skips, responses = SkipTracker(rows, config.data, warn), rows * (config.validation.samples + 1)
+    with engine_alone(context, warn) as scheduler, progress_bar("Scoring", responses) as advance:
+        scored = Validation(context, scheduler, skips, warn, advance)
+    try:
+        write_responses(folder / EVAL_FILE, None, scored.metrics(), scored.logged_rows())
+        write_report(folder)
+    except OSError as error:
+        warn(f"Could not write the responses: {error}")
 
+    failures = Counter(result.failure for group in scored.groups for result in group.results)
     parts = {
         part: {"questions": len(values["accuracy"])}
         | {name: asdict(estimate(listed)) for name, listed in values.items()}
-        for part, values in sorted(scores.items())
+        for part, values in sorted(scored.scores().items())
     }
     skipped = sum(map(len, skips.rows.values()))
-    return parts.pop("all") | {
+    return parts.pop(ALL_ROWS) | {
         "parts": parts,
         "skipped_rows": skipped,
         "timeouts": failures["timeout"],
@@ -181,6 +178,9 @@ def inherited_recipe(model: str, weights: Path) -> dict[str, Any]:
     """The recipe that came with these weights. A downloaded one may run no code and name no address."""
     recipe = recipe_of(weights)
     if not user_path(model).is_dir():
+        # Scoring runs neither the estimator nor the loss, which may be in files of the model's author.
+        unused = {LossSettings.key_of(field) for field in ("estimator", "policy_loss")}
+        recipe = {key: value for key, value in recipe.items() if key not in unused or ".py:" not in str(value)}
         for key, value in recipe.items():
             # A key that is no setting's could be a section with any of these in it.
             if key not in SETTING_KEYS or (key in _NEED_TRUST and value) or ".py:" in json.dumps(value):

@@ -27,8 +27,9 @@ from mm_rl.errors import InputError, RunError
 from mm_rl.metrics import Metrics, timed
 from mm_rl.planning.flops import Flops
 from mm_rl.reporting.console import RunDisplay
-from mm_rl.reporting.history import LoggedGroup, RunHistory, read_metrics
+from mm_rl.reporting.history import LoggedGroup, RunHistory, read_metrics, validation_file
 from mm_rl.reporting.report import write_report
+from mm_rl.reporting.responses import LoggedRow, write_responses
 from mm_rl.reporting.trackers import Trackers
 from mm_rl.rollout.messages import Sampled
 
@@ -176,6 +177,15 @@ class Run:
         finally:
             self._logger.record(metrics, groups)
         self._checkpoints.save_if_due(metrics.get("val/accuracy"))
+
+    def keep_responses(self, metrics: Metrics, rows: Iterable[LoggedRow]) -> None:
+        """Writes a validation's responses, before the iteration's checkpoint. A failure only warns."""
+        iteration = self.progress.iteration
+        try:
+            if self.config.validation.logged_rows != 0:
+                write_responses(validation_file(self._folder.path, iteration), iteration, metrics, rows)
+        except OSError as error:
+            self.display.warn(f"Could not write the validation's responses: {error}")
 
     def warn_of_rows(self, groups: Iterable[Sampled]) -> None:
         """Gives each row's warnings when it is used, since the check before the run read only a sample."""

@@ -1,6 +1,5 @@
 """What is reported of an iteration's groups."""
 
-import contextlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -121,43 +120,51 @@ def speed_metrics(batch: Batch, timings: Metrics, config: Config, flops: Flops, 
     return speeds | ({"update_tps": tokens(batch.kept) / timings["timing/update"]} if batch.kept else {})
 
 
-def _as_episode(sample: LoggedSample, transcript: Transcript) -> LoggedSample:
+def _as_episode(sample: LoggedSample, transcript: Transcript, with_images: bool) -> LoggedSample:
     turns = [
         LoggedTurn("model", turn, [])
         if isinstance(turn, str)
-        else LoggedTurn("tool", turn.text, [decode_image(image, "A tool's result") for image in turn.images])
+        else LoggedTurn("tool", turn.text, [decode_image(one, "A tool's result") for one in turn.images if with_images])
         for turn in transcript.turns
     ]
     return replace(sample, outcome=transcript.outcome, turns=turns)
 
 
+def logged_samples(group: ScoredGroup, with_images: bool) -> list[LoggedSample]:
+    sampled = group.sampled
+    samples = [
+        LoggedSample(given.raw_response, length, reward.score, shaped, reward.correct, reward.failure)
+        for given, length, reward, shaped in zip(
+            sampled.reward_inputs, sampled.shape.response_lengths, group.results, group.rewards, strict=True
+        )
+    ]
+    if sampled.transcripts:
+        samples = [_as_episode(*pair, with_images) for pair in zip(samples, sampled.transcripts, strict=True)]
+    return samples
+
+
+def logged_group(group: ScoredGroup, rows: Rows, kept: bool, with_images: bool = True) -> LoggedGroup | None:
+    """None where this node's copy of the row is damaged although the worker's was not."""
+    sampled, samples = group.sampled, logged_samples(group, with_images)
+    try:
+        row = sampled.observation.added_to(rows[sampled.request.row])
+        images = [decode_image(source, row.origin) for source in row.images if with_images]
+    except RowError:
+        return None
+    return LoggedGroup(
+        origin=row.origin,
+        data_source=row.data_source,
+        prompt="\n".join(f"{message['role']}: {message['content']}" for message in row.messages),
+        answer=row.answer,
+        kept=kept,
+        images=images,
+        resized_sizes=list(sampled.reward_inputs[0].resized_image_sizes) if with_images else [],
+        samples=samples,
+        weight_version=sampled.weight_version,
+    )
+
+
 def logged_groups(batch: Batch, rows: Rows, count: int) -> list[LoggedGroup]:
     """The first groups of a batch, kept ones before others."""
-    logged = []
-    for group, decision in sorted(batch.scored, key=lambda pair: pair[1] != "kept")[:count]:
-        sampled = group.sampled
-        samples = [
-            LoggedSample(given.raw_response, length, reward.score, shaped, reward.correct, reward.failure)
-            for given, length, reward, shaped in zip(
-                sampled.reward_inputs, sampled.shape.response_lengths, group.results, group.rewards, strict=True
-            )
-        ]
-        if sampled.transcripts:
-            samples = [_as_episode(*pair) for pair in zip(samples, sampled.transcripts, strict=True)]
-        # This node's copy of a row may be damaged although the worker's was not.
-        with contextlib.suppress(RowError):
-            row = sampled.observation.added_to(rows[sampled.request.row])
-            logged.append(
-                LoggedGroup(
-                    origin=row.origin,
-                    data_source=row.data_source,
-                    prompt="\n".join(f"{message['role']}: {message['content']}" for message in row.messages),
-                    answer=row.answer,
-                    kept=decision == "kept",
-                    images=[decode_image(source, row.origin) for source in row.images],
-                    resized_sizes=list(sampled.reward_inputs[0].resized_image_sizes),
-                    samples=samples,
-                    weight_version=sampled.weight_version,
-                )
-            )
-    return logged
+    first = sorted(batch.scored, key=lambda pair: pair[1] != "kept")[:count]
+    return [logged for group, decision in first if (logged := logged_group(group, rows, decision == "kept"))]

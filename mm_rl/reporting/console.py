@@ -96,6 +96,8 @@ class RunDisplay:
     def _line(self, metrics: Mapping[str, float]) -> str:
         parts = [f"iteration {self._done}/{self.total}"]
         parts += [f"{label} {show(metrics[name])}" for name, label, show in _FIGURES if is_finite(metrics.get(name))]
+        sampled = (name for name in metrics if name.startswith("val/avg@") and is_finite(metrics[name]))
+        parts += [f"{name.removeprefix('val/')} {percent(metrics[name])}" for name in sampled]
         if is_finite(metrics.get("timing/all")):
             parts.append(f"took {duration(metrics['timing/all'])}")
         return "  ".join(parts if self._live else parts + self._time_left())

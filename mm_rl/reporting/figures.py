@@ -115,10 +115,19 @@ _PHASES = {
     "timing/validation": "validation",
 }
 _REWARDS = {"reward/mean": "all groups", "val/reward": "validation", "dapo/score/mean": "kept groups"}
+_CORRECTED = {
+    "rollout/is_bounded_share": "weights bounded",
+    "rollout/rejected_token_share": "tokens rejected",
+    "rollout/rejected_sample_share": "samples touched",
+}
+_SCORE = re.compile(r"val/(?:((?:set|source)/.*)/)?(accuracy|(?:avg|pass|maj)@[0-9]{1,9})", re.DOTALL)
+_MAX_SCORES = 30
 _FILTER_RESULTS = ("kept", "all_wrong", "all_right", "all_equal", "surplus")
 _SECTIONS = {
     "Learning": [
         _Panel("Accuracy", {"train/accuracy": "training", "val/accuracy": "validation"}, percent),
+        _Panel("Validation avg@n and pass@k", {"val/avg@*": "avg@*", "val/pass@*": "pass@*"}, percent),
+        _Panel("Validation maj@k", {"val/maj@*": "maj@*"}, percent),
         _Panel("Loss on the answers", {"train/loss": "training", "val/loss": "validation"}),
         _Panel("Reward", _REWARDS, from_zero=False),
         _Panel("Response length in tokens", {"response_length/mean": "mean", "response_length/max": "longest"}),
@@ -141,6 +150,7 @@ _SECTIONS = {
         _Panel("Training accuracy by source", {"source/*/accuracy": "*"}, percent),
         _Panel("Keep rate", {"filter/keep_rate": "all sources", "source/*/keep_rate": "*"}, percent),
         _Panel("Validation accuracy by source", {"val/source/*/accuracy": "*"}, percent),
+        _Panel("Validation avg@n by source", {"val/source/*/avg@*": "*"}, percent),
         _Panel("Validation accuracy by set", {"val/set/*/accuracy": "*"}, percent),
     ],
     "Optimization": [
@@ -148,6 +158,10 @@ _SECTIONS = {
         _Panel("Gradient norm", {"actor/grad_norm": "before clipping"}),
         _Panel("Tokens clipped", {"actor/pg_clipfrac": "share"}, percent),
         _Panel("KL divergence", {"actor/ppo_kl": "from the old policy", "actor/kl_loss": "from the reference"}),
+        _Panel(
+            "Importance weights", {"rollout/is_weight_mean": "mean", "rollout/is_effective_share": "effective share"}
+        ),
+        _Panel("Rollout correction", _CORRECTED, percent),
         _Panel("Updates since sampling", {"rollout/staleness/mean": "mean", "rollout/staleness/max": "most"}),
         _Panel("Learning rate", {"actor/lr": "rate"}),
         _Panel("Skipped steps", {"train/skipped_steps": "not finite"}),
@@ -234,6 +248,18 @@ def sources(series: Series) -> list[tuple[str, list[float | None]]]:
     return rows
 
 
+def validation_scores(lines: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, float]]:
+    """The latest validation's scores by name, for all rows and for each set and source."""
+    latest = next((line for line in reversed(lines) if "val/accuracy" in line), {})
+    parts: dict[str, dict[str, float]] = defaultdict(dict)
+    for name, value in latest.items():
+        if (match := _SCORE.fullmatch(name)) and type(value) in (float, int) and 0 <= value <= 1:
+            scores = parts[(match[1] or "all rows").replace("/", " ", 1)]
+            if len(scores) < _MAX_SCORES:
+                scores[match[2]] = value
+    return dict(sorted(parts.items()))
+
+
 def _chart(panel: _Panel, series: Series) -> Chart | None:
     curves = [
         (label.replace("*", part), series[name])
@@ -256,9 +282,9 @@ def _chart(panel: _Panel, series: Series) -> Chart | None:
 
 
 def _matches(pattern: str, series: Series) -> dict[str, str]:
-    """What `*` stands for in each metric name that fits the pattern."""
+    """What the first `*` stands for in each metric name that fits the pattern."""
     expression = re.compile(re.escape(pattern).replace(r"\*", "(.*)"), re.DOTALL)
-    return {name: "".join(match.groups()) for name in sorted(series) if (match := expression.fullmatch(name))}
+    return {name: "".join(match.groups()[:1]) for name in sorted(series) if (match := expression.fullmatch(name))}
 
 
 def total(series: Series, name: str) -> float:

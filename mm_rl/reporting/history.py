@@ -18,10 +18,10 @@ from pydantic import BaseModel, Field, PositiveInt
 from mm_rl.files import remove_partials, write_atomically
 
 METRICS_FILE, REPORT_FILE, FOLDER = "metrics.jsonl", "report.html", "rollouts"
+VALIDATION_FOLDER = "validation"
 FORMAT_VERSION = 1
 THUMBNAIL_SIDE, THUMBNAILS = 448, 8
 """The longer side of a thumbnail, and how many a group or a turn may have."""
-_NAME = re.compile(r"iter_([0-9]{7,})\.json")
 
 
 @dataclass(frozen=True)
@@ -92,21 +92,37 @@ class StoredGroup(BaseModel):
     data_source: str
     prompt: str
     answer: Any
-    kept: bool
+    kept: bool | None = None
+    """None for a validation row."""
     images: list[StoredImage]
     samples: list[StoredSample]
 
 
 def rollout_files(run_folder: Path) -> dict[int, Path]:
     """The run's rollout files by iteration, in order."""
-    folder = run_folder / FOLDER
-    paths = folder.iterdir() if folder.is_dir() else ()
-    return dict(sorted((int(match[1]), path) for path in paths if (match := _NAME.fullmatch(path.name))))
+    return _by_iteration(run_folder / FOLDER, "json")
+
+
+def validation_files(run_folder: Path) -> dict[int, Path]:
+    return _by_iteration(run_folder / VALIDATION_FOLDER, "jsonl")
+
+
+def validation_file(run_folder: Path, iteration: int) -> Path:
+    return run_folder / VALIDATION_FOLDER / f"iter_{iteration:07d}.jsonl"
+
+
+def _by_iteration(folder: Path, extension: str) -> dict[int, Path]:
+    paths, name = folder.iterdir() if folder.is_dir() else (), re.compile(rf"iter_([0-9]{{7,}})\.{extension}")
+    return dict(sorted((int(match[1]), path) for path in paths if (match := name.fullmatch(path.name))))
 
 
 def write_rollouts(run_folder: Path, iteration: int, groups: Sequence[LoggedGroup]) -> None:
-    record = {"format_version": FORMAT_VERSION, "iteration": iteration, "groups": [_stored(group) for group in groups]}
-    text = json.dumps(_as_json(record), ensure_ascii=False, allow_nan=False, indent=1)
+    record = {
+        "format_version": FORMAT_VERSION,
+        "iteration": iteration,
+        "groups": [stored_group(group) for group in groups],
+    }
+    text = json.dumps(as_json(record), ensure_ascii=False, allow_nan=False, indent=1)
     (run_folder / FOLDER).mkdir(exist_ok=True)
     write_atomically(run_folder / FOLDER / f"iter_{iteration:07d}.json", text.encode(errors="replace"))
 
@@ -121,7 +137,7 @@ def read_rollouts(path: Path) -> list[StoredGroup]:
     return [StoredGroup.model_validate(group) for group in record["groups"]]
 
 
-def _stored(group: LoggedGroup) -> dict[str, Any]:
+def stored_group(group: LoggedGroup) -> dict[str, Any]:
     images = [
         {"size": image.size, "resized_size": resized, "thumbnail": _thumbnail(image) if index < THUMBNAILS else None}
         for index, (image, resized) in enumerate(zip(group.images, group.resized_sizes, strict=True))
@@ -151,17 +167,17 @@ def _thumbnail(image: Image.Image) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """The value in strict JSON's terms. An answer is whatever a data file held: a date, bytes, an array."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, dict):
-        return {str(key): _as_json(item) for key, item in value.items()}
+        return {str(key): as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_json(item) for item in value]
-    return _as_json(value.tolist()) if hasattr(value, "tolist") else str(value)
+        return [as_json(item) for item in value]
+    return as_json(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
 class RunHistory:
@@ -179,16 +195,17 @@ class RunHistory:
         folder.mkdir(parents=True, exist_ok=True)
         for name in (METRICS_FILE, REPORT_FILE):
             remove_partials(folder, name)
-        remove_partials(folder / FOLDER, "iter_*")
+        for name in (FOLDER, VALIDATION_FOLDER):
+            remove_partials(folder / name, "iter_*")
         self._rewrite({iteration: line for iteration, line, _ in _whole_lines(self._path) if iteration <= last})
-        for iteration, path in rollout_files(folder).items():
+        for iteration, path in (*rollout_files(folder).items(), *validation_files(folder).items()):
             if iteration > last:
                 path.unlink()
 
     def append(self, metrics: Mapping[str, float], groups: Sequence[LoggedGroup] = ()) -> None:
         """Record an iteration. After an OSError its line waits for the next `append` or `flush`; its groups do not."""
         iteration = int(metrics["iteration"])
-        values = {name: _as_json(value) for name, value in metrics.items() if name != "iteration"}
+        values = {name: as_json(value) for name, value in metrics.items() if name != "iteration"}
         self._pending[iteration] = json.dumps({"iteration": iteration, **values}, allow_nan=False).encode() + b"\n"
         self.flush()
         if groups:

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import zip_longest
@@ -24,7 +25,9 @@ from mm_rl.reporting.history import (
     read_metrics,
     read_rollouts,
     rollout_files,
+    validation_files,
 )
+from mm_rl.reporting.responses import EVAL_FILE, read_responses
 from mm_rl.rewards.verifiers.grounding import find_boxes
 
 MAX_GROUPS = 4
@@ -50,7 +53,7 @@ class ShownGroup:
 @dataclass(frozen=True)
 class Stage:
     name: str
-    iteration: int
+    iteration: int | None
     groups: list[ShownGroup]
     problem: str = ""
 
@@ -62,7 +65,22 @@ def stages(folder: Path) -> list[Stage]:
         return []
     # Where there are too few files for three stages, the later entries win.
     names = {len(files) // 2: "Middle", 0: "Early", len(files) - 1: "Latest"}
-    return [_stage(name, *files[index]) for index, name in sorted(names.items())]
+    return [_stage(name, *files[index], _first_rollouts) for index, name in sorted(names.items())]
+
+
+def validation_stages(folder: Path) -> list[Stage]:
+    """The same few rows in the first and the latest validation."""
+    files = list(validation_files(folder).items())
+    names = {0: "First", len(files) - 1: "Latest"} if files else {}
+    return [_stage(name, *files[index], _illustrated_rows) for index, name in names.items()]
+
+
+def _first_rollouts(path: Path) -> list[StoredGroup]:
+    return read_rollouts(path)[:MAX_GROUPS]
+
+
+def _illustrated_rows(path: Path) -> list[StoredGroup]:
+    return read_responses(path)[1]
 
 
 def shorten(text: str, limit: int = MAX_CHARACTERS) -> str:
@@ -73,13 +91,13 @@ def shorten(text: str, limit: int = MAX_CHARACTERS) -> str:
     return f"{text[:half]} [… {len(text) - 2 * half:,} characters left out …] {text[-half:]}"
 
 
-def _stage(name: str, iteration: int, path: Path) -> Stage:
+def _stage(name: str, iteration: int | None, path: Path, read: Callable[[Path], list[StoredGroup]]) -> Stage:
     try:
-        groups = read_rollouts(path)
+        groups = read(path)
     except (OSError, ValueError, RecursionError) as error:
         reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
         return Stage(name, iteration, [], f"{path.name} cannot be read: {reason}")
-    return Stage(name, iteration, [_shown(group) for group in groups[:MAX_GROUPS]])
+    return Stage(name, iteration, [_shown(group) for group in groups])
 
 
 def _shown(group: StoredGroup) -> ShownGroup:
@@ -118,13 +136,16 @@ _MAX_RECIPE_BYTES = 200_000
 
 
 def write_report(folder: Path) -> Path:
-    """Write the folder's `report.html` from its metrics, rollouts and recipe, and return its path."""
-    if not (folder / METRICS_FILE).is_file():
+    """Write the folder's `report.html` from its metrics, responses and recipe, and return its path."""
+    is_run = (folder / METRICS_FILE).is_file()
+    if not is_run and not (folder / EVAL_FILE).is_file():
         problem = f"has no {METRICS_FILE}" if folder.is_dir() else "is not a folder"
         inner = ", ".join(sorted(str(path.parent) for path in folder.glob(f"*/{METRICS_FILE}"))[:5])
         cure = f"Give one of the runs in it: {inner}" if inner else "Give a run folder: the recipe's actor_config.save"
         raise InputError(f"{folder} {problem}. {cure}.")
     lines = read_metrics(folder)
+    evaluation = [] if is_run else [_stage("Responses", None, folder / EVAL_FILE, _illustrated_rows)]
+    scored = [read_responses(folder / EVAL_FILE)[0].metrics] if evaluation and not evaluation[0].problem else lines
     series = figures.by_name(lines)
     page = _template().render(
         name=folder.resolve().name,
@@ -136,6 +157,9 @@ def write_report(folder: Path) -> Path:
         phases=figures.time_by_phase(series),
         sources=figures.sources(series),
         stages=stages(folder),
+        is_run=is_run,
+        scores=figures.validation_scores(scored),
+        validations=evaluation or validation_stages(folder),
         recipe=_recipe(folder / "config.yaml"),
     )
     path = folder / REPORT_FILE

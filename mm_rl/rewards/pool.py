@@ -231,4 +231,5 @@ class RewardPool:
             extras={key: value for each in reversed(results) for key, value in each.extras.items()},
             failure=failures[0].kind if failures else None,
             failure_detail=failures[0].detail if failures else "",
+            pred="" if failures else next((each.pred for each in results if each.score is not None), None),
         )

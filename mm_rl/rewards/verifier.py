@@ -78,6 +78,8 @@ class Reward:
     failure: Literal["timeout", "error"] | None = None
     """Set where a verifier gave no score, which counts as its wrong answer, or where the episode failed."""
     failure_detail: str = ""
+    pred: str | None = None
+    """The answer that the verifier which decides `correct` has read, if it says."""
 
     @property
     def is_scored(self) -> bool:
@@ -105,10 +107,12 @@ class VerifierResult:
     """None where a user's function abstains."""
     correct: bool
     extras: dict[str, float] = field(default_factory=dict)
+    pred: str | None = None
+    """The answer as the verifier read it, for maj@k; empty if it found none."""
 
     @classmethod
-    def of(cls, correct: bool, wrong_score: float = 0.0) -> "VerifierResult":
-        return cls(1.0 if correct else wrong_score, correct)
+    def of(cls, correct: bool, wrong_score: float = 0.0, pred: str | None = None) -> "VerifierResult":
+        return cls(1.0 if correct else wrong_score, correct, pred=pred)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from mm_rl.config.roles import RolloutConfig
-from mm_rl.config.settings.rollout import EngineSettings
+from mm_rl.config.settings.rollout import EngineSettings, SamplingSettings
 from mm_rl.data.group import Prompt, Response
 from mm_rl.data.prompts import PromptEncoder
 from mm_rl.errors import DefaultFailed, InputError, SelfCheckError
@@ -71,10 +71,16 @@ class Engine:
         _check_engine(self, config, self._model, platform.device)
 
     def submit(
-        self, request: int, prompt: Prompt, samples: int, seed: int | None, max_tokens: int | None = None
+        self,
+        request: int,
+        prompt: Prompt,
+        samples: int,
+        seed: int | None,
+        max_tokens: int | None = None,
+        sampling: SamplingSettings | None = None,
     ) -> None:
         """Adds a request. Without a seed the response is greedy."""
-        arguments = sampling_arguments(self._config.sampling, samples, seed, max_tokens, self._stop_ids)
+        arguments = sampling_arguments(sampling or self._config.sampling, samples, seed, max_tokens, self._stop_ids)
         parameters = SamplingParams(
             **arguments, detokenize="stop" in arguments, output_kind=RequestOutputKind.FINAL_ONLY
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from mm_rl.config.placement import EngineLayout
+from mm_rl.config.settings.rollout import SamplingSettings
 from mm_rl.data.group import GroupShape
 from mm_rl.data.row import Row
 from mm_rl.data.sampler import derive_seed
@@ -34,6 +35,8 @@ class GroupRequest:
     """With partial rollout, the engines' weight version when the group was submitted."""
     given_row: Row | None = field(default=None, compare=False)
     """A row to use in place of the data's, for the service."""
+    sampling: SamplingSettings | None = field(default=None, compare=False)
+    """In place of the training's, for validation."""
 
     @property
     def environment_seed(self) -> int:

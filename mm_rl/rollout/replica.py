@@ -37,7 +37,13 @@ class Generator(Protocol):
     weight_version: int | None
 
     def submit(
-        self, request: int, prompt: Prompt, samples: int, seed: int | None, max_tokens: int | None = None
+        self,
+        request: int,
+        prompt: Prompt,
+        samples: int,
+        seed: int | None,
+        max_tokens: int | None = None,
+        sampling: SamplingSettings | None = None,
     ) -> None: ...
 
     def abort(self, requests: Iterable[int]) -> None: ...
@@ -196,7 +202,14 @@ class Replica:
                 for sample in range(request.samples):
                     self._continue_episode(request, sample, output)
             else:
-                self._engine.submit(self._new_request(request, None), running.prompt, request.samples, request.seed)
+                self._engine.submit(
+                    self._new_request(request, None),
+                    running.prompt,
+                    request.samples,
+                    request.seed,
+                    None,
+                    request.sampling,
+                )
 
     def _new_request(self, request: GroupRequest, sample: int | None) -> int:
         self._requests[number := next(self._request_numbers)] = request, sample
@@ -216,7 +229,9 @@ class Replica:
         episodes = self._running[request].episodes
         if (episode := episodes[sample]).outcome is None:
             seed = None if request.seed is None else derive_seed(request.seed, sample, episode.turn_count)
-            self._engine.submit(self._new_request(request, sample), episode.context, 1, seed, episode.turn_tokens)
+            self._engine.submit(
+                self._new_request(request, sample), episode.context, 1, seed, episode.turn_tokens, request.sampling
+            )
         elif all(episode.outcome for episode in episodes):
             output.finished.append((request, self._finish(request, tuple(episode.response for episode in episodes))))
 

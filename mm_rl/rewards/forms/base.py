@@ -130,7 +130,8 @@ def read_score(returned: Any, keys: Sequence[str] = ("score", "overall"), logged
         return Failure("error", f"returned {reprlib.repr(returned)}; {fix}")
     score = numbers.pop(key)
     correct = numbers.pop("correct", next((numbers[name] for name in ("acc", "accuracy") if name in numbers), score))
-    return VerifierResult(score, correct > 0.5, numbers_in(logged) | numbers)
+    pred = None if "pred" not in values else "" if values["pred"] is None else str(values["pred"])
+    return VerifierResult(score, correct > 0.5, numbers_in(logged) | numbers, pred)
 
 
 def numbers_in(values: Mapping[Any, Any]) -> dict[str, float]:

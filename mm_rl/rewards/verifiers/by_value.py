@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+from dataclasses import replace
 from typing import Any
 
 from mm_rl.rewards import numerals
@@ -19,16 +20,18 @@ _SEPARATOR = re.compile(r"(?<!\d),|,(?!\d{3}(?!\d))")
 
 
 def acc_for_dapo(sample: RewardInput) -> VerifierResult:
-    return VerifierResult.of(_accepted(final_answer(answer_text(sample)), sample.answer), wrong_score=-1.0)
+    given = final_answer(answer_text(sample))
+    return VerifierResult.of(_accepted(given, sample.answer), wrong_score=-1.0, pred=given or "")
 
 
 def boxed_correct(sample: RewardInput) -> VerifierResult:
-    return VerifierResult.of(_accepted(_boxed(sample), sample.answer, lowest_terms=True))
+    given = _boxed(sample)
+    return VerifierResult.of(_accepted(given, sample.answer, lowest_terms=True), pred=given or "")
 
 
 def geo3k(sample: RewardInput) -> VerifierResult:
-    correct = boxed_correct(sample).correct
-    return VerifierResult(0.9 * correct + 0.1 * thinks_then_boxes(sample.whole_turn), correct)
+    result = boxed_correct(sample)
+    return replace(result, score=0.9 * result.correct + 0.1 * thinks_then_boxes(sample.whole_turn))
 
 
 def base_acc(sample: RewardInput) -> VerifierResult:
@@ -40,7 +43,8 @@ def math_verify_reward(sample: RewardInput) -> VerifierResult:
 
 
 def math_agent(sample: RewardInput) -> VerifierResult:
-    return VerifierResult.of(_accepted(_boxed(sample), sample.answer))
+    given = _boxed(sample)
+    return VerifierResult.of(_accepted(given, sample.answer), pred=given or "")
 
 
 def _boxed(sample: RewardInput) -> str | None:
@@ -59,7 +63,8 @@ def first_number(sample: RewardInput) -> VerifierResult:
     wanted = [numerals.first_number(text) for text in references(sample.answer)]
     if None in wanted:
         raise ValueError(f"the row's answer {reprlib.repr(sample.answer)} holds no number")
-    return VerifierResult.of(numerals.first_number(answer_text(sample)) in wanted)
+    given = numerals.first_number(answer_text(sample))
+    return VerifierResult.of(given in wanted, pred="" if given is None else str(given))
 
 
 def relaxed_accuracy(sample: RewardInput) -> VerifierResult:

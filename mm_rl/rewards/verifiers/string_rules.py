@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from dataclasses import replace
 
 from mm_rl.config.settings.reward import RewardSettings
 from mm_rl.data.text_cells import last_box
@@ -73,15 +74,15 @@ def _last_match(pattern: str, sample: RewardInput) -> VerifierResult:
     wanted = [text.rpartition("####")[2].strip().replace(",", "") for text in references(sample.answer)]
     text = answer_text(sample)[-300:]
     found = list(re.finditer(pattern, text))
-    return VerifierResult.of(
-        bool(found) and found[-1][1].replace(",", "") in wanted and stands_alone(text, *found[-1].span(1))
-    )
+    given = found[-1][1].replace(",", "") if found and stands_alone(text, *found[-1].span(1)) else None
+    return VerifierResult.of(given in wanted, pred=given or "")
 
 
 def accuracy(sample: RewardInput) -> VerifierResult:
     """HelloAgents' accuracy. Its three variants below adjust this score."""
     given = _extract(answer_text(sample))
-    return VerifierResult.of(any(_same(given, text.rpartition("####")[2]) for text in references(sample.answer)))
+    correct = any(_same(given, text.rpartition("####")[2]) for text in references(sample.answer))
+    return VerifierResult.of(correct, pred=given)
 
 
 def length_penalty(sample: RewardInput, settings: RewardSettings) -> VerifierResult:
@@ -98,8 +99,8 @@ def step_penalty(sample: RewardInput, settings: RewardSettings) -> VerifierResul
 
 
 def _adjusted(sample: RewardInput, change: float) -> VerifierResult:
-    correct = accuracy(sample).correct
-    return VerifierResult(max(0.0, float(correct) + change), correct)
+    result = accuracy(sample)
+    return replace(result, score=max(0.0, float(result.correct) + change))
 
 
 def _extract(text: str) -> str:

@@ -10,6 +10,7 @@ from typing import IO, Any
 import torch
 
 from mm_rl.config.roles import RolloutConfig
+from mm_rl.config.settings.rollout import SamplingSettings
 from mm_rl.data.group import Prompt, Response
 from mm_rl.data.prompts import PromptEncoder
 from mm_rl.models.assets import Assets
@@ -41,13 +42,20 @@ class ServedEngine:
         self._router = self._loop.start(connect()).result()
 
     def submit(
-        self, request: int, prompt: Prompt, samples: int, seed: int | None, max_tokens: int | None = None
+        self,
+        request: int,
+        prompt: Prompt,
+        samples: int,
+        seed: int | None,
+        max_tokens: int | None = None,
+        sampling: SamplingSettings | None = None,
     ) -> None:
         """Adds a request. Without a seed the response is greedy."""
         assert self.weight_version is not None, "the servers have no weights yet"
         room = context_length(self._config) - len(prompt.token_ids)
         limit = min(max_tokens or self._config.sampling.max_tokens, room)
-        self._running[request] = future = self._loop.start(self._generate(prompt, samples, seed, limit))
+        responses = self._generate(prompt, samples, seed, limit, sampling or self._config.sampling)
+        self._running[request] = future = self._loop.start(responses)
         future.add_done_callback(lambda _: self._some_finished.set())
 
     def abort(self, requests: Iterable[int]) -> None:
@@ -85,7 +93,9 @@ class ServedEngine:
         if self._held:
             self._held.close()
 
-    async def _generate(self, prompt: Prompt, samples: int, seed: int | None, max_tokens: int) -> tuple[Response, ...]:
+    async def _generate(
+        self, prompt: Prompt, samples: int, seed: int | None, max_tokens: int, settings: SamplingSettings
+    ) -> tuple[Response, ...]:
         router, dtype, features = self._router, getattr(torch, self._config.dtype), None
         salt = router.weights.stamp
         if prompt.images:
@@ -95,7 +105,7 @@ class ServedEngine:
         async def ask(count: int, seed: int | None) -> tuple[Response, ...]:
             return await router.ask(
                 wire.route_of(prompt),
-                wire.request_body(prompt, self._sampling(count, seed, max_tokens), features, salt),
+                wire.request_body(prompt, self._sampling(settings, count, seed, max_tokens), features, salt),
                 count,
                 lambda answer: wire.read_responses(answer, count, max_tokens, self._model.vocabulary),
             )
@@ -110,9 +120,9 @@ class ServedEngine:
             for part in parts:
                 part.cancel()
 
-    def _sampling(self, samples: int, seed: int | None, max_tokens: int) -> dict[str, Any]:
+    def _sampling(self, settings: SamplingSettings, samples: int, seed: int | None, max_tokens: int) -> dict[str, Any]:
         """Every sampling parameter, because a server takes missing values from its model's generation_config.json."""
-        return sampling_arguments(self._config.sampling, samples, seed, max_tokens, self._stop_ids) | {
+        return sampling_arguments(settings, samples, seed, max_tokens, self._stop_ids) | {
             "repetition_penalty": 1.0,
             # /v1/completions raises this to -100, which leaves such a token less than fp32 can tell from nothing.
             "logit_bias": dict.fromkeys(self._model.banned_ids, -1e30),

@@ -129,7 +129,8 @@ def test_a_gradient_that_is_not_finite_is_skipped_on_all_ranks(train, qwen, capf
     assert "All ranks skipped 1 optimizer steps" in capfd.readouterr().err
 
 
-def test_eval_agrees_with_the_validation_of_each_checkpoint(train, mixed_rows):
+def test_eval_agrees_with_the_validation_of_each_checkpoint(train, mixed_rows, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     run = train(val_data_path=mixed_rows, eval_interval=1, save_interval=1, lr=0.01).folder
     for weights, accuracy in zip((run / "iter_0000001", run / "hf"), column(run, "val/accuracy")[1:], strict=True):
         output = CliRunner().invoke(app, ["eval", str(weights), "-k", "8", "--json"], catch_exceptions=False).stdout
@@ -137,6 +138,7 @@ def test_eval_agrees_with_the_validation_of_each_checkpoint(train, mixed_rows):
         assert (scores["questions"], scores["accuracy"]["value"]) == (6, pytest.approx(accuracy))
         assert 0 < scores["avg@8"]["low"] < scores["avg@8"]["value"] < scores["avg@8"]["high"] < 0.6
         assert scores["avg@8"]["value"] < scores["pass@8"]["value"]
+    assert list(tmp_path.glob("runs/eval/*/responses.jsonl"))
 
 
 def test_the_profiler_and_the_peak_rate(train):

@@ -64,7 +64,16 @@ def test_its_export_scores_the_same_in_plain_transformers_and_at_chance_on_blank
 def test_mm_rl_eval_scores_it_at_chance_on_blank_pictures(demo):
     folder, _ = demo
     with Command(
-        sys.executable, "-m", "mm_rl", "eval", folder, "--data", folder / "demo/blank.parquet", "--json"
+        sys.executable,
+        "-m",
+        "mm_rl",
+        "eval",
+        folder,
+        "--data",
+        folder / "demo/blank.parquet",
+        "--out",
+        folder / "blank",
+        "--json",
     ) as run:
         assert run.finish() == 0
         assert json.loads(run.output[run.output.index("{") :])["accuracy"]["value"] <= 0.25
@@ -82,6 +91,8 @@ ONE_RANK = ("actor_config.tensor_model_parallel_size=1", "rl_config.actor_resour
 VARIANTS = {
     "grpo": (*ONE_RANK, "rl_config.algorithm=grpo"),
     "gspo": (*ONE_RANK, "rl_config.algorithm=gspo"),
+    "rloo": (*ONE_RANK, "rl_config.adv_estimator=rloo"),
+    "cispo": (*ONE_RANK, "rl_config.policy_loss=cispo"),
     "lora": (*ONE_RANK, "actor_config.lora_rank=16", "actor_config.lr=3e-3"),
     "one-step-off": ("--scenario", "one-step-off"),
     "tools": ("--scenario", "tools"),

@@ -8,8 +8,9 @@ import pytest
 from PIL import Image
 
 from mm_rl.reporting import figures
-from mm_rl.reporting.history import LoggedGroup, LoggedSample, RunHistory
+from mm_rl.reporting.history import LoggedGroup, LoggedSample, RunHistory, validation_file, validation_files
 from mm_rl.reporting.report import write_report
+from mm_rl.reporting.responses import LoggedRow, write_responses
 
 SAMPLE = LoggedSample("Answer: 4", 5, 1.0, 0.75, True, None)
 GROUP = LoggedGroup("a.jsonl row 3", "sums", "2+2?", "4", True, [], [], [SAMPLE])
@@ -187,3 +188,35 @@ def test_the_command(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, f"{tmp_path / 'report.html'}\n")
     assert "No iteration has finished yet." in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def validated(folder, iteration, rows, **metrics):
+    write_responses(validation_file(folder, iteration), iteration, metrics, (LoggedRow(0, "a", row) for row in rows))
+
+
+def test_validation_responses_stay_text_and_bounded(tmp_path):
+    markup = "</pre><script>alert(1)</script>"
+    samples = [replace(SAMPLE, response=markup + "x" * 50_000, correct=number > 0) for number in range(9)]
+    row = replace(GROUP, prompt=markup, samples=samples, images=[Image.new("RGB", (9, 9))], resized_sizes=[(28, 28)])
+    scores = {"val/accuracy": 0.5, "val/pass@8": 0.75, f"val/source/{markup}/pass@8": 1.0}
+    write_lines(tmp_path, [{"iteration": 3} | scores])
+    for iteration in range(4):
+        validated(tmp_path, iteration, [row] * 12, **scores)
+    page = Page(tmp_path)
+    assert not page.all("script") and len(page.all("image")) == 2 * 8 == page.text.count("greedy ·")
+    assert f"Rows accuracy pass@8 all rows 50.0% 75.0% source {markup} \N{EN DASH} 100.0%" in page.text
+    assert "First: iteration 0" in page.text and "Latest: iteration 3" in page.text
+    assert (tmp_path / "report.html").stat().st_size < 500_000
+    lines = [json.loads(line) for line in validation_file(tmp_path, 3).read_text().splitlines()[1:]]
+    assert [("images" in line, line["samples"][8]["response"]) for line in lines] == [
+        (number < 8, samples[8].response) for number in range(12)
+    ]
+
+
+def test_a_resume_forgets_later_validations_and_a_damaged_one_is_named(tmp_path):
+    for iteration in (0, 10, 20):
+        validated(tmp_path, iteration, [GROUP])
+    RunHistory(tmp_path, resume_after=10)
+    assert list(validation_files(tmp_path)) == [0, 10]
+    validation_file(tmp_path, 10).write_text('{"format_version": 2}')
+    assert "iter_0000010.jsonl cannot be read" in Page(tmp_path).text
