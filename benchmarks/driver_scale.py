@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -132,11 +133,12 @@ def measure(config: Config) -> dict[str, Any]:
         RunDisplay(config.run.iterations) as display,
         claim_run_folder(Path(config.run.folder)) as folder,
         start_pools(config, print) as pools,
+        ThreadPoolExecutor(1) as thread,
         open_logger(config, folder, display, None) as logger,
     ):
         start = StartingPoint(Progress(), None, False)
         # Stops before the last iteration, which would save.
-        run = Run(context, folder, logger, start, Workers(workers, actor, rollout, sync, 1.0), lambda: False)
+        run = Run(context, folder, logger, start, Workers(workers, actor, rollout, sync, 1.0), lambda: False, thread)
         run.interrupted = lambda: run.progress.iteration == config.run.iterations - 1
         manager = Manager(run, RolloutScheduler(context, rollout, pools, lambda _: None))
         other_threads = time.process_time() - time.thread_time()
