@@ -25,7 +25,7 @@ def train_async(run: Run, manager: RolloutManager, actor: ActorGroup, rollout: R
                 sync.update_weights(actor, rollout)
                 # Without staleness, each update checks its own samples.
                 if run.config.placement.staleness:
-                    metrics.update(check_logprobs(actor, rollout))
+                    metrics.update(check_logprobs(actor, rollout, rollout.probe()))
 
     def validate() -> Metrics:
         manager.drop_unfinished()

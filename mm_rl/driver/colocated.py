@@ -10,7 +10,7 @@ from mm_rl.errors import InputError
 from mm_rl.metrics import Metrics, timed
 from mm_rl.workers.actor import ActorGroup
 from mm_rl.workers.rollout import RolloutGroup
-from mm_rl.workers.weight_sync import WeightSync
+from mm_rl.workers.weight_sync import WeightSync, check_logprobs
 
 
 def train_colocated(
@@ -21,14 +21,16 @@ def train_colocated(
             manager.drop_unfinished()
             return manager.validate()
 
+    partial = run.config.placement.partial_rollout
     for metrics in run.iterations(validate):
         with timed(metrics, "all"):
             with generating(actor, rollout, sync, metrics):
                 batch = manager.collect(run.progress, metrics)  # generate, reward, filter
+                probes = rollout.probe() if partial else []
             if batch is None or not run.accepts(batch):
                 return
-            if run.config.placement.partial_rollout:
-                metrics |= batch.staleness(actor.weight_version)
+            if partial:
+                metrics |= batch.staleness(actor.weight_version) | check_logprobs(actor, rollout, probes)
             run.display.status("training")
             metrics |= actor.update(batch.groups, run.advantages(batch, metrics), batch.rewards)
         run.end_rl_iteration(batch, metrics)

@@ -1,6 +1,7 @@
 """A run's state, and what every loop does around its iterations: validation, logging and checkpoints."""
 
 import contextlib
+import gc
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
@@ -78,6 +79,17 @@ def open_logger(
         logger.refresh_report()
 
 
+@contextlib.contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """A large batch is a million live objects, and at Python's threshold scanning them took half the driver's time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 class Run:
     def __init__(
         self,
@@ -128,10 +140,11 @@ class Run:
         self._score, settings = validate, self.config.run
         if settings.validate_first and self._folder.latest() is None and (baseline := self._validate()):
             self._logger.record({"iteration": self.progress.iteration} | baseline)
-        while self.progress.iteration < settings.iterations and not self.interrupted():
-            if self.progress.iteration + 1 in settings.profiled_iterations:
-                self._workers.processes.call(WorkerProcess.start_profile).result()
-            yield {"iteration": self.progress.iteration + 1}
+        with _fewer_collections():
+            while self.progress.iteration < settings.iterations and not self.interrupted():
+                if self.progress.iteration + 1 in settings.profiled_iterations:
+                    self._workers.processes.call(WorkerProcess.start_profile).result()
+                yield {"iteration": self.progress.iteration + 1}
 
     def accepts(self, batch: Batch) -> bool:
         """Whether the run goes on with this batch. Warns of failed rewards and of too few groups."""

@@ -123,6 +123,9 @@ class RolloutGroup:
         """Those of the replicas' calls whose results are due."""
         return Pending.returning(calls)
 
+    def probe(self) -> list[Sampled]:
+        return [group for own in self.workers.call(RolloutWorker.probe).result() for group in own]
+
     def end_batch(self, upcoming: Sequence[GroupRequest] = (), abort: bool = True) -> Metrics:
         """Aborts what is unfinished, unless it is to carry over, and starts loading the upcoming rows."""
         parts = StepInput(list(upcoming)).by_rank(self.config.layout)

@@ -2,6 +2,7 @@
 
 import collections
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from mm_rl.config.settings.learning import LossSettings
 from mm_rl.errors import SelfCheckError
 from mm_rl.metrics import Metrics
 from mm_rl.models.assets import initial_weights_folder
+from mm_rl.rollout.messages import Sampled
 from mm_rl.sync.broadcast import WeightLink
 from mm_rl.sync.folder import write_version
 from mm_rl.workers.actor import ActorGroup, ActorWorker
@@ -31,10 +33,9 @@ class WeightSync(ABC):
     def _transfer(self, actor: WorkerGroup[ActorWorker], rollout: RolloutGroup, version: int) -> None: ...
 
 
-def check_logprobs(actor: ActorGroup, rollout: RolloutGroup) -> Metrics:
-    """Compares the engines with the actor on a few new tokens, after a sync whose own samples will be stale."""
-    by_rank = rollout.workers.call(RolloutWorker.probe).result()
-    if not (groups := [group for own in by_rank for group in own]):
+def check_logprobs(actor: ActorGroup, rollout: RolloutGroup, groups: Sequence[Sampled]) -> Metrics:
+    """Compares the engines with the actor on the groups of `rollout.probe`, where the batches' samples are stale."""
+    if not groups:
         return {}
     if (gap := actor.logprob_gap(groups)) > (limit := rollout.config.mismatch_limit):
         raise SelfCheckError(
