@@ -14,6 +14,14 @@ Parts = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
+class TurnRewards:
+    """For each of the model's turns in an episode: its step's weighted reward, and the tokens that it sampled."""
+
+    rewards: Sequence[float]
+    lengths: Sequence[int]
+
+
+@dataclass(frozen=True)
 class BatchRewards:
     """An iteration's rewards, each as [groups][samples]. NaN marks a response without that score."""
 
@@ -22,6 +30,20 @@ class BatchRewards:
     """The tokens that the loss counts."""
     parts: Mapping[str, Sequence[Sequence[float]]] = field(default_factory=dict)
     """The verifiers' own scores, and the further numbers that they returned."""
+    turns: Sequence[Sequence[TurnRewards]] = ()
+    """With an environment, the part of each total that its steps gave."""
+
+    def turn_rewards(self, group: int, sample: int) -> np.ndarray:
+        return np.array(self.turns[group][sample].rewards if self.turns else (), np.float64)
+
+    def by_token(self, group: int, sample: int) -> np.ndarray:
+        """Each step's reward on the last token of its turn, and the rest of the total on the last token of all."""
+        rewards = np.zeros(self.lengths[group][sample])
+        if len(rewards) and not np.isnan(total := self.totals[group][sample]):
+            if self.turns:
+                rewards[np.cumsum(self.turns[group][sample].lengths) - 1] = self.turn_rewards(group, sample)
+            rewards[-1] = total - rewards[:-1].sum()
+        return rewards
 
 
 def group_advantages(rewards: Sequence[float] | np.ndarray, divide_by_std: bool = True) -> np.ndarray:
@@ -86,7 +108,9 @@ class Estimator:
 
         rewards, parts = of_scored(batch.totals), {key: of_scored(part) for key, part in batch.parts.items()}
         if self._own and rewards:
-            found = self._own({"rewards": rewards, "lengths": of_scored(batch.lengths, np.int64), "parts": parts})
+            turns = [[batch.turn_rewards(number, n) for n in np.flatnonzero(mask)] for number, mask in scored.items()]
+            lengths = of_scored(batch.lengths, np.int64)
+            found = self._own({"rewards": rewards, "lengths": lengths, "parts": parts, "turn_rewards": turns})
         else:
             by_group = ((group, {key: part[n] for key, part in parts.items()}) for n, group in enumerate(rewards))
             found = [ESTIMATORS[name](*group, self._settings) for group in by_group]

@@ -48,8 +48,9 @@ def _try_estimator(settings: LossSettings, sources: Sources, size: int, filters_
     # The names of the parts are known only once the verifiers have run.
     parts = defaultdict[str, list[np.ndarray]](lambda: [group.copy() for group in rewards])
     parts.update({name: parts[name] for name in ("score", "correct")})
+    turns = [[np.full(1 + n % 3, total / (1 + n % 3)) for n, total in enumerate(group)] for group in rewards]
     with np.errstate(all="ignore"):
-        estimator({"rewards": rewards, "lengths": [steps + 3 for _ in rewards], "parts": parts})
+        estimator({"rewards": rewards, "lengths": [steps + 3 for _ in rewards], "parts": parts, "turn_rewards": turns})
 
 
 def _try_loss(loss: UserLoss) -> None:

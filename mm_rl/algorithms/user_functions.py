@@ -23,7 +23,7 @@ Sources = Mapping[str, str]
 """The text of users' files, by `file.py:function`. Workers on other nodes run it without the file."""
 NO_SOURCES: Sources = {}
 """With these, each file is read where it is used."""
-ESTIMATOR_FIELDS = ("rewards", "lengths", "parts")
+ESTIMATOR_FIELDS = ("rewards", "lengths", "parts", "turn_rewards")
 LOSS_FIELDS = ("logprobs", "old_logprobs", "advantages", "entropy", "rollout_logprobs", "ref_logprobs")
 _REDUCTIONS = {"sample_sum": sample_sum, "sample_mean": sample_mean}
 _TAKEN_METRICS = {"pg_loss", "ppo_kl", "entropy", "kl_loss", "reward_kl", "lr", "grad_norm"}

@@ -54,6 +54,7 @@ class Batch:
             np.array([group.scored_rewards for group in self.kept], np.float64),
             np.array([group.sampled.shape.loss_tokens for group in self.kept]),
             {name: [own.get(name, [math.nan] * len(own["score"])) for own in parts] for name in names},
+            [group.turns for group in self.kept if group.turns],
         )
 
     def staleness(self, weight_version: int) -> Metrics:

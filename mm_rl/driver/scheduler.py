@@ -12,7 +12,9 @@ from statistics import fmean
 
 import numpy as np
 
+from mm_rl.algorithms.advantages import TurnRewards
 from mm_rl.config.schema import Config
+from mm_rl.config.settings.reward import ENVIRONMENT
 from mm_rl.data.row import Row
 from mm_rl.data.skips import Skip
 from mm_rl.driver.preflight import RunContext
@@ -35,6 +37,8 @@ class ScoredGroup:
     """What the verifiers gave for each response."""
     rewards: list[float]
     """With the length penalty. A response without any score has the others' mean."""
+    turns: Sequence[TurnRewards] = ()
+    """With an environment, one for each response."""
 
     @property
     def data_source(self) -> str:
@@ -201,4 +205,8 @@ class RolloutScheduler:
         if len(scored) < len(rewards):
             mean = scored[0] if len(set(scored)) == 1 else fmean(scored or [0.0])
             rewards = [reward if result.is_scored else mean for reward, result in zip(rewards, results, strict=True)]
-        return ScoredGroup(sampled, results, rewards)
+        if ENVIRONMENT not in settings.verifiers:
+            return ScoredGroup(sampled, results, rewards)
+        weight = settings.weights[settings.verifiers.index(ENVIRONMENT)] if settings.weights else 1.0
+        turns = [TurnRewards([weight * step for step in one.rewards], one.turn_lengths) for one in sampled.transcripts]
+        return ScoredGroup(sampled, results, rewards, turns)

@@ -121,8 +121,9 @@ def speed_metrics(batch: Batch, timings: Metrics, config: Config, flops: Flops, 
 
 
 def _as_episode(sample: LoggedSample, transcript: Transcript, with_images: bool) -> LoggedSample:
+    rewards = iter(transcript.rewards)
     turns = [
-        LoggedTurn("model", turn, [])
+        LoggedTurn("model", turn, [], next(rewards, None))
         if isinstance(turn, str)
         else LoggedTurn("tool", turn.text, [decode_image(one, "A tool's result") for one in turn.images if with_images])
         for turn in transcript.turns

@@ -29,6 +29,8 @@ class LoggedTurn:
     speaker: Literal["model", "tool"]
     text: str
     images: list[Image.Image]
+    reward: float | None = None
+    """What an environment gave for the model's turn."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class LoggedSample:
     failure: str | None
     outcome: str | None = None
     turns: Sequence[LoggedTurn] = ()
-    """The turns of an episode with tools."""
+    """The turns of an episode."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class StoredTurn(BaseModel):
     speaker: Literal["model", "tool"]
     text: str
     thumbnails: list[Thumbnail]
+    reward: float | None = None
 
 
 class StoredSample(BaseModel):
@@ -150,6 +153,7 @@ def stored_group(group: LoggedGroup) -> dict[str, Any]:
 def _stored_sample(sample: LoggedSample) -> dict[str, Any]:
     turns = [
         {"speaker": turn.speaker, "text": turn.text, "thumbnails": list(map(_thumbnail, turn.images[:THUMBNAILS]))}
+        | ({} if turn.reward is None else {"reward": turn.reward})
         for turn in sample.turns
     ]
     stored = vars(sample) | {"turns": turns, "correct": bool(sample.correct)}

@@ -54,8 +54,9 @@ class WholeBatch:
         return metrics
 
     def token_rewards(self) -> Tensor:
-        """A sample's reward on its last token, minus each token's KL penalty."""
-        rewards = self._per_token(np.nan_to_num(self._rewards.totals)) * is_last(self._samples)
+        """Each reward on the token that earned it, minus each token's KL penalty."""
+        own = [self._rewards.by_token(group, sample) for group, sample in self._batch.samples]
+        rewards = torch.from_numpy(np.concatenate([np.empty(0), *own]).astype(np.float32)).to(self._samples.device)
         if self._settings.reward_kl_weight:
             rewards -= self._settings.reward_kl_weight * self._token_kl()
         return rewards

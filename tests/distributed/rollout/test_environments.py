@@ -65,7 +65,8 @@ def test_the_manuals_environment_is_trained_on_validated_reported_and_scored(tra
     groups = logged(run, 1)
     assert all(group["prompt"].endswith("right.\nThe board:<image>") for group in groups)
     assert len({group["images"][0]["thumbnail"] for group in groups}) > 1
-    assert groups[0]["samples"][0]["turns"][1]["thumbnails"][0] in (run / "report.html").read_text()
+    turns, page = groups[0]["samples"][0]["turns"], (run / "report.html").read_text()
+    assert turns[1]["thumbnails"][0] in page and turns[0]["reward"] == -0.1 and "step reward" in page
     scores = json.loads(command("eval", run, "--json", "-k", "2"))
     assert (scores["questions"], scores["errors"], scores["pass@2"]["value"]) == (3, 0, 0)
     shown = json.loads(command("data", "--config", run / "config.yaml", "--json"))
@@ -97,6 +98,26 @@ def test_a_failed_episode_has_no_part_in_its_group_and_too_many_stop_the_run(tra
         train(**keys, n_samples_per_prompt=8, max_verifier_failure_share=0, save=tmp_path / "strict")
     with pytest.raises(InputError, match=r"no usable first observation.*max_prompt_length \(100\)"):
         train(**keys, max_prompt_length=100, save=tmp_path / "short")
+
+
+def test_each_step_reward_counts_from_the_end_of_its_own_turn(train, keys, before_update):
+    """In the first step the policy's loss is minus the advantage, so its mean by sample shows the discounted sums."""
+    trained = []
+    before_update(lambda _, groups: trained.extend(one for group in groups for one in group.responses))
+    keys |= {"verifier_function": [COIN, "environment"], "verifier_weight": [1, 2], "train_iters": 1}
+    run = train(**keys, adv_estimator="reinforce_plus_plus", gamma=0.5).folder
+
+    returns = []
+    for response, sample in zip(trained, (one for group in logged(run, 1) for one in group["samples"]), strict=True):
+        ends = np.flatnonzero(response.loss_mask & ~np.r_[response.loss_mask[1:], False])
+        rewards, paid = np.zeros(len(response.token_ids)), [turn["reward"] for turn in sample["turns"][::2]]
+        rewards[ends] = 2 * np.array(paid)
+        rewards[-1] += sample["reward"] - rewards.sum()
+        own = rewards[response.loss_mask]
+        returns.append([own[start:] @ 0.5 ** np.arange(len(own) - start) for start in range(len(own))])
+    every = np.concatenate(returns)
+    wanted = np.mean([(every.mean() - np.mean(own)) / every.std(ddof=1) for own in returns])
+    assert column(run, "episode/turns")[0] > 1.5 and column(run, "actor/pg_loss") == pytest.approx([wanted], rel=1e-3)
 
 
 @pytest.mark.parametrize("episodes", [False, True])
