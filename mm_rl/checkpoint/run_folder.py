@@ -20,7 +20,17 @@ from mm_rl.models.assets import Assets
 from mm_rl.models.families import read_architecture, read_json
 
 RUN_RECORD, ASSETS = "run.json", "assets"
-_OWN_NAMES = ("iter_*", "hf", "adapter", ASSETS, "metrics.jsonl", "config.yaml", "rollouts", "report.html")
+_OWN_NAMES = (
+    "iter_*",
+    "hf",
+    "adapter",
+    ASSETS,
+    "metrics.jsonl",
+    "config.yaml",
+    "rollouts",
+    "validation/iter_*",
+    "report.html",
+)
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:

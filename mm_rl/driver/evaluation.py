@@ -88,7 +88,9 @@ def evaluate_as_stage(config: Config) -> Path:
     if isinstance(record.get("recipe"), dict):
         record["recipe"] = with_later_keys(record["recipe"], config)
     if {name: record.get(name) for name in subject} != subject:
-        record = subject | {"scores": evaluate(config, folder, lambda text: print(f"warning: {printable(text)}"))}
+        # In a folder of their own, since a run may later train into this one and write its own report.
+        scores = evaluate(config, folder / "responses", lambda text: print(f"warning: {printable(text)}"))
+        record = subject | {"scores": scores}
         try:
             folder.mkdir(parents=True, exist_ok=True)
             write_json(folder / SCORES, record)

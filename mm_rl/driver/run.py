@@ -34,7 +34,7 @@ from mm_rl.reporting.responses import LoggedRow, write_responses
 from mm_rl.reporting.trackers import Trackers
 from mm_rl.rollout.messages import Sampled
 
-_REPORT_SECONDS = 30
+_REPORT_SECONDS, _MOST_REJECTED = 30, 0.9
 Ending = Literal["finished", "interrupted", "starved"]
 
 
@@ -209,6 +209,9 @@ class Run:
         progress = self.progress
         if skipped := metrics.get("train/skipped_steps"):
             self.display.warn(f"All ranks skipped {skipped} optimizer steps, because the gradient was not finite.")
+        if (rejected := metrics.get("rollout/rejected_token_share", 0)) > _MOST_REJECTED:
+            masks = self.config.loss.key_of("rejection_masks")
+            self.display.warn(f"{masks} dropped {rejected:.0%} of the tokens, so little was learnt. Widen the bounds.")
         progress.optimizer_steps = int(metrics.get("train/optimizer_steps", progress.optimizer_steps))
         progress.skipped_rows = {kind: sorted(rows) for kind, rows in self.skips.rows.items()}
         totals: Metrics = {"train/prompts_drawn": progress.draws, "train/optimizer_steps": progress.optimizer_steps}

@@ -10,6 +10,7 @@ from support.manual import algorithm_example
 from support.runs import assert_same_run, column, metrics_of
 from typer.testing import CliRunner
 
+from mm_rl import RunError
 from mm_rl.cli.main import app
 from mm_rl.driver.statistics import RewardsFailed
 
@@ -74,3 +75,23 @@ def test_gdpo_trains_on_parts_that_a_reward_function_returns(train, tmp_path):
     assert column(run, "filter/kept") == [4] and column(run, "actor/grad_norm")[0] > 0
     with pytest.raises(RewardsFailed, match="names 'sise', which no verifier returned"):
         train(**keys, gdpo_reward_keys=["size", "sise"], save=tmp_path / "typo")
+
+
+@pytest.mark.slow
+def test_workers_need_no_file_and_name_a_loss_that_fails(train, workers, tmp_path):
+    # The trial's tokens are at most 10.
+    (path := tmp_path / "mine.py").write_text("def own(logprobs): return logprobs[:10]")
+    workers.watchers.append(lambda *_: path.unlink(missing_ok=True))
+    with pytest.raises(RunError, match=r"policy_loss: .*own returned shape \[10\] as its loss"):
+        train(policy_loss=f"{path}:own")
+    workers.watchers.clear()
+
+
+@pytest.mark.slow
+def test_masks_that_drop_everything_give_a_warning(train, capfd):
+    keys = {"rejection_masks": {"seq_max_k2": 1e-30}, "bf16": True, "try_worst_case_batch": True}
+    run = train(
+        **keys, adv_estimator="reinforce_plus_plus", algorithm="grpo", n_samples_per_prompt=1, train_iters=1
+    ).folder
+    assert (column(run, "rollout/rejected_token_share"), column(run, "actor/grad_norm")) == ([1], [0])
+    assert "rejection_masks dropped 100% of the tokens" in capfd.readouterr().err
