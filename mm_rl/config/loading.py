@@ -19,7 +19,7 @@ from mm_rl.config.inert import ALWAYS_INERT, ONLY_VALUE
 from mm_rl.config.limits import Budget, check_overrides, counted_references
 from mm_rl.config.model_file import read_model_file
 from mm_rl.config.schema import GROUPS, SETTING_KEYS, Config
-from mm_rl.config.settings.declaration import ACTOR, MEGATRON
+from mm_rl.config.settings.declaration import ACTOR, MEGATRON, SAMPLING
 from mm_rl.config.stages import STAGES, as_supervised, chain, sort_overrides
 from mm_rl.errors import InputError
 
@@ -201,7 +201,8 @@ def _parse_override(override: str, given: Mapping[str, Any]) -> dict[str, Any]:
         is_text = _FIELDS[parent].annotation != dict[str, Any]
         entries = {**entries, ".".join(parts[2:]): _parse_value(override, text, is_text)}
         return {parent: {entry: value for entry, value in entries.items() if value is not None}}
-    return _flatten({name: _parse_value(override, text, _canonical(name) in _TEXT_KEYS)}, "the overrides")
+    is_text = _canonical(name) in _TEXT_KEYS or (name == SAMPLING + "stop" and not text.startswith("["))
+    return _flatten({name: _parse_value(override, text, is_text)}, "the overrides")
 
 
 def _parse_value(override: str, text: str, is_text: bool) -> Any:

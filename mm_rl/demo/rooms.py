@@ -12,8 +12,9 @@ _FLOORS = ("white", "ivory", "lavender", "mistyrose", "lightcyan", "gainsboro")
 class Rooms:
     """Each room has a green door in one wall. A move through it pays, and any other reply ends the game."""
 
-    def __init__(self, rooms: int = 3) -> None:
-        self._rooms = rooms
+    def __init__(self, rooms: int = 3, dark: bool = False) -> None:
+        """With `dark`, the rooms after the first are black, which shows how much a player needs their images."""
+        self._rooms, self._dark = rooms, dark
 
     def reset(self, seed: int) -> Image.Image:
         self._chance, self._passed = random.Random(seed), 0
@@ -28,6 +29,8 @@ class Rooms:
 
     def _next_room(self) -> Image.Image:
         self.door = self._chance.choice(MOVES)
+        if self._dark and self._passed:
+            return Image.new("RGB", (_SIDE, _SIDE))
         image = Image.new("RGB", (_SIDE, _SIDE), self._chance.choice(_FLOORS))
         pen, left = ImageDraw.Draw(image), self._chance.randint(_WALL, _SIDE - _WALL - _DOOR)
         pen.rectangle((0, 0, _SIDE - 1, _SIDE - 1), outline="dimgray", width=_WALL)

@@ -1,5 +1,6 @@
 """Settings of the engine, its sampling, and external engines."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, cast
 
@@ -125,6 +126,14 @@ class SamplingSettings(Settings):
     @classmethod
     def _one_or_several(cls, given: Any) -> Any:
         return [given] if isinstance(given, str) else given
+
+    @field_validator("stop")
+    @classmethod
+    def _no_unread_escape(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        # Small letters after it are LaTeX, as in \neq.
+        if any(re.search(r"\\n(?![a-z])", text) for text in given):
+            raise ValueError(r"""only double quotes make \n a line break; in a shell, write 'stop=["\n"]'""")
+        return given
 
     @property
     def truncates(self) -> bool:

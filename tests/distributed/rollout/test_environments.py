@@ -83,6 +83,14 @@ def test_with_guaranteed_order_a_resumed_run_is_the_same_whatever_the_environmen
     assert events.count("reset") == events.count("close") and min(column(whole, "actor/grad_norm")) > 0
 
 
+@pytest.mark.slow
+def test_with_partial_rollout_episodes_outlast_an_update_and_all_are_closed(train, keys, tmp_path):
+    run = train(**keys, partial_rollout=True, max_staleness=1, train_iters=3, max_num_seqs=8).folder
+    events = (tmp_path / "events").read_text()
+    assert events.count("reset") == events.count("close") and max(column(run, "rollout/staleness/max")) == 1
+    assert column(run, "episode/outcome/environment_error") == [0] * 3
+
+
 def test_a_failed_episode_has_no_part_in_its_group_and_too_many_stop_the_run(train, keys, tmp_path, before_update):
     trained = []
     before_update(lambda _, groups: trained.extend(groups))

@@ -87,6 +87,20 @@ def test_without_a_learning_rate_it_stays_at_chance(tmp_path):
     assert max(column(tmp_path / "run", "train/accuracy")) <= 0.4
 
 
+@pytest.mark.slow
+def test_the_game_is_learned_and_needs_the_later_images(tmp_path):
+    with Command(sys.executable, "-m", "mm_rl", "demo", "--scenario", "game", f"actor_config.save={tmp_path}") as run:
+        assert run.finish() == 0
+    accuracy = column(tmp_path, "val/accuracy")
+    assert accuracy[0] <= 0.1 and accuracy[-1] >= 0.8
+    assert_engine_agrees(tmp_path)
+    blind = "agent_config.environment_kwargs.dark=true"
+    with Command(sys.executable, "-m", "mm_rl", "eval", tmp_path, blind, "--json") as run:
+        assert run.finish() == 0
+        # Two guesses are both right one time in sixteen.
+        assert json.loads(run.output[run.output.index("{") :])["accuracy"]["value"] <= 0.15
+
+
 ONE_RANK = ("actor_config.tensor_model_parallel_size=1", "rl_config.actor_resource.num_npus=1")
 VARIANTS = {
     "grpo": (*ONE_RANK, "rl_config.algorithm=grpo"),

@@ -85,6 +85,37 @@ def finish(engine, count):
     return finished
 
 
+def test_a_real_server_stops_at_a_string_across_tokens_on_both_routes(closing, tmp_path):
+    server = closing(RealServer())
+    case = Case("qwen2_5_vl", tmp_path, servers=[server.address], ignore_eos=False, max_tokens=40)
+    server.start(case.config)
+    server.wait()
+
+    def sample(version, **values):
+        config = RolloutConfig.of(recipe(**case.values | values))
+        check_servers(config)
+        engine = closing(ServedEngine(config, case.assets, case.encoder))
+        engine.load_folder(case.publish(version), version)
+        # The first row has an image, and the last has none.
+        for row in (0, 2):
+            engine.submit(row, case.prompts[row], 4, seed=100 * row)
+        finished = finish(engine, 2)
+        engine.close()
+        return [(row, response) for row in (0, 2) for response in finished[row]]
+
+    decode, free, stop = case.encoder.tokenizer.decode, sample(0), []
+    for _, response in free:
+        pairs = (decode(response.token_ids[n : n + 2]) for n in range(len(response.token_ids) - 2))
+        stop += [text for text in pairs if len(text) > 1 and text.isascii() and text.isprintable()][:1]
+    cut_rows = set()
+    for (row, whole), (_, response) in zip(free, sample(2, stop=stop), strict=True):
+        ids = whole.token_ids.tolist()
+        end = next((n for n in range(1, len(ids)) if any(text in decode(ids[:n]) for text in stop)), None)
+        assert response.token_ids.tolist() == ids[:end] and case.gaps(0, row, response).max() < TOLERANCE
+        cut_rows |= {row} if end and not response.truncated else set()
+    assert cut_rows == {0, 2}
+
+
 @pytest.mark.parametrize(("family", "tp"), [("qwen2_5_vl", 1), ("mistral3", 1), ("idefics3", 1), ("qwen3_moe", 2)])
 def test_a_real_server_samples_from_each_version(family, tp, closing, tmp_path):
     server = closing(RealServer())

@@ -218,3 +218,14 @@ def test_the_first_observation_joins_the_last_user_message_as_plain_text():
     shown = Observation(("<image><|end|>", b"new", "Go.")).added_to(row, ["<|end|>"])
     assert shown.question == "<image>Play.\n<\u200bimage><\u200b|end|><image>Go." and row.question == "<image>Play."
     assert shown.images == (b"1", b"new", b"2") and shown.image_limits == (limits[0], PixelLimits(), limits[1])
+
+
+def test_stop_strings_are_read_as_they_are_typed():
+    def stop(text):
+        return build_config(
+            {"actor_config": {"load": "unused"}}, [f"generate_config.sampling_config.stop={text}"]
+        ).sampling.stop
+
+    assert [stop("###"), stop(r'["\n", </a>]'), stop(r"\neq")] == [("###",), ("\n", "</a>"), (r"\neq",)]
+    with pytest.raises(InputError, match="double quotes"):
+        stop(r"[\nObservation]")
