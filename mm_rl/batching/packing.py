@@ -24,7 +24,7 @@ class PackedGroup:
 
 @dataclass(frozen=True)
 class ImageRun:
-    """The images of a prompt, or those that tools gave one response."""
+    """The images and videos of a prompt, or those that tools gave one response."""
 
     key: tuple[int, int | None]
     """The group's number, and the sample (None for the prompt)."""
@@ -75,12 +75,15 @@ class Packed:
 
 
 def pack(
-    groups: Sequence[PackedGroup], positions_of: Callable[[Prompt], np.ndarray], image_token_id: int, multiple: int = 1
+    groups: Sequence[PackedGroup],
+    positions_of: Callable[[Prompt], np.ndarray],
+    feature_ids: Sequence[int],
+    multiple: int = 1,
 ) -> Packed:
     """Packs groups into one sequence, padded to `multiple`. Without groups, the sequence is only padding."""
     parts, length = [], 0
     for member in groups:
-        parts.append(_pack_group(member, length, positions_of, image_token_id))
+        parts.append(_pack_group(member, length, positions_of, feature_ids))
         length += len(parts[-1].token_ids)
     if padding := -length % multiple if length else multiple:
         parts.append(_padding(length, padding))
@@ -98,7 +101,7 @@ def _ramps(lengths: np.ndarray) -> np.ndarray:
 
 
 def _pack_group(
-    member: PackedGroup, start: int, positions_of: Callable[[Prompt], np.ndarray], image_token_id: int
+    member: PackedGroup, start: int, positions_of: Callable[[Prompt], np.ndarray], feature_ids: Sequence[int]
 ) -> Packed:
     group, prompt = member.group, member.group.prompt
     responses, shared = [group.responses[sample] for sample in member.samples], len(prompt.token_ids)
@@ -112,7 +115,7 @@ def _pack_group(
     own = positions_of(prompt)
     positions = np.concatenate([own, np.tile(own.max() + 1 + _ramps(inputs), (3, 1))], axis=1)
 
-    is_image, runs = token_ids == image_token_id, []
+    is_image, runs = np.isin(token_ids, feature_ids), []
     if prompt.images:
         runs.append(ImageRun((group.number, None), prompt.images, int(is_image[:shared].sum()), group.image_features))
     for number in np.flatnonzero([bool(response.images) for response in responses]):

@@ -5,6 +5,7 @@ import json
 import sys
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,6 +16,7 @@ from mm_rl.reporting.terminal import printable
 if TYPE_CHECKING:
     from mm_rl.config.schema import Config
     from mm_rl.config.settings.data import DataSettings
+    from mm_rl.data.group import Prompt, SampledVideo
     from mm_rl.data.left_out import RowWarnings
     from mm_rl.data.prompts import PromptEncoder
     from mm_rl.data.row import Row, Rows
@@ -33,7 +35,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print every row as a line of JSON, and no summary")] = False,
     column: Annotated[
         list[str] | None,
-        typer.Option(metavar="PART=NAME", help="The column of prompt, answer, images or data_source; repeatable"),
+        typer.Option(metavar="PART=NAME", help="The column of prompt, answer, images, videos or data_source"),
     ] = None,
     template: Annotated[
         str | None, typer.Option(help="The user message, with {prompt} and {column} fields, or a Jinja file")
@@ -51,6 +53,9 @@ def command(
     validation: Annotated[bool, typer.Option("--held-out", help="Read the validation or test split")] = False,
     show: Annotated[int, typer.Option(min=0, metavar="N", help="Rows to print of each file")] = 3,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Read only each file's first N rows")] = None,
+    frames: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Save the frames of the first --show rows' videos here")
+    ] = None,
 ) -> None:
     """Check data files and show their rows as training will read them."""
     from mm_rl.config.settings.data import DataSettings
@@ -77,15 +82,17 @@ def command(
     opened = [(path, open_rows(path, settings, validation=validation, tokenizer=tokenizer)) for path in paths]
 
     faults = []
-    for path, rows in _with_first_observations(opened, recipe, encoder, validation):
+    for file_number, (path, rows) in enumerate(_with_first_observations(opened, recipe, encoder, validation), 1):
         warnings = RowWarnings(_warn)
-        measure = functools.partial(_count_tokens, encoder, warnings) if encoder else None
-        survey = Survey(warnings, measure)
+        measure = functools.partial(_encode, encoder, warnings) if encoder else None
+        survey = Survey(settings, warnings, measure)
         for number, seen in enumerate(survey.scan(rows, limit)):
             if as_json:
                 print(json.dumps(_json_row(seen, counted=measure is not None)))
             elif number < show:
                 print(printable(_row_text(seen)), end="\n\n")
+            if frames and number < show:
+                _save_frames(seen, frames, f"{file_number}-{number + 1}")
         if not as_json:
             print(printable("\n  ".join(_summary(path, len(rows), survey, settings if measure else None))))
         if survey.bad:
@@ -144,18 +151,43 @@ def _encoder(recipe: "Config") -> "PromptEncoder":
     return load_prompt_encoder(recipe.model, recipe.data)
 
 
-def _count_tokens(encoder: "PromptEncoder", warnings: "RowWarnings", row: "Row") -> int | str:
-    """The prompt's length, or why the row would be dropped."""
+def _encode(encoder: "PromptEncoder", warnings: "RowWarnings", row: "Row") -> "Prompt | str":
+    """The prompt, or why the row would be dropped."""
     from mm_rl.data.prompts import PromptTooLong
 
     try:
-        return len(encoder.encode(row, functools.partial(warnings.add, row.origin)).token_ids)
+        return encoder.encode(row, functools.partial(warnings.add, row.origin))
     except PromptTooLong as error:
         return str(error)
 
 
+def _save_frames(seen: "SeenRow", folder: Path, prefix: str) -> None:
+    from mm_rl.data.videos import open_video
+
+    for number, (video, sampled) in enumerate(zip(seen.row.videos, seen.videos, strict=True), 1):
+        decoded = open_video(video, seen.row.origin).frames(sampled.indices)
+        for place, (frame, time) in enumerate(zip(decoded, sampled.times, strict=True), 1):
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                frame.resize(sampled.resized_size).save(folder / f"{prefix}-{number}-{place:03d}-{time:.2f}s.png")
+            except OSError as error:
+                raise InputError(f"--frames: cannot write to {folder} ({error.strerror}). Give another.") from None
+
+
+def _video_text(video: "SampledVideo") -> str:
+    size, resized = (f"{width} x {height}" for width, height in (video.size, video.resized_size))
+    times = [f"{time:.2f}" for time in video.times]
+    listed = ", ".join(times if len(times) <= 12 else [*times[:8], "...", times[-1]])
+    return f"{size}{f', seen as {resized}' * (size != resized)}, {len(times)} frames at {listed} s"
+
+
 def _json_row(seen: "SeenRow", counted: bool) -> dict[str, Any]:
     shown = {"messages": seen.row.messages, "answer": seen.row.answer, "images": seen.image_sizes}
+    if seen.videos:
+        shown["videos"] = [
+            {"size": video.size, "resized_size": video.resized_size, "frames": video.indices, "times": video.times}
+            for video in seen.videos
+        ]
     return shown | ({"tokens": seen.tokens, "dropped": seen.dropped is not None} if counted else {})
 
 
@@ -165,6 +197,7 @@ def _row_text(seen: "SeenRow") -> str:
     entries.append(("answer", answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)))
     if seen.image_sizes:
         entries.append(("images", ", ".join(f"{width} x {height}" for width, height in seen.image_sizes)))
+    entries += [("video", _video_text(video)) for video in seen.videos]
     if seen.tokens or seen.dropped:
         entries.append(("tokens", "too many: dropped" if seen.dropped else f"{seen.tokens:,}"))
     lines = [seen.row.origin]
@@ -192,6 +225,8 @@ def _summary(path: str, total: int, survey: "Survey", limits: "DataSettings | No
     if sizes := sorted(survey.image_sizes, key=lambda size: size[0] * size[1]):
         smallest, largest = (f"{width} x {height}" for width, height in (sizes[0], sizes[-1]))
         lines.append(f"images    {survey.image_sizes.total():,}, from {smallest} to {largest}")
+    if counts := survey.video_frames:
+        lines.append(f"videos    {counts.total():,}, with {min(counts)} to {max(counts)} frames taken")
     if lengths := sorted(survey.lengths.elements()):
         median, high = (lengths[(len(lengths) - 1) * percent // 100] for percent in (50, 95))
         lines.append(f"tokens    least {lengths[0]:,}, median {median:,}, 95% {high:,}, most {lengths[-1]:,}")

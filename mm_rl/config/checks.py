@@ -76,8 +76,10 @@ def _lengths(config: Config) -> Iterator[str]:
     if reward.overlong_enabled and reward.overlong_buffer >= limit:
         yield f"rl_config.overlong_buffer ({reward.overlong_buffer}) must be below max_tokens ({limit})."
     data = config.data
-    if data.min_pixels and data.max_pixels and data.min_pixels > data.max_pixels:
-        yield f"rl_config.min_pixels ({data.min_pixels}) must not exceed max_pixels ({data.max_pixels})."
+    for name in ("{}_pixels", "video_{}_pixels", "video_{}_frames"):
+        low, high = name.format("min"), name.format("max")
+        if (least := getattr(data, low)) and (most := getattr(data, high)) and least > most:
+            yield f"rl_config.{low} ({least}) must not exceed {high} ({most})."
 
 
 def _episodes(config: Config) -> Iterator[str]:

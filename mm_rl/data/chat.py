@@ -9,13 +9,15 @@ from typing import Any
 from jinja2 import TemplateError
 
 from mm_rl.config.settings.data import DataSettings
-from mm_rl.data.row import IMAGE_MARKER
+from mm_rl.data.row import IMAGE_MARKER, VIDEO_MARKER
 from mm_rl.errors import InputError
 
 Message = dict[str, str]
 
 # Stands for a text while the template is rendered. No template changes it, and none holds it.
 _SLOT = "\ue000"
+# Stands for a marker that is a video's place, and not text.
+_VIDEO = "\ue000video\ue000"
 _TOOLS = """You can call tools. Their signatures are:
 <tools>
 {}
@@ -64,8 +66,10 @@ class Chat:
         printed = self.prompt([{"role": role, "content": IMAGE_MARKER.join(segments)} for role, segments in texts])
         return next((role for role, segments in texts if any(segment not in printed for segment in segments)), None)
 
-    def prompt(self, messages: Sequence[Message], answer_follows: bool = True) -> str:
+    def prompt(self, messages: Sequence[Message], answer_follows: bool = True, *, videos: bool = False) -> str:
         """The messages as prompt text, with the tools' description. Raises `TemplateError`."""
+        if videos:
+            messages = [{**turn, "content": turn["content"].replace(VIDEO_MARKER, _VIDEO)} for turn in messages]
         if self.tools and not self._template_tools:
             own = [messages[0]["content"]] if messages and messages[0]["role"] == "system" else []
             messages = [{"role": "system", "content": "\n\n".join([*own, self.tools])}, *messages[len(own) :]]
@@ -100,6 +104,7 @@ class Chat:
     def _render(self, messages: Sequence[Message], answer_follows: bool) -> str:
         if not self._settings.chat_template:
             text = "\n".join(message["content"] for message in messages)
+            text = text.replace(_VIDEO, str(getattr(self._processor, "video_token", VIDEO_MARKER)))
             return text.replace(IMAGE_MARKER, str(getattr(self._processor, "image_token", IMAGE_MARKER)))
         takes_images = hasattr(self._processor, "image_processor")
         turns = [{**turn, "content": _parts(turn["content"]) if takes_images else turn["content"]} for turn in messages]
@@ -109,9 +114,9 @@ class Chat:
 
 def _parts(content: str) -> list[dict[str, str]]:
     parts = []
-    for number, text in enumerate(content.split(IMAGE_MARKER)):
-        if number:
-            parts.append({"type": "image"})
-        if text or not content:
+    for number, text in enumerate(re.split(f"({IMAGE_MARKER}|{_VIDEO})", content)):
+        if number % 2:
+            parts.append({"type": "image" if text == IMAGE_MARKER else "video"})
+        elif text or not content:
             parts.append({"type": "text", "text": text})
     return parts

@@ -1,7 +1,7 @@
 """The unit that travels from sampler to loss: a prompt, its images and its responses."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -10,18 +10,67 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class VideoTokens:
+    """How a model writes a video. Two frames share each patch."""
+
+    pad: int
+    side: int
+    """A token covers a square of this many pixels a side."""
+    around_pair: tuple[int, int] | None = None
+    """The tokens that open and close each pair of frames, where a timestamp precedes each."""
+    positions_per_second: float = 0.0
+    """Without timestamps, the time is in the positions."""
+
+
+@dataclass(frozen=True)
+class SampledVideo:
+    """Which frames of a video the model gets, and at which size."""
+
+    size: tuple[int, int]
+    resized_size: tuple[int, int]
+    indices: tuple[int, ...]
+    rate: float
+    """The video's own frames a second."""
+    pair_seconds: float
+    """The time from one pair of frames to the next."""
+
+    @property
+    def times(self) -> tuple[float, ...]:
+        return tuple(index / self.rate for index in self.indices)
+
+
+class Visual(NamedTuple):
+    """One image or video of a prompt, with its placeholder."""
+
+    pixels: np.ndarray
+    start: int
+    length: int
+    video: SampledVideo | None
+
+
+@dataclass(frozen=True)
 class Prompt:
     token_ids: np.ndarray
     """int32 [P], with each image's placeholder expanded."""
     images: tuple[np.ndarray, ...] = ()
-    """uint8 [3, height, width] each, at the size the model sees."""
+    """uint8 [3, height, width] each, at the size the model sees. A video is among them as [pairs, 2, 3, ...]."""
     image_spans: tuple[tuple[int, int], ...] = ()
     """Start and length of each image's placeholder."""
     original_sizes: tuple[tuple[int, int], ...] = ()
+    videos: tuple[SampledVideo, ...] = ()
 
     @property
     def image_sizes(self) -> tuple[tuple[int, int], ...]:
-        return tuple((image.shape[2], image.shape[1]) for image in self.images)
+        """Without the videos, like `original_sizes`."""
+        return tuple((image.shape[2], image.shape[1]) for image in self.images if image.ndim == 3)
+
+    @property
+    def visuals(self) -> list[Visual]:
+        videos = iter(self.videos)
+        return [
+            Visual(pixels, *span, None if pixels.ndim == 3 else next(videos))
+            for pixels, span in zip(self.images, self.image_spans, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
@@ -46,7 +95,7 @@ class Response:
         """The prompt and this response, as the context of a further turn."""
         spans = tuple((len(prompt.token_ids) + start, length) for start, length in self.image_spans)
         token_ids = np.concatenate([prompt.token_ids, self.token_ids])
-        return Prompt(token_ids, prompt.images + self.images, prompt.image_spans + spans)
+        return Prompt(token_ids, prompt.images + self.images, prompt.image_spans + spans, videos=prompt.videos)
 
 
 @dataclass(frozen=True)

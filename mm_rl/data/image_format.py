@@ -26,7 +26,7 @@ class ImageFormat(Protocol):
         """uint8 [3, height, width], resampled as the HF processor does."""
 
     def model_inputs(self, pixels: Tensor) -> dict[str, Tensor]:
-        """The HF processor's tensors for one resized image, for engine and trainer alike."""
+        """The HF processor's tensors for one resized image, or for pairs of frames, for engine and trainer alike."""
 
     def processor_settings(self) -> dict[str, Any]:
         """The entries of an image processor's config that make it scale images this way."""

@@ -7,15 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mm_rl.data.image_cells import image_sources, is_embedded_image
+from mm_rl.data.image_cells import IMAGE_SUFFIX, image_sources, is_embedded_image
 from mm_rl.data.record import CellError, Record, Warn, as_text, holds_nothing, plain_name, structured
-from mm_rl.data.row import IMAGE_MARKER, MAX_ROW_BYTES, ImageSource, Row, Rows
+from mm_rl.data.row import IMAGE_MARKER, MAX_ROW_BYTES, VIDEO_MARKER, ImageSource, Row, Rows
 from mm_rl.errors import RowError
 
 _IMAGE_WORD = r"image|img|pic(?:ture)?|photo|fig(?:ure)?|diagram|screenshot|chart|frame|scan|图"
 _NAMES_IMAGE = re.compile(rf"(?<![a-z])(?:{_IMAGE_WORD})s?(?![a-z])|image|img", re.IGNORECASE)
 _IS_IMAGE = re.compile(rf"(?:{_IMAGE_WORD}|pixel(?:value)?)s?\d*")
-_IMAGE_SUFFIX = re.compile(r"\.(?:png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|p[pgb]m|hei[cf]|svg|dcm)\Z", re.IGNORECASE)
 _OTHER_MEDIA = re.compile(
     r"data:(?:audio|video|application)/|.{1,300}\.(?:mp[34]|avi|mov|mkv|webm|wav|flac|ogg|m4a)\Z", re.IGNORECASE
 )
@@ -62,7 +61,12 @@ def warn_of_left_out(record: Record, row: Row, read: Collection[str], folder: Pa
         warn("the prompt links to an image, which the model will not see. Give it in an images column.")
     for name, value in _unread(record.cells, known):
         if isinstance(value, str) and _OTHER_MEDIA.match(value):
-            warn(f"the audio, video or document in {name:.60} is left out of the prompt. Only images are supported.")
+            warn(
+                f"the audio, video or document in {name:.60} is left out of the prompt. "
+                "data_columns.videos names a column of videos to read."
+            )
+    if not row.videos and VIDEO_MARKER in prompt and "</video>" not in prompt:
+        warn(f"the prompt has {VIDEO_MARKER}, but the row has no video. data_columns.videos names its column.")
     inner = {
         f"{column}.{name}": entry
         for column, cell in record.cells.items()
@@ -143,9 +147,9 @@ def _is_image(name: str, value: Any, folder: Path) -> bool:
         return False
     named = bool(_NAMES_IMAGE.search(name))
     if text.lower().startswith(("http://", "https://")) and " " not in text:
-        return named or bool(_IMAGE_SUFFIX.search(re.split("[?#]", text)[0]))
+        return named or bool(IMAGE_SUFFIX.search(re.split("[?#]", text)[0]))
     # A sentence may end in a file's name.
-    if _IMAGE_SUFFIX.search(text):
+    if IMAGE_SUFFIX.search(text):
         return named or " " not in text or os.path.isfile(folder / text)  # noqa: PTH113 (Path's raises on long names)
     return named and os.path.isfile(folder / text)  # noqa: PTH113
 

@@ -1,4 +1,4 @@
-"""From a prompt cell to chat messages that hold one marker per image."""
+"""From a prompt cell to chat messages that hold one marker per image and video."""
 
 import json
 import re
@@ -8,9 +8,9 @@ from typing import Any
 
 from mm_rl.data.image_cells import IMAGE_KEYS, CellImage, read_images
 from mm_rl.data.record import CellError, Record, Warn, as_text, holds_nothing, is_empty, plain_name, structured
-from mm_rl.data.row import IMAGE_MARKER
+from mm_rl.data.row import IMAGE_MARKER, VIDEO_MARKER, Video
+from mm_rl.data.video_cells import has_content, read_videos, warn_of_unread
 
-NO_VIDEO = "the row has video, which is not supported. Remove the row, or give frames as images."
 NO_AUDIO = "the row has audio, which is not supported. Remove the row, or give a transcript."
 
 _ROLES = {
@@ -30,6 +30,7 @@ _CALL_KEYS = ("tool_calls", "function_call")
 _TEXT_KEYS = ("text", "value", "content")
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _IMAGE_TYPES = ("image", "image_url", "input_image")
+_VIDEO_TYPES = ("video", "video_url", "input_video")
 # These say how an API is to treat a message, and hold nothing for the model.
 _API_KEYS = ("type", "id", "tool_call_id", "cache_control")
 _PRINTED_CHAT = re.compile(
@@ -49,12 +50,14 @@ def chat_turns(cell: Any) -> list[dict[str, Any]]:
 
 
 class MessageReader:
-    """Reads one prompt cell. `images` are those that its messages carry."""
+    """Reads one prompt cell. `images` and `videos` are those that its messages carry."""
 
     def __init__(self, folder: Path, warn: Warn) -> None:
         self._folder, self._warn = folder, warn
         self.images: list[CellImage] = []
         self.image_parts: list[dict[str, Any]] = []
+        self.videos: list[Video] = []
+        self.video_parts: list[dict[str, Any]] = []
 
     def read(self, cell: Any, with_reply: bool = False) -> list[dict[str, str]]:
         if not (turns := chat_turns(cell)):
@@ -92,13 +95,18 @@ class MessageReader:
         given = as_text(turn.get(role_key))
         if not (role := _ROLES.get(given.strip().lower())):
             raise CellError(f"a message has the role {given[:40]!r}. Use system, user, assistant or tool.")
-        before = len(self.images)
+        before, videos_before = len(self.images), len(self.videos)
         text = self._content(turn.get(content_key)) if content_key else ""
         read = [role_key, content_key or "", *_CALL_KEYS, *(["name"] if role == "tool" else [])]
         if len(self.images) == before:
             read += ["images", "image"]
             self.images += read_images([turn.get("images"), turn.get("image")], self._folder, self._warn)
             text = text if IMAGE_MARKER in text else IMAGE_MARKER * (len(self.images) - before) + text
+        if len(self.videos) == videos_before:
+            read += ["videos", "video"]
+            for key in ("videos", "video"):
+                self.videos += read_videos(turn.get(key), self._folder, self._warn)
+            text = text if VIDEO_MARKER in text else VIDEO_MARKER * (len(self.videos) - videos_before) + text
         calls = [_tool_call(call) for key in _CALL_KEYS for call in _listed(structured(turn.get(key)))]
         self._warn_of_others(turn.cells, read, "a message")
         return {"role": role, "content": "\n".join(filter(None, [text, *calls]))}
@@ -126,9 +134,12 @@ class MessageReader:
         if kind in _IMAGE_TYPES:
             caption = self._text(filled.pop("text", ""))
             return self._image(filled) + (caption if caption.strip() != IMAGE_MARKER else "")
-        if "video" in kind or "audio" in kind:
-            raise CellError(NO_VIDEO if "video" in kind else NO_AUDIO)
-        raise CellError(f"a message has a part of type {kind[:40]!r}. Only text and image parts are supported.")
+        if kind in _VIDEO_TYPES:
+            caption = self._text(filled.pop("text", ""))
+            return self._video(filled) + (caption if caption.strip() != VIDEO_MARKER else "")
+        if "audio" in kind:
+            raise CellError(NO_AUDIO)
+        raise CellError(f"a message has a part of type {kind[:40]!r}. Only text, image and video parts are read.")
 
     def _text(self, value: Any) -> str:
         if isinstance(value, dict) and not set(_TEXT_KEYS).isdisjoint(value):
@@ -143,26 +154,46 @@ class MessageReader:
         self.images += read_images({IMAGE_KEYS[0]: None, **part}, self._folder, self._warn)
         return IMAGE_MARKER
 
+    def _video(self, part: dict[str, Any]) -> str:
+        self.video_parts.append(part)
+        if has_content(part):
+            self.videos += read_videos(part, self._folder, self._warn)
+        else:
+            warn_of_unread(part, [], self._warn)
+        return VIDEO_MARKER
+
     def _warn_of_others(self, entries: dict[str, Any], read: Collection[str], subject: str) -> None:
         known = {plain_name(key) for key in (*read, *_API_KEYS)}
         for key, value in entries.items():
             if (name := plain_name(str(key))) in known or holds_nothing(value):
                 continue
-            if name.startswith(("video", "audio")):
-                raise CellError(NO_VIDEO if name.startswith("video") else NO_AUDIO)
+            if name.startswith("audio"):
+                raise CellError(NO_AUDIO)
+            if name.startswith("video"):
+                raise CellError(f"{subject} has {key!s:.40}, which is not read. Give the video as a part of its own.")
             self._warn(f"the entry {key!s:.40} of {subject} is left out of the prompt. Move it into the content.")
 
 
-def place_markers(messages: list[dict[str, str]], images: int) -> None:
-    """Images that the text does not place go before the first user message's text."""
-    markers = sum(message["content"].count(IMAGE_MARKER) for message in messages)
+def place_markers(messages: list[dict[str, str]], images: int, videos: int = 0) -> None:
+    """Images and videos that the text does not place go before the first user message's text, images first."""
+    if videos:
+        # LLaVA's data sets mark a video as they mark an image.
+        if not images and not any(VIDEO_MARKER in message["content"] for message in messages):
+            for message in messages:
+                message["content"] = message["content"].replace(IMAGE_MARKER, VIDEO_MARKER)
+        _place(messages, VIDEO_MARKER, videos)
+    _place(messages, IMAGE_MARKER, images)
+
+
+def _place(messages: list[dict[str, str]], marker: str, count: int) -> None:
+    markers, kind = sum(message["content"].count(marker) for message in messages), marker.strip("<>")
     if not markers:
         first = next(message for message in messages if message["role"] == "user")
-        first["content"] = IMAGE_MARKER * images + first["content"]
-    elif markers != images:
+        first["content"] = marker * count + first["content"]
+    elif markers != count:
         raise CellError(
-            f"the prompt has {markers} {IMAGE_MARKER} marker(s) but the row has {images} image(s). "
-            "Give one marker per image, or none; data_columns.images names an image column that is not recognised."
+            f"the prompt has {markers} {marker} marker(s) but the row has {count} {kind}(s). "
+            f"Give one marker per {kind}, or none; data_columns.{kind}s names a column that is not recognised."
         )
 
 
@@ -175,7 +206,7 @@ def _is_message(turn: Any) -> bool:
 
 def _is_parts(value: Any) -> bool:
     """A list of typed parts, as opposed to JSON that a question or a tool's result holds."""
-    kinds = (*_TEXT_TYPES, *_IMAGE_TYPES, "video", "audio")
+    kinds = (*_TEXT_TYPES, *_IMAGE_TYPES, *_VIDEO_TYPES, "audio")
     parts = value if isinstance(value, list) else []
     return bool(parts) and all(isinstance(part, dict) and part.get("type") in kinds for part in parts)
 

@@ -93,6 +93,8 @@ def _write(rows: Iterable[Row], target: Path, data_source: str, split: str) -> i
 
 
 def _record(row: Row, data_source: str, split: str, index: int, warnings: RowWarnings) -> dict[str, Any]:
+    if row.videos:
+        raise InputError(f"{row.origin} has a video, which this script does not write. Train on the file as it is.")
     limits = ["its images' own pixel limits are not written."] if row.image_limits else []
     warnings.add(row.origin, *row.warnings, *limits)
     for source in row.images:

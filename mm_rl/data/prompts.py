@@ -1,8 +1,10 @@
-"""Encoding a row as the token ids and resized images that rollout and training both get."""
+"""Encoding a row as the token ids, resized images and frames that rollout and training both get."""
 
+import functools
+import math
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jinja2 import TemplateError
@@ -10,11 +12,12 @@ from PIL import Image
 
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.data.chat import Chat, after_open_thinking, opens_thinking
-from mm_rl.data.group import Prompt, Response
+from mm_rl.data.group import Prompt, Response, SampledVideo, VideoTokens
 from mm_rl.data.image_format import ImageFormat, Size
 from mm_rl.data.images import decode_image
 from mm_rl.data.record import SURROGATE, Warn
-from mm_rl.data.row import IMAGE_MARKER, Row
+from mm_rl.data.row import IMAGE_MARKER, VIDEO_MARKER, Row
+from mm_rl.data.video_format import PromptVideo, VideoFormat
 from mm_rl.errors import RowError
 
 Spans = tuple[tuple[int, int], ...]
@@ -22,7 +25,18 @@ _NOT_SHOWN = "Error: an image could not be shown."
 
 
 class PromptTooLong(RowError):
-    """The row does not fit `max_prompt_length`, even with its images at their least size."""
+    """The row does not fit `max_prompt_length`, even with its images and videos at their least size."""
+
+
+class _Layout(NamedTuple):
+    """A prompt whose images are not resized yet, and whose videos are not decoded."""
+
+    ids: list[int]
+    spans: Spans
+    is_video: list[bool]
+    """For each span."""
+    images: list[tuple[Image.Image, Size]]
+    videos: list[tuple[PromptVideo, SampledVideo]]
 
 
 class PromptEncoder:
@@ -33,16 +47,41 @@ class PromptEncoder:
         image_token_id: int,
         settings: DataSettings,
         tools: Sequence[dict[str, Any]] = (),
+        video: VideoTokens | None = None,
     ) -> None:
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.image_format = image_format
         self._chat, self._image_token_id, self._settings = Chat(processor, settings, tools), image_token_id, settings
         self._tokenizer_lock = threading.Lock()
         self.special_tokens = [one.content for one in self.tokenizer.added_tokens_decoder.values() if one.special]
+        self._video_token_id = video.pad if video else -1
+        self._feature_ids = {image_token_id, self._video_token_id}
+        self._videos = video and VideoFormat(video, image_format, settings, functools.lru_cache(2**14)(self._tokenize))
 
     def encode(self, row: Row, warn: Warn = lambda _: None) -> Prompt:
         """The row's prompt. `warn` receives each part of the row that the recipe or the model leaves out."""
+        layout = self._lay_out(row, warn)
+        images = (self.image_format.resize(image, size).numpy() for image, size in layout.images)
+        videos = (self._videos.decode(*video) for video in layout.videos if self._videos)
+        return Prompt(
+            np.array(layout.ids, np.int32),
+            tuple(next(videos if is_video else images) for is_video in layout.is_video),
+            layout.spans,
+            tuple(image.size for image, _ in layout.images),
+            tuple(sampled for _, sampled in layout.videos),
+        )
+
+    def check(self, row: Row, warn: Warn) -> None:
+        """Raises and warns as `encode` does, but decodes only the first frame of each video."""
+        self._lay_out(row, warn)
+
+    def _lay_out(self, row: Row, warn: Warn) -> _Layout:
         settings = self._settings
+        if row.videos and not self._videos:
+            raise RowError(
+                f"{row.origin} has a video, but only Qwen2.5-VL, Qwen3-VL and Qwen3.5 models take video. "
+                "Use one of them, or give the frames as images."
+            )
         if row.images and not settings.multimodal:
             raise RowError(f"{row.origin} has an image, but rl_config.is_multimodal is false. Set it to true.")
         if row.images and self._image_token_id < 0:
@@ -55,30 +94,42 @@ class PromptEncoder:
             warn(f"the prompt's end is left out, since {settings.key_of('text_prompt_cut')} cuts it. Raise that.")
         if not ids:
             raise RowError(f"{row.origin} has an empty prompt. Fill it in or remove the row.")
-        if ids.count(self._image_token_id) != len(row.images):
-            token = self.tokenizer.convert_ids_to_tokens(self._image_token_id)
-            raise RowError(
-                f"{row.origin} has {len(row.images)} images, but its prompt has {ids.count(self._image_token_id)} "
-                f"{token} tokens. Mark each image with {IMAGE_MARKER} and keep the model's own tokens out of the text."
-            )
+        for kind, count, marker, token_id in (
+            ("image", len(row.images), IMAGE_MARKER, self._image_token_id),
+            ("video", len(row.videos), VIDEO_MARKER, self._video_token_id),
+        ):
+            if ids.count(token_id) != count:
+                raise RowError(
+                    f"{row.origin} has {count} {kind}s, but its prompt has {ids.count(token_id)} "
+                    f"{self.tokenizer.convert_ids_to_tokens(token_id)} tokens. Mark each {kind} with {marker}, keep "
+                    f"the model's own tokens out of the text, and use a chat template that prints {kind}s."
+                )
+        if row.videos:
+            ids = self._without_video_brackets(ids)
+        is_video = [token == self._video_token_id for token in ids if token in self._feature_ids]
 
         images = [decode_image(source, row.origin) for source in row.images]
-        image_budget = settings.max_prompt_tokens - (len(ids) - len(images))
+        videos = [self._videos.open(video, row.origin) for video in row.videos if self._videos]
+        budget = settings.max_prompt_tokens - (len(ids) - len(is_video))
         try:
-            sizes = self._fit(row, [image.size for image in images], image_budget, warn)
+            sizes = self._fit(row, [image.size for image in images], self._image_budget(videos, budget), warn)
+            placeholders = [self.image_format.placeholder(size) for size in sizes]
+            budget -= sum(map(len, placeholders))
+            sampled = self._videos.fit(videos, budget, warn) if self._videos and videos else []
         except ValueError as error:
-            raise RowError(f"{row.origin} has an image that the model cannot take: {error}. Crop or pad it.") from None
-        ids, spans = self._expand(ids, [self.image_format.placeholder(size) for size in sizes])
+            kind = "a video or an image" if videos else "an image"
+            raise RowError(f"{row.origin} has {kind} that the model cannot take: {error}. Crop or pad it.") from None
+        ids, spans = self._expand(ids, placeholders, sampled)
         if settings.truncation in ("left", "right", "middle") and len(ids) > settings.max_prompt_tokens:
             warn(f"text at the prompt's {settings.truncation} is left out, to fit max_prompt_length. Raise that.")
             ids, spans = truncate(ids, spans, settings.max_prompt_tokens, settings.truncation)
         if len(ids) > settings.max_prompt_tokens:
+            lower = ["min_pixels"] * bool(images) + ["video_min_pixels", "video_min_frames"] * bool(videos)
             raise PromptTooLong(
                 f"{row.origin} needs {len(ids)} prompt tokens, over rl_config.max_prompt_length "
-                f"({settings.max_prompt_tokens}). Raise that{', or lower min_pixels' if images else ''}."
+                f"({settings.max_prompt_tokens}). Raise that{', or lower ' * bool(lower)}{' or '.join(lower)}."
             )
-        pixels = (self.image_format.resize(image, size).numpy() for image, size in zip(images, sizes, strict=True))
-        return Prompt(np.array(ids, np.int32), tuple(pixels), spans, tuple(image.size for image in images))
+        return _Layout(ids, spans, is_video, [*zip(images, sizes, strict=True)], [*zip(videos, sampled, strict=True)])
 
     def row_warnings(self, row: Row) -> list[tuple[str, str]]:
         """What of the row does not reach the prompt, each with the row's origin."""
@@ -170,6 +221,13 @@ class PromptEncoder:
                 warn("an image's own pixel limits yield to the model's, or to the recipe's pixels or prompt length.")
         return fitted
 
+    def _image_budget(self, videos: Sequence[PromptVideo], budget: int) -> int:
+        """Images get what the videos leave, and at least half unless the videos then cannot fit."""
+        if not self._videos or not videos:
+            return budget
+        least, most = (self._videos.length(self._videos.fit(videos, limit)) for limit in (0, math.inf))
+        return min(max(budget - most, budget // 2), budget - least)
+
     def _usable_image(self, file: bytes) -> Image.Image | None:
         try:
             image = decode_image(file, "A tool's result")
@@ -185,7 +243,8 @@ class PromptEncoder:
             if row.prompt_ids is not None and not set(self.tokenizer.all_special_ids).isdisjoint(row.prompt_ids):
                 # These ids have been through a template, so the tools get a turn in front of them.
                 return self._tokenize(self._chat.prompt([], answer_follows=False)) + row.prompt_ids
-            return self._tokenize(self._chat.prompt(row.messages), row.origin, bare=not self._settings.chat_template)
+            text = self._chat.prompt(row.messages, videos=bool(row.videos))
+            return self._tokenize(text, row.origin, bare=not self._settings.chat_template)
         except TemplateError as error:
             raise RowError(f"{row.origin} does not suit the model's chat template: {error}") from None
 
@@ -197,11 +256,31 @@ class PromptEncoder:
         with self._tokenizer_lock:
             return list(self.tokenizer.encode(text, **options))
 
-    def _expand(self, ids: list[int], placeholders: list[list[int]]) -> tuple[list[int], Spans]:
+    def _without_video_brackets(self, ids: list[int]) -> list[int]:
+        """With timestamps, each pair of frames is opened and closed, and the video as a whole is not."""
+        if not self._videos or not (around := self._videos.tokens.around_pair):
+            return ids
+        bracketed = [around[0], self._video_token_id, around[1]]
+        middles = {place + 1 for place in range(len(ids)) if ids[place : place + 3] == bracketed}
+        return [token for place, token in enumerate(ids) if place - 1 not in middles and place + 1 not in middles]
+
+    def _expand(
+        self, ids: list[int], placeholders: list[list[int]], videos: Sequence[SampledVideo] = ()
+    ) -> tuple[list[int], Spans]:
         expanded, spans, done = [], [], 0
-        for placeholder in placeholders:
-            place = ids.index(self._image_token_id, done)
-            expanded += ids[done:place]
+        next_image, next_video = iter(placeholders), iter(videos)
+        for place in (place for place, token in enumerate(ids) if token in self._feature_ids):
+            text = ids[done:place]
+            if self._videos and ids[place] == self._video_token_id:
+                placeholder = self._videos.placeholder(video := next(next_video))
+                # The processor tokenises the first timestamp together with the text before it.
+                for first in self._videos.timestamps(video)[:1]:
+                    joined = self._tokenize(self.decode(np.array(text), special_tokens=True) + first)
+                    own = len(self._tokenize(first))
+                    text, placeholder = joined[:-own], joined[-own:] + placeholder[own:]
+            else:
+                placeholder = next(next_image)
+            expanded += text
             spans.append((len(expanded), len(placeholder)))
             expanded += placeholder
             done = place + 1

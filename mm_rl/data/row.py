@@ -8,6 +8,9 @@ MAX_ROW_BYTES = 64 * 2**20
 """One row with its embedded images, and also one image file."""
 MAX_NESTING = 32
 MAX_IMAGE_PIXELS = 8192 * 8192
+MAX_VIDEO_BYTES = 2 * 2**30
+MAX_VIDEO_FRAMES = 1_000_000
+MAX_VIDEO_SECONDS = 6 * 3600
 MAX_TEMPLATE_CHARACTERS = 2**22
 """A template file, and the text that a Jinja template makes of one row."""
 MAX_TEMPLATE_LOOPS = 100_000
@@ -18,6 +21,8 @@ ROW_TOO_LARGE = (
 ROW_TOO_DEEP = f"lists and objects nest deeper than the limit of {MAX_NESTING} levels. Flatten the row."
 
 IMAGE_MARKER = "<image>"
+VIDEO_MARKER = "<video>"
+"""Plain text in a row without videos, which may be a question about HTML."""
 
 ImageSource = Path | bytes
 """An image that is not decoded yet: its file, or that file's content."""
@@ -30,6 +35,30 @@ class PixelLimits(NamedTuple):
     max_pixels: int | None = None
     resized_width: int | None = None
     resized_height: int | None = None
+
+
+class VideoOptions(NamedTuple):
+    """Which of one video's frames to take, under the keys that verl and `qwen_vl_utils` read."""
+
+    fps: float | None = None
+    nframes: int | None = None
+    min_frames: int | None = None
+    max_frames: int | None = None
+    video_start: float | None = None
+    video_end: float | None = None
+    sample_fps: float | None = None
+    """The rate of a list of frames."""
+    total_pixels: int | None = None
+
+
+@dataclass(frozen=True)
+class Video:
+    """A video that is not decoded yet."""
+
+    source: Path | bytes | tuple[ImageSource, ...]
+    """Its file or the folder of its frames, that file's content, or its frames."""
+    options: VideoOptions = field(default_factory=VideoOptions)
+    limits: PixelLimits = field(default_factory=PixelLimits)
 
 
 @dataclass(frozen=True)
@@ -55,6 +84,8 @@ class Row:
     """One per image, or none."""
     warnings: tuple[str, ...] = ()
     """What the source row holds but the prompt does not, and what may be misread. They do not name the row."""
+    videos: tuple[Video, ...] = ()
+    """The messages hold one `VIDEO_MARKER` for each, in order."""
 
     @property
     def question(self) -> str:

@@ -1,4 +1,4 @@
-"""Which column is the prompt, the answer and the images, and the `Row` that they make."""
+"""Which column is the prompt, the answer, the images and the videos, and the `Row` that they make."""
 
 import math
 import re
@@ -11,11 +11,12 @@ from mm_rl.config.files import user_path
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.data.image_cells import CellImage, is_embedded_image, read_images, with_limits
 from mm_rl.data.left_out import unread_images, warn_of_left_out
-from mm_rl.data.messages import NO_AUDIO, NO_VIDEO, MessageReader, chat_turns, place_markers
+from mm_rl.data.messages import NO_AUDIO, MessageReader, chat_turns, place_markers
 from mm_rl.data.record import ABSENT, CellError, Record, Warn, as_text, holds_nothing, is_empty, plain_name, structured
-from mm_rl.data.row import IMAGE_MARKER, Row
+from mm_rl.data.row import IMAGE_MARKER, VIDEO_MARKER, Row, Video
 from mm_rl.data.template import QuestionTemplate, field_value, load_template
 from mm_rl.data.text_cells import answer_cell, check_latex, check_not_missing, final_answer, lost_backslash, working
+from mm_rl.data.video_cells import read_videos, with_options
 from mm_rl.errors import InputError
 
 # For each part of a row, groups of columns by precedence. The first group that the row has decides, even when
@@ -31,12 +32,12 @@ RECOGNISED: dict[str, tuple[tuple[str, ...], ...]] = {
         ("solution",),
     ),
     "images": (("images", "image", "image_path", "image_paths", "image_url"),),
+    "videos": (("videos", "video"), ("video_path", "video_paths")),
     "data_source": (("data_source",),),
 }
 
 _SOLUTIONS = ("response", "completion", "output", "solution", "meta.solution", "extra_info.answer")
 
-_UNSUPPORTED = {"videos": NO_VIDEO, "video": NO_VIDEO, "audios": NO_AUDIO, "audio": NO_AUDIO}
 _NUMBERED_IMAGE = re.compile(r"image(?:path)?(\d{1,4})")
 
 
@@ -69,10 +70,11 @@ class Schema:
             if not has(part) and (part != "answer" or self._settings.needs_answers):
                 raise CellError(_no_column(part, sample[0]))
         has_images = any(map(self._image_columns, sample))
-        if self._settings.multimodal and not has_images:
+        has_videos = any(not holds_nothing(record.get(self._column(record, "videos") or "")) for record in sample)
+        if self._settings.multimodal and not has_images and not has_videos:
             self._refuse_unread_images(sample)
         if self._template:
-            self._template.check(sample, self._column(sample[0], "answer") or "", has_images)
+            self._template.check(sample, self._column(sample[0], "answer") or "", has_images or has_videos)
             faults = []
             for record in sample:
                 try:
@@ -83,9 +85,8 @@ class Schema:
             raise faults[0]
 
     def row(self, record: Record, origin: str) -> Row:
-        for name, refusal in _UNSUPPORTED.items():
-            if not holds_nothing(record.get(name)):
-                raise CellError(refusal)
+        if not holds_nothing([record.get("audios"), record.get("audio")]):
+            raise CellError(NO_AUDIO)
         warnings = [record.warning] if record.warning else []
         warn = warnings.append
         columns = {part: self._column(record, part) for part in RECOGNISED}
@@ -98,12 +99,16 @@ class Schema:
             raise CellError("the last assistant message has an image, which the model cannot write. Remove it.")
         image_columns = self._image_columns(record)
         images = self._images(record, image_columns, reader, warn)
-        if not images and not any(message["content"].strip() for message in messages if message["role"] == "user"):
+        videos = self._videos(record, columns["videos"], bool(images), reader, warn)
+        columns["videos"] = columns["videos"] if videos else None
+        if reply and videos and VIDEO_MARKER in reply:
+            raise CellError("the last assistant message has a video, which the model cannot write. Remove it.")
+        if not (images or videos or any(turn["content"].strip() for turn in messages if turn["role"] == "user")):
             raise CellError("the prompt is empty. Fill it in, or remove the row.")
         check_latex([message["content"] for message in messages], "the prompt")
         if self._settings.system_prompt and all(message["role"] != "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self._settings.system_prompt})
-        place_markers(messages, len(images))
+        place_markers(messages, len(images), len(videos))
 
         source = self._data_source if is_empty(cells["data_source"]) else as_text(cells["data_source"]).strip()
         supervised = self._settings.supervised
@@ -120,8 +125,9 @@ class Schema:
             columns=_json_value(_without_pixels(record.cells)),
             is_chat=bool(chat_turns(cells["prompt"])),
             image_limits=tuple(image.limits for image in images) if any(any(image.limits) for image in images) else (),
+            videos=tuple(videos),
         )
-        read += [*image_columns, columns["answer"] or "", columns["data_source"] or ""]
+        read += [*image_columns, *(columns[part] or "" for part in ("answer", "videos", "data_source"))]
         warn_of_left_out(record, row, read, self._folder, warn)
         return replace(row, warnings=tuple(dict.fromkeys(warnings))) if warnings else row
 
@@ -133,7 +139,7 @@ class Schema:
                 reader.read(record.get(self._column(record, "prompt") or ""), with_reply=True)
             except CellError:
                 continue
-            if reader.images:
+            if reader.images or reader.videos:
                 return
         for record in sample:
             try:
@@ -179,6 +185,25 @@ class Schema:
         if images and not self._settings.multimodal:
             raise CellError("the row has an image, but is_multimodal is false. Set it to true.")
         return with_limits(images, lambda key: record.get(key) if key.endswith("pixels") else None)
+
+    def _videos(
+        self, record: Record, column: str | None, has_images: bool, reader: MessageReader, warn: Warn
+    ) -> list[Video]:
+        # Beside images, such a column names the video that they were taken from.
+        if has_images and "videos" not in self._mapped and column in RECOGNISED["videos"][1]:
+            column = None
+        listed = read_videos(record.get(column), self._folder, warn) if column else []
+        if reader.videos and listed and [one.source for one in reader.videos] != [one.source for one in listed]:
+            raise CellError(f"there are videos both in the messages and in {column}. Keep them in one.")
+        videos = listed or reader.videos
+        if reader.video_parts and not videos:
+            raise CellError("a message has a video part, but the row has no video. Give it there or in videos.")
+        # A part may set the options of a video that a column holds.
+        if listed and len(reader.video_parts) == len(listed):
+            videos = [with_options([one], part.get)[0] for one, part in zip(listed, reader.video_parts, strict=True)]
+        if videos and not self._settings.multimodal:
+            raise CellError("the row has a video, but is_multimodal is false. Set it to true.")
+        return with_limits(videos, lambda key: record.get(key) if key.endswith("pixels") else None, "a video")
 
     def _filled(self, record: Record, part: str, column: str | None, warn: Warn) -> Any:
         if column is None:
@@ -254,7 +279,7 @@ def _without_pixels(value: Any) -> Any:
         return {name: _without_pixels(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_without_pixels(item) for item in value]
-    return None if is_embedded_image(value) else value
+    return None if is_embedded_image(value) or str(value)[:11] == "data:video/" else value
 
 
 def _json_value(value: Any) -> Any:

@@ -64,7 +64,8 @@ class SkipTracker:
             try:
                 row = rows[index]
                 sources.add(row.data_source)
-                encoder.encode(row, functools.partial(warnings.add, row.origin))
+                # Decoding so many videos would take minutes.
+                (encoder.check if row.videos else encoder.encode)(row, functools.partial(warnings.add, row.origin))
                 warnings.add(row.origin, *row.warnings)
             except RowError as error:
                 skip = Skip.of(error)

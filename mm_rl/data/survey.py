@@ -2,13 +2,17 @@
 
 import hashlib
 import json
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from mm_rl.config.settings.data import DataSettings
+from mm_rl.data.group import Prompt, SampledVideo
 from mm_rl.data.images import decode_image
 from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.row import Row, Rows
+from mm_rl.data.video_sampling import Clip
+from mm_rl.data.videos import open_video
 from mm_rl.errors import RowError
 
 _FAULTS_KEPT = 10
@@ -21,17 +25,21 @@ class SeenRow:
     tokens: int | None = None
     dropped: str | None = None
     """Why training would drop the row."""
+    videos: tuple[SampledVideo, ...] = ()
 
 
 class Survey:
-    """Statistics of a file's rows. `measure` gives a row's prompt length, or why the row would be dropped."""
+    """Statistics of a file's rows. `measure` gives a row's prompt, or why the row would be dropped."""
 
-    def __init__(self, warnings: RowWarnings, measure: Callable[[Row], int | str] | None = None) -> None:
-        self._warnings, self._measure = warnings, measure
+    def __init__(
+        self, settings: DataSettings, warnings: RowWarnings, measure: Callable[[Row], Prompt | str] | None = None
+    ) -> None:
+        self._settings, self._warnings, self._measure = settings, warnings, measure
         self._digests: set[bytes] = set()
         self.sources: Counter[str] = Counter()
         self.answers: Counter[str] = Counter()
         self.image_sizes: Counter[tuple[int, int]] = Counter()
+        self.video_frames: Counter[int] = Counter()
         self.lengths: Counter[int] = Counter()
         self.bad = self.dropped = self.warned = 0
         self.first_faults: list[str] = []
@@ -62,7 +70,9 @@ class Survey:
             image = decode_image(source, row.origin)
             sizes.append(image.size)
             digest.update(repr(image.size).encode() + image.tobytes())
-        length = self._measure(row) if self._measure else None
+        prompt = self._measure(row) if self._measure else None
+        videos = prompt.videos if isinstance(prompt, Prompt) else self._decode_videos(row)
+        digest.update(repr(row.videos).encode())
 
         self._warnings.add(row.origin, *row.warnings)
         self.warned += bool(row.warnings)
@@ -70,10 +80,19 @@ class Survey:
         self.sources[row.data_source] += 1
         self.answers[str(row.answer)[:200]] += 1
         self.image_sizes.update(sizes)
-        if isinstance(length, str):
+        self.video_frames.update(len(video.indices) for video in videos)
+        if isinstance(prompt, str):
             self.dropped += 1
-            self.first_drops = [*self.first_drops, length][:_FAULTS_KEPT]
-            return SeenRow(row, sizes, dropped=length)
-        if length is not None:
-            self.lengths[length] += 1
-        return SeenRow(row, sizes, tokens=length)
+            self.first_drops = [*self.first_drops, prompt][:_FAULTS_KEPT]
+            return SeenRow(row, sizes, dropped=prompt, videos=videos)
+        if prompt:
+            self.lengths[len(prompt.token_ids)] += 1
+        return SeenRow(row, sizes, tokens=len(prompt.token_ids) if prompt else None, videos=videos)
+
+    def _decode_videos(self, row: Row) -> tuple[SampledVideo, ...]:
+        """The frames that would be taken without a limit on the prompt's length."""
+        clips = [Clip.of(open_video(video, row.origin), video.options, self._settings) for video in row.videos]
+        sampled = tuple(clip.sample(clip.pairs, clip.video.size) for clip in clips)
+        for clip, video in zip(clips, sampled, strict=True):
+            deque(clip.video.frames(video.indices), maxlen=0)
+        return sampled

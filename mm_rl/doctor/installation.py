@@ -11,7 +11,7 @@ from mm_rl.platform.variables import REQUIRED, VLLM_RELEASE, why_unusable
 _SETUP = "Run `mm-rl setup`."
 _NEW_ENVIRONMENT = "Run `mm-rl setup` in a new virtual environment."
 _VENDOR_IMAGE = "Use the Ascend image, or install the set of versions that docs/platforms.md lists."
-_ANY_VERSION = "datasets pyarrow pillow safetensors math-verify tensorboard jinja2 psutil"
+_ANY_VERSION = "datasets pyarrow pillow av safetensors math-verify tensorboard jinja2 psutil"
 # Each package's series that work. mm_rl reaches into the internals of vLLM, Megatron and Ray.
 _COMMON = {
     "vllm": ("0.23",),

@@ -7,17 +7,18 @@ from dataclasses import replace
 from typing import get_args
 
 from mm_rl.config.schema import Config
-from mm_rl.data.group import GroupShape
+from mm_rl.data.group import GroupShape, SampledVideo
 from mm_rl.data.image_format import Size
 from mm_rl.data.images import decode_image
-from mm_rl.data.row import Rows
+from mm_rl.data.row import Row, Rows
+from mm_rl.data.videos import open_video
 from mm_rl.driver.dynamic_sampling import Batch
 from mm_rl.driver.scheduler import ScoredGroup
 from mm_rl.errors import RowError, RunError
 from mm_rl.metrics import Metrics, mean_of, spread_of
 from mm_rl.planning.flops import Flops
-from mm_rl.reporting.history import LoggedGroup, LoggedSample, LoggedTurn
-from mm_rl.rollout.messages import EnvironmentOutcome, ToolOutcome, Transcript
+from mm_rl.reporting.history import VIDEO_FRAMES, VIDEOS, LoggedGroup, LoggedSample, LoggedTurn, LoggedVideo
+from mm_rl.rollout.messages import EnvironmentOutcome, Sampled, ToolOutcome, Transcript
 from mm_rl.tools.calls import ToolResult
 
 
@@ -104,7 +105,7 @@ def speed_metrics(batch: Batch, timings: Metrics, config: Config, flops: Flops, 
     devices = config.layout.ranks + config.placement.rollout_only_ranks
 
     def total(count: Callable[[GroupShape, Sequence[Size]], int], groups: Iterable[ScoredGroup]) -> int:
-        return sum(count(group.sampled.shape, group.sampled.reward_inputs[0].resized_image_sizes) for group in groups)
+        return sum(count(group.sampled.shape, _tower_inputs(group.sampled)) for group in groups)
 
     def tokens(groups: Iterable[ScoredGroup]) -> float:
         shapes = (group.sampled.shape for group in groups)
@@ -118,6 +119,25 @@ def speed_metrics(batch: Batch, timings: Metrics, config: Config, flops: Flops, 
     needed += total(flops.update, trained) * config.batch.epochs
     speeds |= {"perf/flops": needed, "perf/mfu": needed / timings["timing/all"] / peak}
     return speeds | ({"update_tps": tokens(batch.kept) / timings["timing/update"]} if batch.kept else {})
+
+
+def _tower_inputs(sampled: Sampled) -> list[Size]:
+    """The size of each image, and of each pair of frames."""
+    pairs = (video.resized_size for video in sampled.videos for _ in video.indices[::2])
+    return [*sampled.reward_inputs[0].resized_image_sizes, *pairs]
+
+
+def _logged_videos(row: Row, videos: Sequence[SampledVideo]) -> list[LoggedVideo]:
+    """A few of the frames that the model got, from the first to the last."""
+    logged = []
+    for number, (video, taken) in enumerate(zip(row.videos, videos, strict=False)):
+        last = len(taken.indices) - 1
+        places = sorted({round(step * last / (VIDEO_FRAMES - 1)) for step in range(VIDEO_FRAMES)})
+        indices = [taken.indices[place] for place in places]
+        frames = list(open_video(video, row.origin).frames(indices)) if number < VIDEOS else []
+        shown = [(taken.times[place], frame) for place, frame in zip(places, frames, strict=False)]
+        logged.append(LoggedVideo(taken.size, taken.resized_size, last + 1, shown))
+    return logged
 
 
 def _as_episode(sample: LoggedSample, transcript: Transcript, with_images: bool) -> LoggedSample:
@@ -150,6 +170,7 @@ def logged_group(group: ScoredGroup, rows: Rows, kept: bool, with_images: bool =
     try:
         row = sampled.observation.added_to(rows[sampled.request.row])
         images = [decode_image(source, row.origin) for source in row.images if with_images]
+        videos = _logged_videos(row, sampled.videos) if with_images else []
     except RowError:
         return None
     return LoggedGroup(
@@ -161,6 +182,7 @@ def logged_group(group: ScoredGroup, rows: Rows, kept: bool, with_images: bool =
         images=images,
         resized_sizes=list(sampled.reward_inputs[0].resized_image_sizes) if with_images else [],
         samples=samples,
+        videos=videos,
         weight_version=sampled.weight_version,
     )
 

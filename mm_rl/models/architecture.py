@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 import numpy as np
 
 from mm_rl.config.settings.data import DataSettings
-from mm_rl.data.group import Prompt
+from mm_rl.data.group import Prompt, VideoTokens
 from mm_rl.models import weight_map
 from mm_rl.models.delta_net import DeltaNet
 from mm_rl.models.weight_map import HF_HEAD, LayerNames, Weight, linear
@@ -193,6 +193,8 @@ class Architecture(ABC):
     banned_ids: tuple[int, ...]
     """Placeholders, which a response must never hold."""
     rope_scaling: RopeScaling | None = field(default=None, kw_only=True)
+    video: VideoTokens | None = field(default=None, kw_only=True)
+    """None for a model that takes no video."""
     deepstack: tuple[int, ...] = field(default=(), kw_only=True)
     """The tower blocks whose outputs are added after the decoder's first layers, one after each."""
 
@@ -215,6 +217,11 @@ class Architecture(ABC):
 
     @abstractmethod
     def image_format(self, processor: Any, settings: DataSettings) -> "ImageFormat": ...
+
+    @property
+    def feature_ids(self) -> tuple[int, ...]:
+        """The tokens that the tower's features replace."""
+        return (self.image_token_id, self.video.pad) if self.video else (self.image_token_id,)
 
     def positions(self, prompt: Prompt) -> np.ndarray:
         """[3, P]. Plain 1-D positions are three equal axes."""

@@ -107,4 +107,5 @@ def load_prompt_encoder(
             f"The tokenizer in {folder} has {tokens} tokens, which does not suit a model with "
             f"{model.vocabulary}{image}. {cure}"
         )
-    return PromptEncoder(processor, model.image_format(processor, data), model.image_token_id, data, tools)
+    images = model.image_format(processor, data)
+    return PromptEncoder(processor, images, model.image_token_id, data, tools, model.video)

@@ -240,13 +240,15 @@ def host_memory(config: Config, model: Architecture) -> dict[str, int]:
         return {}
     state = fullest_state(config, model)
     prompts = math.ceil(config.groups_per_iteration / config.layout.dp)
+    # A video has two frames in each patch, where an image has one.
+    frames = 2 if model.video else 1
     patches = tower_sizes(model)[0] * prompts * config.data.max_prompt_tokens * config.data.multimodal
     tower_width = model.tower.hidden * (1 + len(model.deepstack)) if model.tower else 0
     # A checkpoint holds the masters and the moments; in fp32 the masters are the weights.
     checkpoint = state.optimizer if config.model.bf16 else state.optimizer * 3 // 2
     parts = pinned_memory(config, model, config.platform) | {
         # The pixels are shared by a node's ranks of one DP replica; a frozen tower's output is kept by each.
-        "images": patches * 3 * model.patch**2 // config.layout.tp
+        "images": patches * frames * 3 * model.patch**2 // config.layout.tp
         + patches * tower_width * trainer_width(config) * config.model.freeze_tower,
         "checkpoint": checkpoint,
     }

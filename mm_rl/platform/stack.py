@@ -17,7 +17,7 @@ from mm_rl.platform.requirements.pins import canonical, choose_pins, read_pins
 
 _MODULES = (
     "torch torchvision vllm megatron ray transformers datasets pyarrow PIL safetensors math_verify tensorboard "
-    "jinja2 psutil omegaconf pydantic rich typer"
+    "av jinja2 psutil omegaconf pydantic rich typer"
 )
 _DEV_MODULES = "peft pytest pytest_timeout xdist hypothesis ruff mypy importlinter"
 _ASCEND_VENDOR_MODULES = "torch torch_npu torchvision vllm vllm_ascend transformers megatron mindspeed packaging"

@@ -22,6 +22,8 @@ VALIDATION_FOLDER = "validation"
 FORMAT_VERSION = 1
 THUMBNAIL_SIDE, THUMBNAILS = 448, 8
 """The longer side of a thumbnail, and how many a group or a turn may have."""
+FRAME_SIDE, VIDEO_FRAMES, VIDEOS = 224, 4, 2
+"""The longer side of a frame's thumbnail, how many a video has, and how many of a group's videos have any."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,16 @@ class LoggedSample:
 
 
 @dataclass(frozen=True)
+class LoggedVideo:
+    size: tuple[int, int]
+    resized_size: tuple[int, int]
+    frame_count: int
+    """How many frames the model got."""
+    frames: Sequence[tuple[float, Image.Image]]
+    """A few of them, each with its time in seconds."""
+
+
+@dataclass(frozen=True)
 class LoggedGroup:
     origin: str
     data_source: str
@@ -60,6 +72,7 @@ class LoggedGroup:
     """(width, height) of each image as the model saw it."""
     samples: list[LoggedSample]
     weight_version: int | None = None
+    videos: Sequence[LoggedVideo] = ()
 
 
 # The report puts these in links, so a run folder from elsewhere must not be able to name an address.
@@ -70,6 +83,18 @@ class StoredImage(BaseModel):
     size: tuple[PositiveInt, PositiveInt]
     resized_size: tuple[PositiveInt, PositiveInt]
     thumbnail: Thumbnail | None
+
+
+class StoredFrame(BaseModel):
+    seconds: float
+    thumbnail: Thumbnail
+
+
+class StoredVideo(BaseModel):
+    size: tuple[PositiveInt, PositiveInt]
+    resized_size: tuple[PositiveInt, PositiveInt]
+    frame_count: PositiveInt
+    frames: list[StoredFrame]
 
 
 class StoredTurn(BaseModel):
@@ -99,6 +124,7 @@ class StoredGroup(BaseModel):
     """None for a validation row."""
     images: list[StoredImage]
     samples: list[StoredSample]
+    videos: list[StoredVideo] = []
 
 
 def rollout_files(run_folder: Path) -> dict[int, Path]:
@@ -146,8 +172,14 @@ def stored_group(group: LoggedGroup) -> dict[str, Any]:
         for index, (image, resized) in enumerate(zip(group.images, group.resized_sizes, strict=True))
     ]
     stored = vars(group) | {"images": images, "samples": list(map(_stored_sample, group.samples))}
-    left_out = ("resized_sizes", "weight_version") if group.weight_version is None else ("resized_sizes",)
+    stored["videos"] = list(map(_stored_video, group.videos))
+    left_out = ["resized_sizes", *["weight_version"] * (group.weight_version is None), *["videos"] * (not group.videos)]
     return {name: value for name, value in stored.items() if name not in left_out} | {"kept": bool(group.kept)}
+
+
+def _stored_video(video: LoggedVideo) -> dict[str, Any]:
+    frames = [{"seconds": seconds, "thumbnail": _thumbnail(frame, FRAME_SIDE)} for seconds, frame in video.frames]
+    return vars(video) | {"frames": frames}
 
 
 def _stored_sample(sample: LoggedSample) -> dict[str, Any]:
@@ -160,9 +192,9 @@ def _stored_sample(sample: LoggedSample) -> dict[str, Any]:
     return {name: value for name, value in stored.items() if sample.outcome or name not in ("outcome", "turns")}
 
 
-def _thumbnail(image: Image.Image) -> str:
+def _thumbnail(image: Image.Image, side: int = THUMBNAIL_SIDE) -> str:
     small = image.convert("RGB")
-    small.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    small.thumbnail((side, side))
     small.info.clear()  # Colour profiles and comments can outweigh the pixels.
     # Diagrams are smaller and sharper as PNG, photographs as JPEG.
     kind = "png" if small.getcolors(256) else "jpeg"

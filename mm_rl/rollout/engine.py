@@ -1,10 +1,10 @@
 """vLLM in this process, driven by submit, abort and step, and its checks at start-up."""
 
 import contextlib
-import hashlib
 import itertools
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -19,7 +19,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 
 from mm_rl.config.roles import RolloutConfig
 from mm_rl.config.settings.rollout import EngineSettings, SamplingSettings
-from mm_rl.data.group import Prompt, Response
+from mm_rl.data.group import Prompt, Response, Visual
 from mm_rl.data.prompts import PromptEncoder
 from mm_rl.errors import DefaultFailed, InputError, SelfCheckError
 from mm_rl.metrics import note_progress
@@ -31,6 +31,7 @@ from mm_rl.platform.patches.vllm_images import KeptFeatures, zero_deepstack_inpu
 from mm_rl.platform.patches.vllm_sampler import RecordingSampler
 from mm_rl.rollout.engine_arguments import engine_arguments
 from mm_rl.rollout.replica import sampling_arguments
+from mm_rl.rollout.visual_inputs import cache_key, engine_inputs, modality, pixel_hash
 from mm_rl.sync.verified_load import load_and_verify
 
 _SAMPLING_ON_HOST = "The sampler failed its check on this device, so tokens are chosen on the host, which is slow."
@@ -113,7 +114,7 @@ class Engine:
         """The encoder's output for a prompt that has run, if it is kept and in the trainer's precision."""
         if self._features is None or not prompt.images or (self._dtype == torch.bfloat16) != self._config.model.bf16:
             return None
-        kept = [one for image in prompt.images if (one := self._features.get(self._hash(image))) is not None]
+        kept = [one for visual in prompt.visuals if (one := self._features.get(self._hash(visual))) is not None]
         return torch.cat(kept) if len(kept) == len(prompt.images) else None
 
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]], version: int) -> None:
@@ -179,23 +180,23 @@ class Engine:
         token_ids = prompt.token_ids.tolist()
         if not prompt.images:
             return tokens_input(token_ids)
-        items, hashes, places = [], [], []
-        for image, (start, length) in zip(prompt.images, prompt.image_spans, strict=True):
-            inputs = self._images.model_inputs(torch.from_numpy(image))
-            inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
+        items, hashes, places = (defaultdict[str, list[Any]](list) for _ in range(3))
+        for visual in prompt.visuals:
+            kind, start, length = modality(visual), visual.start, visual.length
+            inputs = engine_inputs(visual, self._images, self._dtype)
             fields = self._vllm.renderer.get_mm_processor()._get_mm_fields_config(inputs, {})
-            items += MultiModalKwargsItems.from_hf_inputs(inputs, fields)["image"]
-            hashes.append(self._hash(image))
-            is_feature = torch.from_numpy(prompt.token_ids[start : start + length] == self._model.image_token_id)
-            places.append(PlaceholderRange(start, length, None if is_feature.all() else is_feature))
-        return mm_input(token_ids, MultiModalKwargsItems({"image": items}), {"image": hashes}, {"image": places})
+            items[kind] += MultiModalKwargsItems.from_hf_inputs(inputs, fields)[kind]
+            hashes[kind].append(self._hash(visual))
+            is_feature = torch.from_numpy(np.isin(prompt.token_ids[start : start + length], self._model.feature_ids))
+            places[kind].append(PlaceholderRange(start, length, None if is_feature.all() else is_feature))
+        return mm_input(token_ids, MultiModalKwargsItems(dict(items)), dict(hashes), dict(places))
 
-    def _hash(self, image: np.ndarray) -> str:
+    def _hash(self, visual: Visual) -> str:
         """The image's hash, cached per array because an episode submits its images again in every turn."""
-        if id(image) not in self._hashes:
-            self._hashes[id(image)] = f"{image.shape}{hashlib.sha256(image.data).hexdigest()}"
+        if id(image := visual.pixels) not in self._hashes:
+            self._hashes[id(image)] = pixel_hash(image)
             weakref.finalize(image, self._hashes.pop, id(image))
-        return self._hashes[id(image)]
+        return cache_key(visual, self._hashes[id(image)])
 
 
 def _check_routes(output: Any) -> None:

@@ -50,6 +50,8 @@ def engine_arguments(
         # Nothing is inherited from the checkpoint's generation_config.json.
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
+        # vLLM limits only what it processes itself. Its trial of the largest image also covers a video, which has
+        # no more patches; a trial of its own largest video would be far larger than any prompt.
         "limit_mm_per_prompt": {"image": _MAX_IMAGES, "video": 0},
         # Images arrive processed. These settings only size vLLM's encoder budget.
         "mm_processor_kwargs": images.engine_processor_arguments(config.data.max_prompt_tokens),

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from mm_rl.config.placement import EngineLayout
 from mm_rl.config.settings.rollout import SamplingSettings
-from mm_rl.data.group import GroupShape
+from mm_rl.data.group import GroupShape, SampledVideo
 from mm_rl.data.row import Row
 from mm_rl.data.sampler import derive_seed
 from mm_rl.data.skips import Skip
@@ -79,6 +79,7 @@ class Sampled:
     """The environment's first, which is part of the prompt."""
     warnings: list[tuple[str, str]] = field(default_factory=list)
     """Of the row, each with its origin. The driver does not read rows."""
+    videos: tuple[SampledVideo, ...] = ()
 
 
 @dataclass(frozen=True)

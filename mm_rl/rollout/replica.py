@@ -290,4 +290,5 @@ class Replica:
             transcripts=[episode.transcript for episode in episodes],
             observation=running.observation,
             warnings=self._encoder.row_warnings(row),
+            videos=prompt.videos,
         )

@@ -46,7 +46,9 @@ class ImageFeatures:
 
     def _tower(self, runs: Iterable[ImageRun], encoder: ImageEncoder) -> Tensor:
         images = [upload(torch.tensor(image), self._device) for run in runs for image in run.images]
-        return encoder.encoder([self._format.model_inputs(image) for image in images])
+        # A tower treats each pair of a video's frames as an image of its own.
+        parts = (part for image in images for part in (image if image.ndim == 5 else [image]))
+        return encoder.encoder([self._format.model_inputs(part) for part in parts])
 
     @torch.no_grad()
     def _from_the_engine(self, run: ImageRun, encoder: ImageEncoder) -> Tensor:

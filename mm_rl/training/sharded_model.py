@@ -100,7 +100,7 @@ class ShardedModel:
             dist.all_reduce(most, dist.ReduceOp.MAX, parallel_state.get_data_parallel_group())
         own += [[]] * (int(most) - len(own))
         multiple = layout.cp * (layout.tp if layout.sequence_parallel else 1)
-        packs = [pack(groups, model.positions, model.image_token_id, multiple) for groups in own]
+        packs = [pack(groups, model.positions, model.feature_ids, multiple) for groups in own]
         # The actor may sample a padding id that a critic or teacher lacks. That model's last row is padding too.
         for ids in (ids for packed in packs for ids in (packed.token_ids, packed.targets)):
             ids.clip(max=model.vocabulary - 1, out=ids)

@@ -8,6 +8,7 @@ import torch
 import transformers
 from PIL import Image
 
+from support import videos
 from support.router_oracle import router_losses
 
 
@@ -24,6 +25,9 @@ def processed_prompts(folder, rows_file, **processor_arguments):
         if not hasattr(processor, "image_processor"):
             chat = [{"role": "user", "content": row["problem"]}]
             prompts.append(dict(processor.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")))
+            continue
+        if row.get("videos"):
+            prompts.append(videos.processed_prompt(processor, row, Path(rows_file).parent, **processor_arguments))
             continue
         first, *rest = row["problem"].split("<image>")
         parts = [{"type": "text", "text": first}]
@@ -48,6 +52,8 @@ def token_logprobs(model, sample, temperature=1.0):
     inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     if "mm_token_type_ids" in inputs:
         inputs["mm_token_type_ids"] = torch.cat([inputs["mm_token_type_ids"], torch.zeros_like(response)], 1)
+    if "second_per_grid_ts" in inputs:
+        inputs["position_ids"] = videos.qwen2_5_positions(model.config, inputs)
     # Left from the sample before, it would shift a text-only row's positions.
     model.model.rope_deltas = None
     logits = model(**inputs, use_cache=False).logits[0, -len(sample.response) - 1 : -1] / temperature

@@ -27,11 +27,11 @@ class DataSettings(Settings):
         MEGATRON + "split", "100,0,0", "Weights that cut each file into training, validation and unused rows"
     )
     keep_file_order: bool = key(MEGATRON + "no_shuffle", False, "Read rows in file order, not in a new order each pass")
-    columns: dict[Literal["prompt", "answer", "images", "data_source"], str] = key(
-        MEGATRON + "data_columns", {}, "Column of `prompt`, `answer`, `images` or `data_source`, where not recognised"
+    columns: dict[Literal["prompt", "answer", "images", "videos", "data_source"], str] = key(
+        MEGATRON + "data_columns", {}, "Column of `prompt`, `answer`, `images`, `videos` or `data_source`, if not found"
     )
     image_dir: str | None = key(
-        MEGATRON + "image_dir", None, "Folder in which relative image paths start; default: their data file's"
+        MEGATRON + "image_dir", None, "Where relative image and video paths start; default: the data file's folder"
     )
     prompt_template: str | None = key(
         MEGATRON + "prompt_template", None, "The user message, with `{prompt}` and `{column}` fields, or a Jinja file"
@@ -63,13 +63,22 @@ class DataSettings(Settings):
     )
     min_pixels: PositiveInt | None = key(RL + "min_pixels", None, "Least image area; default: the processor's")
     max_pixels: PositiveInt | None = key(RL + "max_pixels", None, "Greatest image area; default: the processor's")
+    video_fps: float = key(RL + "video_fps", 2.0, "Frames taken of each second of a video", gt=0, le=1000)
+    video_min_frames: int = key(RL + "video_min_frames", 4, "Least frames taken of a video that has so many", ge=2)
+    video_max_frames: int = key(RL + "video_max_frames", 768, "Most frames taken of a video", ge=2)
+    video_min_pixels: PositiveInt | None = key(
+        RL + "video_min_pixels", None, "Least area of a frame; default: that of 128 tokens"
+    )
+    video_max_pixels: PositiveInt | None = key(
+        RL + "video_max_pixels", None, "Greatest area of a frame; default: that of 768 tokens"
+    )
     max_bad_share: float = key(
         RL + "max_bad_row_share", 0.01, "Fraction of rows that may be unreadable and skipped", ge=0, lt=1
     )
     max_dropped_share: float = key(
         RL + "max_dropped_row_share", 0.2, "Fraction of rows that may be dropped as too long", ge=0, lt=1
     )
-    loader_threads: NonNegativeInt = key(ACTOR + "num_workers", 2, "Threads per rank that decode images; 0 is one")
+    loader_threads: NonNegativeInt = key(ACTOR + "num_workers", 2, "Threads per rank that decode rows; 0 is one")
 
     _supervised: bool = PrivateAttr(False)
     _has_environment: bool = PrivateAttr(False)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from mm_rl.config.settings.data import DataSettings
-from mm_rl.data.group import Prompt
+from mm_rl.data.group import Prompt, VideoTokens
 from mm_rl.models.architecture import Architecture, TransformerSpec, require, rope_settings
 from mm_rl.models.weight_map import TOWER_LAYERS, LayerNames, Weight, linear
 
@@ -31,16 +31,43 @@ class QwenVL(Architecture):
         return Qwen25VLImages(self, self.frames, processor.image_processor, settings)
 
     def positions(self, prompt: Prompt) -> np.ndarray:
-        """Text advances on all axes; an image's tokens take (0, row, column) from where it starts."""
+        """Text advances on all axes. A grid's tokens take (time, row, column) from where it starts."""
         runs, place, position = [], 0, 0
-        side = self.patch * self.merge
-        for (start, length), (width, height) in zip(prompt.image_spans, prompt.image_sizes, strict=True):
+        for start, grid in self._grids(prompt):
             runs.append(np.tile(position + np.arange(start - place), (3, 1)))
             position += start - place
-            runs.append(position + np.indices((1, height // side, width // side)).reshape(3, length))
-            position, place = position + max(height, width) // side, start + length
+            runs.append(position + grid)
+            position, place = position + int(grid.max()) + 1, start + grid.shape[1]
         runs.append(np.tile(position + np.arange(len(prompt.token_ids) - place), (3, 1)))
         return np.concatenate(runs, axis=1)
+
+    def _grids(self, prompt: Prompt) -> Iterator[tuple[int, np.ndarray]]:
+        """The first token and the positions [3, tokens] of each image, video, or pair of frames with a timestamp."""
+        for pixels, start, length, video in prompt.visuals:
+            rows, columns = (size // (self.patch * self.merge) for size in pixels.shape[-2:])
+            one = np.indices((1, rows, columns)).reshape(3, -1)
+            if not (video and self.video):
+                yield start, one
+            elif self.video.around_pair:
+                pads = start + np.flatnonzero(prompt.token_ids[start : start + length] == self.video.pad)
+                yield from ((first, one) for first in pads[:: rows * columns].tolist())
+            else:
+                grid = np.indices((len(pixels), rows, columns)).reshape(3, -1)
+                grid[0] = grid[0] * (video.pair_seconds * self.video.positions_per_second)
+                yield start, grid
+
+
+def video_tokens(config: Mapping[str, Any], default_patch: int, timestamps: bool) -> VideoTokens | None:
+    vision = config["vision_config"]
+    if vision.get("temporal_patch_size", 2) != 2:
+        return None
+    around = config.get("vision_start_token_id", 151652), config.get("vision_end_token_id", 151653)
+    return VideoTokens(
+        pad=config.get("video_token_id", 151656),
+        side=vision.get("patch_size", default_patch) * vision.get("spatial_merge_size", 2),
+        around_pair=around if timestamps else None,
+        positions_per_second=vision.get("tokens_per_second", 4),
+    )
 
 
 @dataclass(frozen=True)
@@ -85,6 +112,7 @@ class Qwen25VL(QwenVL):
             banned_ids=(image_token, config.get("video_token_id", 151656), config.get("vision_start_token_id", 151652)),
             merge=vision.get("spatial_merge_size", 2),
             frames=vision.get("temporal_patch_size", 2),
+            video=video_tokens(config, default_patch=14, timestamps=False),
             window=vision.get("window_size", 112),
             full_attention_layers=tuple(vision.get("fullatt_block_indexes", (7, 15, 23, 31))),
         )

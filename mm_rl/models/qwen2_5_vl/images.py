@@ -42,13 +42,14 @@ class Qwen25VLImages(ProcessorPixels):
 
     def model_inputs(self, pixels: Tensor) -> dict[str, Tensor]:
         patch, merge = self._model.patch, self._model.merge
-        rows, columns = pixels.shape[1] // patch, pixels.shape[2] // patch
-        cells = self._normalize(pixels).view(3, rows // merge, merge, patch, columns // merge, merge, patch)
+        rows, columns = pixels.shape[-2] // patch, pixels.shape[-1] // patch
+        steps = len(pixels) if pixels.ndim == 5 else 1
+        cells = self._normalize(pixels).view(steps, -1, 3, rows // merge, merge, patch, columns // merge, merge, patch)
         # One row per patch, the patches of a token together; within it channel, frame, y, x.
-        patches = cells.permute(1, 4, 2, 5, 0, 3, 6).unsqueeze(5).expand(-1, -1, -1, -1, -1, self._frames, -1, -1)
+        patches = cells.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).expand(-1, -1, -1, -1, -1, -1, self._frames, -1, -1)
         return {
-            "pixel_values": patches.reshape(rows * columns, -1),
-            "image_grid_thw": torch.tensor([[1, rows, columns]]),
+            "pixel_values": patches.reshape(steps * rows * columns, -1),
+            "image_grid_thw": torch.tensor([[steps, rows, columns]]),
         }
 
     def processor_settings(self) -> dict[str, Any]:

@@ -52,6 +52,7 @@ class Qwen35(Qwen3VL):
         require(vision, deepstack_visual_indexes=[])
         rope = {"partial_rotary_factor": text.get("partial_rotary_factor", 0.25)} | rope_settings(text)
         tokens = {"image_token_id": 248056, "video_token_id": 248057, "vision_start_token_id": 248053}
+        tokens["vision_end_token_id"] = 248054
         parts = {
             "text_config": {**text, "rope_scaling": None, "rope_parameters": rope},
             "vision_config": {**vision, "deepstack_visual_indexes": []},

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from mm_rl.models.architecture import TransformerSpec, require, rope_settings
-from mm_rl.models.qwen2_5_vl.architecture import QwenVL
+from mm_rl.models.qwen2_5_vl.architecture import QwenVL, video_tokens
 from mm_rl.models.text import Qwen3, Qwen3Moe
 from mm_rl.models.weight_map import TOWER_LAYERS, LayerNames, Weight, linear
 
@@ -79,6 +79,7 @@ class Qwen3VL(QwenVL):
             image_token_id=image_token,
             banned_ids=(image_token, config.get("video_token_id", 151656), config.get("vision_start_token_id", 151652)),
             frames=vision.get("temporal_patch_size", 2),
+            video=video_tokens(config, default_patch=16, timestamps=True),
             table_side=math.isqrt(table),
             deepstack=deepstack,
         )

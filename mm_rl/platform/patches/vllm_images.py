@@ -3,7 +3,7 @@
 KeptFeatures: vLLM drops an image's features at each weight sync, and does not expose them. With tower and projector
 frozen they never change, so a copy on the host serves later rollouts, validations and the trainer.
 sparse_placeholders: `vllm serve`'s token route takes every token of an image's placeholder for a feature. Some
-families put other tokens among them, such as one at the end of each row.
+families put other tokens among them, such as one at the end of each row, or a video's timestamps.
 zero_deepstack_inputs: Qwen3-VL adds some tensors to every token's hidden state, and relies on their being zero for
 text. They lie among the weights but are no parameters or buffers, so after sleep at level 2 their values are undefined.
 """
@@ -11,6 +11,7 @@ text. They lie among the weights but are no parameters or buffers, so after slee
 import copy
 import dataclasses
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ def zero_deepstack_inputs(model: Any) -> None:
         level.zero_()
 
 
-def sparse_placeholders(runner: Any, image_token_id: int) -> None:
+def sparse_placeholders(runner: Any, feature_ids: Sequence[int]) -> None:
     update_states = runner._update_states
 
     def mark_features_and_update(step: Any) -> Any:
@@ -66,7 +67,7 @@ def sparse_placeholders(runner: Any, image_token_id: int) -> None:
             for image in request.mm_features or ():
                 place = image.mm_position
                 tokens = torch.tensor(request.prompt_token_ids[place.offset : place.offset + place.length])
-                if place.is_embed is None and not (is_feature := tokens == image_token_id).all():
+                if place.is_embed is None and not (is_feature := torch.isin(tokens, torch.tensor(feature_ids))).all():
                     image.mm_position = dataclasses.replace(place, is_embed=is_feature)
         return update_states(step)
 

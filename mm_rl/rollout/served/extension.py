@@ -65,7 +65,7 @@ class Extension:
         previous, self._mm_rl_stamp = self._mm_rl_stamp, None
         try:
             model = read_architecture(Path(folder))
-            _adapt(self.model_runner, model.image_token_id)
+            _adapt(self.model_runner, model.feature_ids)
             load_and_verify(self.model_runner, _tensors(Path(folder), model, self.model_runner), model)
         except Exception as error:  # Raised in one rank, it would leave the other ranks' replies unread.
             return {"error": f"{type(error).__name__}: {error}"}
@@ -91,12 +91,12 @@ def _image_fields(worker: Any) -> dict[str, tuple[str, bool]]:
     return {
         name: (MMF_CLASS_TO_FACTORY[type(entry.field)], entry.field.keep_on_cpu)
         for name, entry in fields.items()
-        if entry.modality == "image"
+        if entry.modality in ("image", "video")
     }
 
 
 @functools.cache
-def _adapt(runner: Any, image_token_id: int) -> None:
+def _adapt(runner: Any, feature_ids: tuple[int, ...]) -> None:
     current_platform().adapt_engine(runner)
-    sparse_placeholders(runner, image_token_id)
+    sparse_placeholders(runner, feature_ids)
     BatchedSampler(runner)

@@ -4,7 +4,6 @@ Text goes to /v1/completions, which every proxy forwards. Only /inference/v1/gen
 """
 
 import base64
-import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +15,8 @@ from torch import Tensor
 
 from mm_rl.data.group import Prompt, Response
 from mm_rl.data.image_format import ImageFormat
+from mm_rl.errors import RunError
+from mm_rl.rollout.visual_inputs import cache_key, engine_inputs, modality, pixel_hash
 
 TEXT_ROUTE, IMAGE_ROUTE = "/v1/completions", "/inference/v1/generate"
 # vLLM's numbers for a tensor's raw bytes in msgpack, and for an answer that holds all n samples.
@@ -41,15 +42,19 @@ def pack_images(
     prompt: Prompt, images: ImageFormat, fields: Mapping[str, tuple[str, bool]], dtype: torch.dtype, salt: str
 ) -> dict[str, Any]:
     """The tower's inputs, so that the server cannot see an image other than the trainer's."""
-    items = []
-    for image in prompt.images:
-        inputs = images.model_inputs(torch.from_numpy(image))
-        inputs["pixel_values"] = inputs["pixel_values"].to(dtype)
+    features: dict[str, Any] = {"mm_hashes": {}, "mm_placeholders": {}, "kwargs_data": {}}
+    for visual in prompt.visuals:
+        if visual.video and "pixel_values_videos" not in fields:
+            raise RunError("The servers run a version of mm_rl that takes no video. Start them with this version.")
+        inputs = engine_inputs(visual, images, dtype)
         item = {name: _element(tensor, *fields[name]) for name, tensor in inputs.items() if name in fields}
-        items.append(base64.b64encode(msgspec.msgpack.encode(item)).decode())
-    hashes = [f"{salt}{image.shape}{hashlib.sha256(image.data).hexdigest()}" for image in prompt.images]
-    places = [{"offset": start, "length": length} for start, length in prompt.image_spans]
-    return {"mm_hashes": {"image": hashes}, "mm_placeholders": {"image": places}, "kwargs_data": {"image": items}}
+        for name, value in (
+            ("mm_hashes", salt + cache_key(visual, pixel_hash(visual.pixels))),
+            ("mm_placeholders", {"offset": visual.start, "length": visual.length}),
+            ("kwargs_data", base64.b64encode(msgspec.msgpack.encode(item)).decode()),
+        ):
+            features[name].setdefault(modality(visual), []).append(value)
+    return features
 
 
 def _element(tensor: Tensor, batching: str, keep_on_cpu: bool) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def test_only_image_tokens_of_a_placeholder_take_features(workers, qwen):
         images = [SimpleNamespace(mm_position=PlaceholderRange(*span)) for span in ((1, 4), (5, 2))]
         request = SimpleNamespace(prompt_token_ids=[1, 9, 8, 9, 7, 9, 9], mm_features=images)
         runner = SimpleNamespace(_update_states=lambda _: [image.mm_position.is_embed for image in images])
-        sparse_placeholders(runner, image_token_id=9)
+        sparse_placeholders(runner, feature_ids=[9])
         sparse, dense = runner._update_states(SimpleNamespace(scheduled_new_reqs=[request]))
         assert (sparse.tolist(), dense) == ([True, False, True, False], None)
 

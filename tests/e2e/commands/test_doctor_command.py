@@ -10,7 +10,7 @@ from mm_rl.doctor.installation import check_device_mask, check_packages, check_v
 from mm_rl.driver.preflight import check_inputs
 from mm_rl.errors import InputError
 
-LIGHT = dict.fromkeys("datasets pyarrow pillow safetensors math-verify tensorboard jinja2 psutil".split(), "1")  # noqa: SIM905
+LIGHT = dict.fromkeys("datasets pyarrow pillow av safetensors math-verify tensorboard jinja2 psutil".split(), "1")  # noqa: SIM905
 CUDA = LIGHT | {"torch": "2.11.0", "torchvision": "0.26.0", "vllm": "0.23.0"}
 CUDA |= {"ray": "2.61.0", "megatron-core": "0.16.1", "transformers": "5.5.4"}
 ASCEND = CUDA | {"torch": "2.10.0+cpu", "torchvision": "0.25.0", "torch-npu": "2.10.0.post4", "vllm": "0.23.0+empty"}

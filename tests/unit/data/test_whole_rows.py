@@ -171,7 +171,7 @@ def test_earlier_tool_calls_are_written_out(read, entries, expected):
     [
         (chat(user([{"type": "text", "body": "Q"}])), "has 'body' but no text"),
         (chat(user([{"type": "input_audio", "input_audio": {}}, "Q"])), "audio"),
-        (chat(user("Q", videos=["a.mp4"])), "video"),
+        (chat(user("Q", video_file="a.mp4")), "video_file"),
         (GOOD | {"problem": json.dumps(json.dumps(user("Q")))}, "printed list"),
         (chat([{"content": "Q"}]), "lacks its role"),
         (GOOD | {"answer": [["\frac12"]]}, "Double each backslash"),
