@@ -49,6 +49,7 @@ class Scenario(StrEnum):
     counting = "counting"
     tools = "tools"
     game = "game"
+    video = "video"
     one_step_off = "one-step-off"
 
 
@@ -69,7 +70,7 @@ def demo_command(
     from mm_rl import demo
     from mm_rl.config.loading import load_config
 
-    task = {Scenario.tools: "closed_box", Scenario.game: "game"}.get(scenario, "counting")
+    task = {Scenario.tools: "closed_box", Scenario.game: "game", Scenario.video: "motion"}.get(scenario, "counting")
     changes = _ONE_STEP_OFF if scenario == Scenario.one_step_off else ()
     config = load_config(Path(demo.__file__).with_name(f"{task}.yaml"), [*changes, *(overrides or ())])
 

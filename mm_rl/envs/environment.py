@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
-from mm_rl.data.row import IMAGE_MARKER, PixelLimits, Row
+from mm_rl.data.row import IMAGE_MARKER, VIDEO_MARKER, PixelLimits, Row
 from mm_rl.errors import RowError
 from mm_rl.tools.calls import ToolResult
 
@@ -37,7 +37,9 @@ class Observation:
         if row.prompt_ids is not None:
             raise RowError(f"{row.origin} holds token ids, to which no observation can be added. Give it as text.")
         # A prompt's text is parsed for markers and special tokens, so those in an observation are broken up.
-        parsed = re.compile("|".join(map(re.escape, [IMAGE_MARKER, *special_tokens])))
+        parsed = re.compile(
+            "|".join(map(re.escape, [IMAGE_MARKER, *[VIDEO_MARKER] * bool(row.videos), *special_tokens]))
+        )
         shown = "".join(
             parsed.sub(lambda found: found[0][0] + _ZERO_WIDTH_SPACE + found[0][1:], part)
             if isinstance(part, str)
