@@ -2,10 +2,10 @@
 
 import torch
 
+from mm_rl.config.roles import RolloutConfig
 from mm_rl.data.dataset import open_dataset
 from mm_rl.models.assets import load_prompt_encoder
 from mm_rl.workers.rollout import RolloutWorker
-from mm_rl.config.roles import RolloutConfig
 from support import oracle
 from support.material import recipe
 

@@ -4,8 +4,12 @@ import pytest
 import torch
 from support.exports import assert_vllm_loads
 from support.families import write_family
+from support.live_tensors import measure_update, measured_recipe
 from support.runs import assert_engine_agrees, column, exported
 from support.updates import assert_same_update, fixed_rollout, run_update
+
+from mm_rl.models.assets import find_assets
+from mm_rl.planning.memory import passes_by_stage
 
 slow = pytest.mark.slow
 TP2 = {"num_npus": 2, "tensor_model_parallel_size": 2}
@@ -81,3 +85,20 @@ def test_sft_and_a_lora_run_in_bf16_on_two_ranks(train, tiny, mixed_rows, tmp_pa
     assert max(column(run, "rollout/logprob_gap_mean")) < 0.05
     name = "model.visual.deepstack_merger_list.1.linear_fc2.weight"
     assert not torch.equal(exported(run)[name], exported(alone)[name].bfloat16())
+
+
+@slow
+@pytest.mark.parametrize(
+    "keys",
+    [
+        TP2 | {"sequence_parallel": True},
+        RECOMPUTE | {"freeze_projector": False},
+        {"freeze_vision_tower": False, "freeze_projector": False},
+        RECOMPUTE | {"freeze_vision_tower": False, "freeze_projector": False},
+    ],
+)
+def test_the_planned_peaks_are_within_15_percent(workers, tiny, keys):
+    config = measured_recipe(tiny("qwen3_vl", intermediate_size=512), **keys)
+    model, measured = find_assets(config.model).architecture, measure_update(workers, config)[0]
+    planned = {phase: passes_by_stage(config, model, phase)[0].total for phase in ("logprob", "update")}
+    assert planned == pytest.approx({phase: measured[phase] for phase in planned}, rel=0.15)

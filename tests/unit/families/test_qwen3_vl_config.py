@@ -1,12 +1,17 @@
-"""Reading Qwen3-VL's configs, and planning its examples."""
+"""Reading Qwen3-VL's configs and processor, and planning its examples."""
 
 import json
+import shutil
 
 import pytest
+import torch
+from support import oracle
 from support.in_process import output_of
-from support.material import ROOT, reference
+from support.material import ROOT, recipe, reference
 
+from mm_rl.data.dataset import open_dataset
 from mm_rl.errors import InputError
+from mm_rl.models.assets import load_prompt_encoder
 from mm_rl.models.families import read_architecture
 
 
@@ -58,3 +63,21 @@ def test_the_examples_fit_devices_of_64_gb(monkeypatch, size, name, platform):
     load = f"actor_config.load={reference(f'data/model-configs/Qwen3-VL-{name}-Instruct')}"
     plan = output_of("plan", f"examples/rl/qwen3vl_{size}.yaml", load, "--device-memory=64", f"--platform={platform}")
     assert "Fits devices of 64.0 GiB." in plan
+
+
+@pytest.mark.slow
+def test_prompts_are_those_of_the_published_processor_and_template(tmp_path, mixed_rows):
+    """With Qwen2.5-VL's tokenizer, which has the same vocabulary and special ids."""
+    for name in ("tokenizer_config.json", "vocab.json", "merges.txt"):
+        shutil.copyfile(reference(f"data/model-configs/Qwen2.5-VL-7B-Instruct/{name}"), tmp_path / name)
+    for path in reference("data/model-configs/Qwen3-VL-8B-Instruct").iterdir():
+        shutil.copyfile(path, tmp_path / path.name)
+    config = recipe(load=tmp_path, data_path=mixed_rows, max_pixels=None, max_prompt_length=4096)
+    encoder = load_prompt_encoder(config.model, config.data)
+    rows = open_dataset(config.data, encoder.tokenizer).training
+    for row, wanted in enumerate(oracle.processed_prompts(tmp_path, mixed_rows)):
+        prompt = encoder.encode(rows[row])
+        assert prompt.token_ids.tolist() == wanted["input_ids"][0].tolist()
+        inputs = [encoder.image_format.model_inputs(torch.from_numpy(image)) for image in prompt.images]
+        for name in ("pixel_values", "image_grid_thw") if inputs else ():
+            torch.testing.assert_close(torch.cat([one[name] for one in inputs]), wanted[name])
