@@ -70,6 +70,7 @@ def start_from(worker, tensors):
 UPDATES = {
     "tp2": ("qwen2_5_vl", "all-linear", TP2),
     "tp2-pp2-sp-recompute": ("qwen2_5_vl", "all-linear", TP2_PP2 | {"recompute_granularity": "full"}),
+    "tp2-pp2-sp-recompute-qwen3-vl": ("qwen3_vl", "all-linear", TP2_PP2 | {"recompute_granularity": "full"}),
     "tp2-mistral3": ("mistral3", "all-linear", TP2),
     "tp2-idefics3": ("idefics3", "all-linear", TP2),
     "tp4-two-key-value-heads": ("qwen3", "all-linear", {"num_npus": 4, "tensor_model_parallel_size": 4}),

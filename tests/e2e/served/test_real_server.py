@@ -116,7 +116,9 @@ def test_a_real_server_stops_at_a_string_across_tokens_on_both_routes(closing, t
     assert cut_rows == {0, 2}
 
 
-@pytest.mark.parametrize(("family", "tp"), [("qwen2_5_vl", 1), ("mistral3", 1), ("idefics3", 1), ("qwen3_moe", 2)])
+@pytest.mark.parametrize(
+    ("family", "tp"), [("qwen2_5_vl", 1), ("qwen3_vl_moe", 1), ("mistral3", 1), ("idefics3", 1), ("qwen3_moe", 2)]
+)
 def test_a_real_server_samples_from_each_version(family, tp, closing, tmp_path):
     server = closing(RealServer())
     case = Case(family, tmp_path, servers=[server.address], infer_tensor_parallel_size=tp, num_npus=tp)
