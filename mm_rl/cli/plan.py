@@ -73,6 +73,10 @@ def _print_layout(config: "Config", plan: dict[str, Any]) -> None:
         f"Model      {plan['parameters']:,} parameters"
         + (f", and {trained:,} in adapters" if trained and config.lora.rank else share)
     )
+    if plan["critic_parameters"]:
+        print(f"Critic     {plan['critic_parameters']:,} parameters")
+    for parameters in plan["teacher_parameters"]:
+        print(f"Teacher    {parameters:,} parameters")
     if trained:
         sizes = " x ".join(
             f"{name.upper()} {layout[name]}" for name in ("tp", "pp", "cp", "dp") if name != "cp" or layout[name] > 1

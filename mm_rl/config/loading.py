@@ -20,6 +20,7 @@ from mm_rl.config.limits import Budget, check_overrides, counted_references
 from mm_rl.config.model_file import read_model_file
 from mm_rl.config.schema import GROUPS, SETTING_KEYS, Config
 from mm_rl.config.settings.declaration import ACTOR, MEGATRON, SAMPLING
+from mm_rl.config.settings.reward import NO_VERIFIER
 from mm_rl.config.stages import STAGES, as_supervised, chain, sort_overrides
 from mm_rl.errors import InputError
 
@@ -104,8 +105,8 @@ def _build(given: dict[str, Any], origin: str, checked: bool = True) -> Config:
     config = Config.model_validate({**groups, "given": given})
     if config.run.stage == "sft":
         config = as_supervised(config)
-    elif config.agent.environment:
-        config = config.model_copy(update={"data": config.data.for_an_environment()})
+    elif config.agent.environment or NO_VERIFIER in config.reward.verifiers:
+        config = config.model_copy(update={"data": config.data.with_optional_answers()})
     if checked:
         check_config(config)
     return config

@@ -16,6 +16,7 @@ from mm_rl.config.files import read_mapping
 from mm_rl.config.model_file import read_model_file
 from mm_rl.config.roles import RolloutConfig
 from mm_rl.config.schema import Config
+from mm_rl.config.settings.distillation import DistillationSettings
 from mm_rl.data.dataset import Dataset, open_dataset
 from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.prompts import PromptEncoder
@@ -24,6 +25,7 @@ from mm_rl.envs.checks import check_environment
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import Assets, find_assets, load_prompt_encoder
+from mm_rl.models.auxiliary import check_same_inputs
 from mm_rl.planning.defaults import choose_defaults, memory_in_use
 from mm_rl.planning.layout import check_layout, with_unadapted_parts_frozen
 from mm_rl.planning.memory import device_size, gib, host_warnings
@@ -86,12 +88,16 @@ def check_inputs(config: Config, warn: Callable[[str], None], trains: bool = Tru
     environment = worker_environment(config, platform, warn)
     tools = schemas if config.agent.describe_tools else []
     encoder = load_prompt_encoder(config.model, config.data, assets, tools)
+    if config.placement.actor:
+        check_same_inputs(config, model, encoder)
     dataset = open_dataset(config.data, encoder.tokenizer)
     warnings = RowWarnings(warn)
     for rows in (dataset.training, dataset.validation):
         # Quietly: a row is reported when the run skips it.
         ledger = SkipTracker(len(rows), config.data, lambda _: None)
-        check_verifiers(config.reward, ledger.probe(rows, encoder, warnings))
+        check_verifiers(config.reward, data_sources := ledger.probe(rows, encoder, warnings))
+        if config.placement.actor and rows is dataset.training:
+            _check_teacher_routes(config.distillation, data_sources, warn)
     warnings.read(dataset.validation, range(len(dataset.validation)), encoder.template_warnings)
     if config.agent.environment:
         check_environment(
@@ -99,6 +105,15 @@ def check_inputs(config: Config, warn: Callable[[str], None], trains: bool = Tru
         )
     config = _with_length(config, len(dataset.training))
     return RunContext(config, assets, encoder, dataset, environment, tools, frozenset(warnings.said))
+
+
+def _check_teacher_routes(settings: DistillationSettings, data_sources: set[str], warn: Callable[[str], None]) -> None:
+    used = set(map(settings.teacher_of, sorted(data_sources))) if settings.routes else set()
+    for pattern in (pattern for pattern, teacher in settings.routes.items() if teacher not in used):
+        warn(
+            f"{settings.key_of('routes')}: {pattern!r} gives its teacher none of the rows tried, whose data_source is "
+            f"{', '.join(map(repr, sorted(data_sources)[:10]))}."
+        )
 
 
 def _with_length(config: Config, rows: int) -> Config:

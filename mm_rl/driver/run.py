@@ -26,7 +26,7 @@ from mm_rl.driver.startup import Workers
 from mm_rl.driver.statistics import RewardsFailed, batch_metrics, check_rewards, logged_groups, speed_metrics
 from mm_rl.errors import InputError, RunError
 from mm_rl.metrics import Metrics, timed
-from mm_rl.planning.flops import Flops
+from mm_rl.planning.flops import AuxiliaryFlops, Flops
 from mm_rl.reporting.console import RunDisplay
 from mm_rl.reporting.history import LoggedGroup, RunHistory, read_metrics, validation_file
 from mm_rl.reporting.report import write_report
@@ -113,6 +113,7 @@ class Run:
         self.rows = Sampler(rows.sizes, weights, not settings.keep_file_order, context.config.run.seed)
         self._row_warnings = RowWarnings(warn, context.row_warnings)
         self._flops = Flops(context.assets.architecture, context.config.model)
+        self._auxiliary_flops = AuxiliaryFlops(context.config, context.assets.architecture)
 
     @property
     def ending(self) -> Ending:
@@ -173,7 +174,9 @@ class Run:
         batch.advance(self.progress)
         self.warn_of_rows(group.sampled for group, _ in batch.scored)
         metrics |= batch_metrics(batch, self.config)
-        metrics |= speed_metrics(batch, metrics, self.config, self._flops, self._workers.peak_flops)
+        metrics |= speed_metrics(
+            batch, metrics, self.config, self._flops, self._auxiliary_flops, self._workers.peak_flops
+        )
         self.end_iteration(metrics, logged_groups(batch, self.context.dataset.training, self.config.run.logged_groups))
 
     def end_iteration(self, metrics: Metrics, groups: Sequence[LoggedGroup] = ()) -> None:
@@ -207,12 +210,13 @@ class Run:
 
     def _totals(self, metrics: Metrics) -> Metrics:
         progress = self.progress
-        if skipped := metrics.get("train/skipped_steps"):
+        if skipped := metrics.get("train/skipped_steps", 0) + metrics.get("critic/skipped_steps", 0):
             self.display.warn(f"All ranks skipped {skipped} optimizer steps, because the gradient was not finite.")
         if (rejected := metrics.get("rollout/rejected_token_share", 0)) > _MOST_REJECTED:
             masks = self.config.loss.key_of("rejection_masks")
             self.display.warn(f"{masks} dropped {rejected:.0%} of the tokens, so little was learnt. Widen the bounds.")
         progress.optimizer_steps = int(metrics.get("train/optimizer_steps", progress.optimizer_steps))
+        progress.critic_steps = int(metrics.get("critic/optimizer_steps", progress.critic_steps))
         progress.skipped_rows = {kind: sorted(rows) for kind, rows in self.skips.rows.items()}
         totals: Metrics = {"train/prompts_drawn": progress.draws, "train/optimizer_steps": progress.optimizer_steps}
         return totals | {f"data/{kind}_rows": len(rows) for kind, rows in self.skips.rows.items()}

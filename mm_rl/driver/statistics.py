@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import get_args
 
 from mm_rl.config.schema import Config
+from mm_rl.config.settings.reward import NO_VERIFIER
 from mm_rl.data.group import GroupShape, SampledVideo
 from mm_rl.data.image_format import Size
 from mm_rl.data.images import decode_image
@@ -16,7 +17,7 @@ from mm_rl.driver.dynamic_sampling import Batch
 from mm_rl.driver.scheduler import ScoredGroup
 from mm_rl.errors import RowError, RunError
 from mm_rl.metrics import Metrics, mean_of, spread_of
-from mm_rl.planning.flops import Flops
+from mm_rl.planning.flops import AuxiliaryFlops, Flops
 from mm_rl.reporting.history import VIDEO_FRAMES, VIDEOS, LoggedGroup, LoggedSample, LoggedTurn, LoggedVideo
 from mm_rl.rollout.messages import EnvironmentOutcome, Sampled, ToolOutcome, Transcript
 from mm_rl.tools.calls import ToolResult
@@ -56,10 +57,11 @@ def batch_metrics(batch: Batch, config: Config) -> Metrics:
         values["response_length/clip_ratio"] += group.sampled.truncated
         for name in ("filter/keep_rate", f"source/{group.data_source}/keep_rate"):
             values[name].append(decision == "kept")
-        correct = [reward.correct for reward in group.results]
+        results = [] if NO_VERIFIER in config.reward.verifiers else group.results
+        correct = [reward.correct for reward in results]
         for name in ("train/accuracy", f"source/{group.data_source}/accuracy"):
             values[name] += correct
-        for reward in group.results:
+        for reward in results:
             for name, score in reward.scores.items():
                 if score is not None:
                     values[f"{name}_rewards/mean"].append(score)
@@ -97,7 +99,9 @@ def _episode_values(transcript: Transcript, has_environment: bool) -> dict[str, 
     return values | {f"episode/outcome/{outcome}": [transcript.outcome == outcome] for outcome in outcomes}
 
 
-def speed_metrics(batch: Batch, timings: Metrics, config: Config, flops: Flops, peak: float) -> Metrics:
+def speed_metrics(
+    batch: Batch, timings: Metrics, config: Config, flops: Flops, auxiliary: AuxiliaryFlops, peak: float
+) -> Metrics:
     """Tokens per second and device. As in MindSpeed, each sample counts its prompt. `peak` is all devices' FLOP/s."""
 
     # The devices of external servers are not known, so their work is left out.
@@ -114,9 +118,15 @@ def speed_metrics(batch: Batch, timings: Metrics, config: Config, flops: Flops, 
     generated = tokens(group for group, _ in batch.scored)
     speeds = {"e2e_tps": generated / timings["timing/all"], "vllm_tps": generated / timings["timing/rollout"]}
     skips = config.loss.skips_zero_advantage and config.loss.estimator in ("grpo", "rloo")
-    trained = [group for group in batch.kept if not skips or len(set(group.rewards)) > 1]
+    trained = [
+        group for group in batch.kept if not skips or len(set(group.rewards)) > 1 or config.distillation.teachers
+    ]
     needed = 0 if served else total(flops.forward, (group for group, _ in batch.scored))
-    needed += total(flops.update, trained) * config.batch.epochs
+    # While the critic warms up, the actor takes no step.
+    needed += total(flops.update, trained) * config.batch.epochs * ("actor/lr" in timings)
+    needed += sum(
+        auxiliary(group.sampled.shape, _tower_inputs(group.sampled), group.data_source) for group in batch.kept
+    )
     speeds |= {"perf/flops": needed, "perf/mfu": needed / timings["timing/all"] / peak}
     return speeds | ({"update_tps": tokens(batch.kept) / timings["timing/update"]} if batch.kept else {})
 

@@ -163,6 +163,9 @@ def _image_differences(
     ]:
         yield from differing
         return
+    written = [(one.video.pad, one.video.around_pair) if one.video else None for one in (model, actor)]
+    if actor.video and written[0] != written[1]:
+        yield "it has other tokens for videos"
     (size,) = actors.image_format.fit([_PROBE_IMAGE], 2**20)
     if own.image_format.placeholder(size) != actors.image_format.placeholder(size):
         yield f"it writes other tokens for an image of {size[0]} x {size[1]} pixels"

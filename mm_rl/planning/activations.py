@@ -5,7 +5,7 @@ The tensors are those of the portable kernels. A fused kernel keeps the same or 
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mm_rl.config.schema import Config
 from mm_rl.models.architecture import Architecture, TransformerSpec
@@ -284,3 +284,18 @@ class StagePass:
             return 0
         layer = self._tower_layer(self._model.tower)
         return layer.backward() + (layer.saved() if self._settings.recompute == "full" else 0)
+
+
+class CriticPass(StagePass):
+    """A critic has no logits. Its head takes the predictors in fp32, and so their gradient."""
+
+    def __init__(self, config: Config, model: Architecture, stage: int, layers: int, batch: Fullest) -> None:
+        super().__init__(config, replace(model, tied=False), stage, layers, batch)
+
+    @property
+    def _forward_logits(self) -> float:
+        return self._predictors * FP32 / self._width if self._width < FP32 else 0
+
+    @property
+    def _backward_logits(self) -> float:
+        return 2 * self._forward_logits

@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 
+from mm_rl.config.schema import Config
 from mm_rl.config.settings.model import ModelSettings
 from mm_rl.data.group import GroupShape
 from mm_rl.data.image_format import Size
 from mm_rl.models.architecture import Architecture
+from mm_rl.models.auxiliary import find_critic, find_teachers
 
 
 class Flops:
-    def __init__(self, model: Architecture, settings: ModelSettings, adapted: bool = False) -> None:
+    def __init__(
+        self, model: Architecture, settings: ModelSettings, adapted: bool = False, critic: bool = False
+    ) -> None:
         """With `adapted`, only LoRA's adapters are trained, whose own small products are left out."""
         self._model, self._settings, self._adapted = model, settings, adapted
+        self._outputs = 1 if critic else model.vocabulary
         top_k = model.decoder.experts.top_k if model.decoder.experts else 0
 
         def per_token(prefix: str) -> int:
@@ -46,7 +51,7 @@ class Flops:
         if net := decoder.delta_net:
             # A token reads the state with its key and with its query, and writes to it.
             attention += 6 * len(net.layers) * net.state_size * (prompt + sum(inputs))
-        head = 2 * self._model.vocabulary * decoder.hidden * sum(shape.response_lengths)
+        head = 2 * self._outputs * decoder.hidden * sum(shape.response_lengths)
         return self._decoder * (prompt + sum(inputs)) + head, attention
 
     def _images(self, images: Sequence[Size]) -> tuple[int, int, int]:
@@ -57,3 +62,21 @@ class Flops:
         patches = sum(rows * columns for rows, columns in grids)
         attention = 4 * model.tower.hidden * sum(model.tower_attention_pairs(*grid) for grid in grids)
         return self._tower * patches, attention, self._projector * patches // model.merge**2
+
+
+class AuxiliaryFlops:
+    """What a group needs of its teacher and of the critic."""
+
+    def __init__(self, config: Config, actor: Architecture) -> None:
+        self._distillation, self._epochs = config.distillation, config.critic.epochs or config.batch.epochs
+        self._teachers = {one.settings.weights: Flops(one.architecture, one.settings) for one in find_teachers(config)}
+        critic = find_critic(config, actor)
+        self._critic = Flops(critic.architecture, critic.settings, critic=True) if critic else None
+
+    def __call__(self, shape: GroupShape, images: Sequence[Size], data_source: str) -> int:
+        total = 0
+        if self._teachers:
+            total += self._teachers[self._distillation.teacher_of(data_source)].forward(shape, images)
+        if self._critic:
+            total += self._critic.forward(shape, images) + self._epochs * self._critic.update(shape, images)
+        return total

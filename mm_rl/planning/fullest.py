@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 
@@ -23,6 +24,13 @@ class Fullest:
 
 
 def passes_of(config: Config) -> list[Purpose]:
+    """The kinds of pass, each with its budget. A teacher's is the reference's, and a critic has the actor's."""
+    auxiliary = {"reference": config.distillation.teachers, "logprob": config.loss.needs_critic}
+    own = actors_passes(config)
+    return [purpose for purpose in get_args(Purpose)[::-1] if purpose in own or (own and auxiliary.get(purpose))]
+
+
+def actors_passes(config: Config) -> list[Purpose]:
     """The actor's passes, in order. With one mini-batch, the training pass itself gives the old log-probs."""
     runs: dict[Purpose, bool] = {
         "reference": config.loss.needs_reference and bool(config.placement.rollout),

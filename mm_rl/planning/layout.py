@@ -11,6 +11,7 @@ from mm_rl.config.settings.layout import LayoutSettings
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.lora import adapted_modules, unadapted_parts
+from mm_rl.planning.auxiliary import auxiliary_views
 from mm_rl.planning.engine_cache import state_block
 
 
@@ -61,6 +62,19 @@ def _size_of(model: Architecture, attribute: str) -> Any:
 
 
 def check_layout(config: Config, model: Architecture) -> None:
+    """Checks the actor, and the critic and teachers, which are split over the same ranks."""
+    others = auxiliary_views(config, model)
+    if not model.decoder.experts and any(view.model.decoder.experts for view in others):
+        config = config.changed({("layout", "ep"): 1})
+    _check_model(config, model)
+    for view in others:
+        try:
+            _check_model(view.config, view.model)
+        except InputError as error:
+            raise InputError(f"{view.title} has the actor's layout. {error}") from None
+
+
+def _check_model(config: Config, model: Architecture) -> None:
     layout, settings = config.layout, config.model
     if settings.file:
         for name, size in read_model_file(settings.file).sizes.items():

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 
 from mm_rl.config.schema import Config, Purpose
 from mm_rl.models.architecture import Architecture
-from mm_rl.planning.activations import FP32, Layer, StagePass, Tokens, tower_forward, tower_sizes
+from mm_rl.planning.activations import FP32, CriticPass, Layer, StagePass, Tokens, tower_forward, tower_sizes
+from mm_rl.planning.auxiliary import auxiliary_views, critic_view, teacher_views
 from mm_rl.planning.engine_cache import sample_cache, step_tokens
-from mm_rl.planning.fullest import fullest_micro_batches, passes_of
+from mm_rl.planning.fullest import actors_passes, fullest_micro_batches, passes_of
 from mm_rl.planning.layout import stage_layers
-from mm_rl.planning.state import dense_sizes, largest_weight, layer_experts, trainer_shard
+from mm_rl.planning.state import critic_shards, dense_sizes, largest_weight, layer_experts, shards
 from mm_rl.platform.memory import pinned_size
 
 GIB = 2**30
@@ -59,12 +60,17 @@ def engine_width(config: Config) -> int:
 
 
 def trainer_state(config: Config, model: Architecture) -> list[Usage]:
-    """What each stage holds between passes."""
-    stages = stage_layers(config.layout, model)
-    shards = (trainer_shard(config, model, stages, stage) for stage in range(len(stages)))
+    """What each stage holds between passes. The actor and the critic never hold their gradients at once."""
     # Adam's two moments, and in bf16 the masters.
     optimizer = FP32 * (3 if config.model.bf16 else 2)
-    return [Usage(one.held * trainer_width(config), one.trained * FP32, one.optimized * optimizer) for one in shards]
+    return [
+        Usage(
+            weights=(actor.held + critic.held) * trainer_width(config),
+            gradients=max(actor.trained, critic.trained) * FP32,
+            optimizer=(actor.optimized + critic.optimized) * optimizer,
+        )
+        for actor, critic in zip(shards(config, model), critic_shards(config, model), strict=True)
+    ]
 
 
 def fullest_state(config: Config, model: Architecture) -> Usage:
@@ -99,21 +105,52 @@ def least_state(config: Config, model: Architecture) -> int:
     return decoder * (trainer_width(config) if config.lora.rank else 16)
 
 
-def passes_by_stage(config: Config, model: Architecture, purpose: Purpose) -> list[Usage]:
+def _passing(
+    config: Config, model: Architecture, purpose: Purpose, kind: type[StagePass] = StagePass, onloaded: bool = False
+) -> list[Usage]:
+    """What one model's pass adds on each stage. A frozen model's weights are `onloaded` for it."""
     batches, usages = fullest_micro_batches(config, model.decoder, purpose), []
-    layers = stage_layers(config.layout, model)
-    for stage, state in enumerate(trainer_state(config, model)):
-        passes = (StagePass(config, model, stage, layers[stage], batch) for batch in batches)
+    for stage, (layers, shard) in enumerate(
+        zip(stage_layers(config.layout, model), shards(config, model), strict=True)
+    ):
+        passes = (kind(config, model, stage, layers, batch) for batch in batches)
         moments = (moment for one in passes for moment in (one.training() if purpose == "update" else one.inference()))
         activations, logits = max(moments, key=sum)
-        weights = state.weights * (2 if purpose == "reference" and config.builds_reference else 1)
-        usages.append(replace(state, weights=weights, activations=round(activations), logits=round(logits)))
+        weights = shard.held * trainer_width(config) * onloaded
+        usages.append(Usage(weights, activations=round(activations), logits=round(logits)))
     return usages
 
 
+def _phases_by_stage(config: Config, model: Architecture, purpose: Purpose) -> dict[str, list[Usage]]:
+    """The peak on each stage, for each model that makes this kind of pass."""
+    added: dict[str, list[Usage]] = {}
+    if purpose in actors_passes(config) or purpose not in passes_of(config):
+        added[purpose] = _passing(config, model, purpose, onloaded=purpose == "reference" and config.builds_reference)
+    if purpose == "reference" and (teachers := teacher_views(config, model)):
+        each = [_passing(teacher.config, teacher.model, purpose, onloaded=True) for teacher in teachers]
+        added["teacher"] = list(map(_largest, zip(*each, strict=True)))
+    if purpose != "reference" and (critic := critic_view(config, model)):
+        added["critic" if purpose == "update" else "values"] = _passing(
+            critic.config, critic.model, purpose, CriticPass
+        )
+    # The ids and log-probs of the teacher's likeliest tokens stay for the iteration.
+    tokens = (
+        math.ceil(config.groups_per_iteration * config.samples_per_group / config.layout.dp)
+        * config.sampling.max_tokens
+    )
+    kept = Usage(logits=2 * FP32 * tokens * config.distillation.candidates)
+    states = [state + kept for state in trainer_state(config, model)]
+    return {name: list(map(Usage.__add__, states, usages)) for name, usages in added.items()}
+
+
+def passes_by_stage(config: Config, model: Architecture, purpose: Purpose) -> list[Usage]:
+    return list(map(_largest, zip(*_phases_by_stage(config, model, purpose).values(), strict=True)))
+
+
 def training_phases(config: Config, model: Architecture) -> dict[str, Usage]:
-    """The peak of each pass, on the fullest stage."""
-    return {purpose: _largest(passes_by_stage(config, model, purpose)) for purpose in passes_of(config)}
+    """The peak of each model's passes, on the fullest stage."""
+    phases = (phase for purpose in passes_of(config) for phase in _phases_by_stage(config, model, purpose).items())
+    return {name: _largest(usages) for name, usages in phases}
 
 
 def trainer_fits(config: Config, model: Architecture, device: int) -> bool:
@@ -218,6 +255,10 @@ def _pinned_engine(config: Config, model: Architecture) -> int:
     return blocks * pinned_size(_SHARED_BLOCK) + sum(pinned_size(size) for size in sizes if size >= _SMALL_TENSOR)
 
 
+def _fullest_weights(config: Config, model: Architecture) -> int:
+    return max(shard.held for shard in shards(config, model)) * trainer_width(config)
+
+
 def pinned_memory(config: Config, model: Architecture, platform: str) -> dict[str, int]:
     """Pinned bytes for one device. Only the engine's copy is rounded, since the trainer pins powers of two."""
     if not config.placement.actor:
@@ -226,8 +267,11 @@ def pinned_memory(config: Config, model: Architecture, platform: str) -> dict[st
     reference = config.builds_reference and bool(config.placement.rollout)
     copies_engine = colocated and config.sleep_level_on(platform) == 1
     engine = engine_weights(config, model) * copies_engine
+    teachers = sum(_fullest_weights(teacher.config, teacher.model) for teacher in teacher_views(config, model))
     return {
-        "weights": state.weights * (settings.offload_parameters * colocated + reference),
+        "weights": state.weights * settings.offload_parameters * colocated
+        + _fullest_weights(config, model) * reference,
+        **({"teachers": teachers} if teachers else {}),
         "optimizer": state.optimizer * settings.offload_optimizer * colocated,
         "engine_weights": engine,
         "rounding": max(_pinned_engine(config, model) - engine, 0) if copies_engine else 0,
@@ -243,13 +287,16 @@ def host_memory(config: Config, model: Architecture) -> dict[str, int]:
     # A video has two frames in each patch, where an image has one.
     frames = 2 if model.video else 1
     patches = tower_sizes(model)[0] * prompts * config.data.max_prompt_tokens * config.data.multimodal
-    tower_width = model.tower.hidden * (1 + len(model.deepstack)) if model.tower else 0
+    towers = [(config, model), *((view.config, view.model) for view in auxiliary_views(config, model))]
+    widths = (
+        one.tower.hidden * (1 + len(one.deepstack)) for own, one in towers if one.tower and own.model.freeze_tower
+    )
     # A checkpoint holds the masters and the moments; in fp32 the masters are the weights.
     checkpoint = state.optimizer if config.model.bf16 else state.optimizer * 3 // 2
     parts = pinned_memory(config, model, config.platform) | {
         # The pixels are shared by a node's ranks of one DP replica; a frozen tower's output is kept by each.
         "images": patches * frames * 3 * model.patch**2 // config.layout.tp
-        + patches * tower_width * trainer_width(config) * config.model.freeze_tower,
+        + patches * sum(widths) * trainer_width(config),
         "checkpoint": checkpoint,
     }
     if (experts := model.decoder.experts) and config.model.routing_replay != "none":

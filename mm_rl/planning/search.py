@@ -15,6 +15,7 @@ from mm_rl.config.schema import Changes, Config
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.lora import adapted_modules
+from mm_rl.planning.auxiliary import auxiliary_views
 from mm_rl.planning.layout import check_tensor_parallel, heads_of_rank
 from mm_rl.planning.memory import (
     GIB,
@@ -85,17 +86,21 @@ def _can_pipeline(config: Config, model: Architecture) -> bool:
 
 
 def trainer_layouts(config: Config, model: Architecture, ranks: int) -> list[Option]:
-    """Every split of the model over so many ranks that it allows."""
-    layout, experts, options = config.layout, model.decoder.experts, []
+    """Every split over so many ranks that the actor, the critic and the teachers allow."""
+    layout, options = config.layout, []
+    models = [model, *(view.model for view in auxiliary_views(config, model))]
+    experts = [one.decoder.experts.count for one in models if one.decoder.experts]
+    tp_sizes = sorted(set.intersection(*(set(_tp_sizes(one, layout.tp)) for one in models)))
     stages = sorted({*_STAGES, layout.pp}) if _can_pipeline(config, model) else [layout.pp]
-    for tp, pp, cp in itertools.product(_tp_sizes(model, layout.tp), stages, sorted({*_NODE_SIZES, layout.cp})):
-        if ranks % (tp * pp * cp) or pp > model.decoder.layers or math.gcd(*heads_of_rank(model, tp).values()) % cp:
+    for tp, pp, cp in itertools.product(tp_sizes, stages, sorted({*_NODE_SIZES, layout.cp})):
+        heads = math.gcd(*(count for one in models for count in heads_of_rank(one, tp).values()))
+        if ranks % (tp * pp * cp) or any(pp > one.decoder.layers for one in models) or heads % cp:
             continue
         sizes: Changes = {("layout", "tp"): tp, ("layout", "pp"): pp, ("layout", "cp"): cp}
         if pp != layout.pp:
             sizes |= {("layout", "stage_layers"): None, ("model", "recompute_layers"): 1}
         distance = 2 * _doublings(tp, layout.tp) + 3 * _doublings(pp, layout.pp) + 2.75 * _doublings(cp, layout.cp)
-        largest_ep = math.gcd(experts.count, ranks // pp) if experts else 1
+        largest_ep = math.gcd(*experts, ranks // pp) if experts else 1
         for ep in (size for size in range(1, largest_ep + 1) if largest_ep % size == 0):
             own, far = sizes | {("layout", "ep"): ep}, distance + 0.25 * _doublings(ep, layout.ep)
             if tp == 1 or layout.sequence_parallel or not experts:
@@ -242,7 +247,7 @@ def _smaller_budgets(config: Config) -> Iterator[Option]:
     yield KEEP
     batch = config.batch
     if batch.token_budgets:
-        fields = ["update_tokens", "logprob_tokens", *(["reference_tokens"] if config.loss.needs_reference else [])]
+        fields = ["update_tokens", "logprob_tokens", *(["reference_tokens"] if config.has_frozen_pass else [])]
         least = config.longest_sample
     else:
         fields, least = ["longest_samples_per_pass"], 1

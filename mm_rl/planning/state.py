@@ -11,6 +11,8 @@ from mm_rl.config.settings.model import LoraSettings, ModelSettings
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.lora import adapters
 from mm_rl.models.weight_map import Weight, stage_weights
+from mm_rl.planning.auxiliary import critic_view
+from mm_rl.planning.layout import stage_layers
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,24 @@ def trainer_shard(config: Config, model: Architecture, stages: tuple[int, ...], 
         (layout.dp * layout.cp, layout.ranks // (layout.pp * layout.ep)) if config.optimizer.distributed else (1, 1)
     )
     return Shard(held, dense + experts, -(-dense // copies[0]) + -(-experts // copies[1]))
+
+
+def shards(config: Config, model: Architecture) -> list[Shard]:
+    """One model's shard on each stage."""
+    stages = stage_layers(config.layout, model)
+    return [trainer_shard(config, model, stages, stage) for stage in range(len(stages))]
+
+
+def critic_shards(config: Config, actor: Architecture) -> list[Shard]:
+    """The critic's shard on each stage, which is empty without a critic."""
+    if (critic := critic_view(config, actor)) is None:
+        return [Shard(0, 0, 0)] * config.layout.pp
+    *earlier, last = shards(critic.config, critic.model)
+    layout, hidden = config.layout, critic.model.decoder.hidden
+    # The value head takes the place of the output layer, unless that is this stage's embedding.
+    output_layer = -(-critic.model.vocabulary // layout.tp) * hidden * (critic.model.untied or layout.pp > 1)
+    change, copies = hidden + 1 - output_layer, layout.dp * layout.cp if config.optimizer.distributed else 1
+    return [*earlier, Shard(last.held + change, last.trained + change, last.optimized + change // copies)]
 
 
 def trained_parameters(config: Config, model: Architecture) -> int:

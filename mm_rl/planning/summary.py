@@ -11,6 +11,8 @@ from mm_rl.envs.processes import check_name
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import find_assets
+from mm_rl.models.auxiliary import critic_weights
+from mm_rl.planning.auxiliary import critic_view, teacher_views
 from mm_rl.planning.defaults import choose_defaults, describe_choice
 from mm_rl.planning.fullest import splitting, whole_group_tokens
 from mm_rl.planning.layout import check_layout, stage_layers, with_unadapted_parts_frozen
@@ -75,6 +77,7 @@ def _one_run(given: Config, model: Architecture, device_gib: float | None) -> di
         inert = read_model_file(config.model.file).inert
         no_effect |= {f"model:{name}": "architecture: the HF config or the recipe decides it" for name in inert}
     phases, trains, run = device_phases(config, model, device), bool(config.placement.actor), config.run
+    critic = critic_view(config, model)
     by_epochs = run.epochs and "iterations" not in run.model_fields_set
     return {
         "config": resolved_recipe(config),
@@ -92,6 +95,8 @@ def _one_run(given: Config, model: Architecture, device_gib: float | None) -> di
         "pipeline_layers": list(stage_layers(config.layout, model)),
         "parameters": model.parameters,
         "trained_parameters": trained_parameters(config, model) * trains,
+        "critic_parameters": sum(weight.size for weight in critic_weights(critic.model)) if critic else 0,
+        "teacher_parameters": [teacher.model.parameters for teacher in teacher_views(config, model)],
         "no_effect": no_effect,
         "memory": {name: usage.total for name, usage in phases.items()},
         "memory_parts": {name: asdict(usage) for name, usage in phases.items()},

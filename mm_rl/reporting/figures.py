@@ -109,6 +109,9 @@ _PHASES = {
     "timing/update": "update",
     "timing/old_log_p": "old log-probs",
     "timing/ref_log_p": "reference log-probs",
+    "timing/teacher": "teacher",
+    "timing/values": "values",
+    "timing/update_critic": "critic's part of the update",
     "timing/resharding_to_infer": "to the engine",
     "timing/resharding_to_train": "to the trainer",
     "timing/adv": "advantages",
@@ -132,6 +135,7 @@ _SECTIONS = {
         _Panel("Reward", _REWARDS, from_zero=False),
         _Panel("Response length in tokens", {"response_length/mean": "mean", "response_length/max": "longest"}),
         _Panel("Groups kept and filtered", {f"filter/{name}": name.replace("_", " ") for name in _FILTER_RESULTS}),
+        _Panel("Divergence from the teacher", {"distillation/divergence": "per token"}, from_zero=False),
         _Panel("Entropy", {"actor/entropy": "per token"}),
         _Panel("Train-rollout mismatch", {"rollout/logprob_gap_mean": "mean", "rollout/logprob_gap_max": "largest"}),
     ],
@@ -155,7 +159,9 @@ _SECTIONS = {
     ],
     "Optimization": [
         _Panel("Policy loss", {"actor/pg_loss": "loss"}, from_zero=False),
-        _Panel("Gradient norm", {"actor/grad_norm": "before clipping"}),
+        _Panel("Value loss", {"critic/vf_loss": "loss"}),
+        _Panel("Returns' variance explained", {"critic/vf_explained_var": "by the critic"}, from_zero=False),
+        _Panel("Gradient norm", {"actor/grad_norm": "before clipping", "critic/grad_norm": "critic"}),
         _Panel("Tokens clipped", {"actor/pg_clipfrac": "share"}, percent),
         _Panel("KL divergence", {"actor/ppo_kl": "from the old policy", "actor/kl_loss": "from the reference"}),
         _Panel(

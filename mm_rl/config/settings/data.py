@@ -81,21 +81,21 @@ class DataSettings(Settings):
     loader_threads: NonNegativeInt = key(ACTOR + "num_workers", 2, "Threads per rank that decode rows; 0 is one")
 
     _supervised: bool = PrivateAttr(False)
-    _has_environment: bool = PrivateAttr(False)
+    _answers_optional: bool = PrivateAttr(False)
 
     def for_supervised_training(self) -> Self:
         copy = self.model_copy()
         copy._supervised = True
         return copy
 
-    def for_an_environment(self) -> Self:
+    def with_optional_answers(self) -> Self:
         copy = self.model_copy()
-        copy._has_environment = True
+        copy._answers_optional = True
         return copy
 
     @property
     def needs_answers(self) -> bool:
-        return not (self._supervised or self._has_environment)
+        return not (self._supervised or self._answers_optional)
 
     @property
     def supervised(self) -> bool:
