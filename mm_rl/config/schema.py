@@ -55,6 +55,8 @@ class Config(BaseModel):
     planned: Planned = Planned()
     user_sources: dict[str, str] = {}
     """The text of the files of a user's estimator and loss, once they are checked."""
+    earlier_exports: dict[str, str] = {}
+    """For a stage: the absolute path of each earlier stage's export, and a model with the same config and tokenizer."""
     stages: dict[str, "Config"] = {}
     """The runs that the recipe chains, in order."""
 

@@ -63,13 +63,15 @@ def chain(whole: Config, names: Sequence[str], build: Callable[[str, Mapping[str
     """Each stage's config. A stage has its own folder, and starts from the last training stage's export."""
     if names and whole.lora.adapter:
         raise InputError(f"{whole.lora.key_of('adapter')} would be added in every stage. Set it in one stage alone.")
-    stages, start = {}, dict[str, Any]()
+    stages, start, exports = {}, dict[str, Any](), dict[str, str]()
     for name in names:
         folder = Path(whole.run.folder) / name
-        stages[name] = stage = build(name, start | {whole.run.key_of("folder"): str(folder)})
+        stage = build(name, start | {whole.run.key_of("folder"): str(folder)})
+        stages[name] = stage.model_copy(update={"earlier_exports": dict(exports)})
         if stage.run.stage != "eval":
             # The tokenizer stays the first stage's, so that all stages can be checked before any has run.
             tokenizer = stage.model.tokenizer or stage.model.weights
+            exports[str(Path(stage.run.folder, "hf").expanduser().resolve())] = str(tokenizer)
             start = {
                 whole.model.key_of("weights"): str(Path(stage.run.folder) / "hf"),
                 whole.model.key_of("tokenizer"): tokenizer,

@@ -56,10 +56,14 @@ def _assets_as_of(name: str, key: str, modified: int | None) -> Assets:
     return Assets(folder, folder)
 
 
-def _named(name: str, key: str, settings: ModelSettings) -> Auxiliary:
+def _named(name: str, key: str, settings: ModelSettings, config: Config | ActorConfig) -> Auxiliary:
+    files = name
+    if isinstance(config, Config) and not user_path(name).exists():
+        # A chain is checked and planned before its first stage has exported anything.
+        files = config.earlier_exports.get(str(user_path(name).resolve()), name)
     # The layout search asks thousands of times, so a config is read again only after a change.
-    path = user_path(name) / "config.json"
-    assets = _assets_as_of(name, key, path.stat().st_mtime_ns if path.exists() else None)
+    path = user_path(files) / "config.json"
+    assets = _assets_as_of(files, key, path.stat().st_mtime_ns if path.exists() else None)
     own = settings.model_copy(update={"weights": name, "tokenizer": None})
     try:
         return Auxiliary(key, own, assets.architecture, assets)
@@ -76,7 +80,7 @@ def find_critic(config: Config | ActorConfig, actor: Architecture) -> Auxiliary 
         changes[part] = bool(getattr(config.model, part) or config.lora.rank) if given is None else given
     settings = config.model.model_copy(update=_WITHOUT_ACTORS_OPTIONS | changes)
     if critic.weights:
-        return _named(critic.weights, critic.key_of("weights"), settings)
+        return _named(critic.weights, critic.key_of("weights"), settings, config)
     return Auxiliary(settings.key_of("weights"), settings, actor, None)
 
 
@@ -84,7 +88,7 @@ def find_teachers(config: Config | ActorConfig) -> list[Auxiliary]:
     if not (teachers := config.distillation.teachers):
         return []
     frozen = {"freeze_tower": True, "freeze_projector": True, "recompute": None} | _WITHOUT_ACTORS_OPTIONS
-    return [_named(name, key, config.model.model_copy(update=frozen)) for name, key in teachers.items()]
+    return [_named(name, key, config.model.model_copy(update=frozen), config) for name, key in teachers.items()]
 
 
 def auxiliary_models(config: Config | ActorConfig, actor: Architecture) -> list[Auxiliary]:
