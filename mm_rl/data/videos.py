@@ -6,7 +6,7 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
@@ -178,9 +178,9 @@ class _VideoFile:
     def _open(self) -> Iterator[tuple[Any, Any]]:
         import av
 
-        container = None
+        file = container = None
         try:
-            file: IO[bytes] = io.BytesIO(self._source) if isinstance(self._source, bytes) else self._source.open("rb")
+            file = io.BytesIO(self._source) if isinstance(self._source, bytes) else self._source.open("rb")
             options = {"format_whitelist": _CONTAINERS}
             with file, av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
                 cover = av.stream.Disposition.attached_pic
@@ -190,9 +190,9 @@ class _VideoFile:
                     raise RowError(f"{self.subject} has a codec that cannot be decoded. Convert it to H.264.")
                 self._check_size(streams[0].codec_context)
                 yield container, streams[0]
-        except PermissionError:
-            raise RowError(f"{self.subject} cannot be read. Check its permissions.") from None
         except (av.FFmpegError, OSError) as error:
+            if file is None:
+                raise RowError(f"{self.subject} cannot be read ({error.strerror}). Check its permissions.") from None
             if container is None:
                 raise RowError(
                     f"{self.subject} is cut off, or not in a known format ({_FORMATS}). {_REPLACE}"
