@@ -65,7 +65,7 @@ def warn_of_left_out(record: Record, row: Row, read: Collection[str], folder: Pa
                 f"the audio, video or document in {name:.60} is left out of the prompt. "
                 "data_columns.videos names a column of videos to read."
             )
-    if not row.videos and VIDEO_MARKER in prompt and "</video>" not in prompt:
+    if not row.videos and marks_video(prompt):
         warn(f"the prompt has {VIDEO_MARKER}, but the row has no video. data_columns.videos names its column.")
     inner = {
         f"{column}.{name}": entry
@@ -86,6 +86,11 @@ def warn_of_left_out(record: Record, row: Row, read: Collection[str], folder: Pa
                 f"text of the column {name:.60} is left out of the prompt. "
                 f"If the model needs it, put {{{name:.60}}} in prompt_template (--template)."
             )
+
+
+def marks_video(text: str) -> bool:
+    """As opposed to quoting HTML."""
+    return VIDEO_MARKER in text and "</video>" not in text
 
 
 def names_prompt_part(name: str) -> bool:

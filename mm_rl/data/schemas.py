@@ -10,7 +10,7 @@ from typing import Any
 from mm_rl.config.files import user_path
 from mm_rl.config.settings.data import DataSettings
 from mm_rl.data.image_cells import CellImage, is_embedded_image, read_images, with_limits
-from mm_rl.data.left_out import unread_images, warn_of_left_out
+from mm_rl.data.left_out import marks_video, unread_images, warn_of_left_out
 from mm_rl.data.messages import NO_AUDIO, MessageReader, chat_turns, place_markers
 from mm_rl.data.record import ABSENT, CellError, Record, Warn, as_text, holds_nothing, is_empty, plain_name, structured
 from mm_rl.data.row import IMAGE_MARKER, VIDEO_MARKER, Row, Video
@@ -100,6 +100,8 @@ class Schema:
         image_columns = self._image_columns(record)
         images = self._images(record, image_columns, reader, warn)
         videos = self._videos(record, columns["videos"], bool(images), reader, warn)
+        if not videos and columns["videos"] and any(marks_video(message["content"]) for message in messages):
+            raise CellError(f"the prompt has {VIDEO_MARKER}, but {columns['videos']} gives no video. Fill it in.")
         columns["videos"] = columns["videos"] if videos else None
         if reply and videos and VIDEO_MARKER in reply:
             raise CellError("the last assistant message has a video, which the model cannot write. Remove it.")

@@ -87,6 +87,7 @@ def test_what_is_not_read_is_warned_of(cells, warning):
         ({"problem": "<video><video>Q"}, "2 <video> marker.s. but the row has 1 video"),
         ({"videos": ["https://example.com/a.mp4"]}, "is a URL"),
         ({"videos": ["a.mp4", "1.jpg"]}, "both videos and frames"),
+        ({"problem": "<video>Q", "videos": []}, "videos gives no video"),
         ({"videos": [7]}, "7 is not a video"),
         ({"videos": [{"video": "a.mp4", "fps": 2, "nframes": 4}]}, "both fps and nframes"),
         ({"videos": [{"video": "a.mp4", "fps": "nan"}]}, "fps is 'nan'"),
@@ -95,7 +96,7 @@ def test_what_is_not_read_is_warned_of(cells, warning):
         ({"videos": [{"video": "a.mp4", "video_start": 3, "video_end": 2}]}, "not after its video_start"),
         ({"videos": [{"video": "a.mp4", "min_pixels": 9, "max_pixels": 4}]}, "a video's min_pixels is over"),
         ({"problem": user({"type": "video", "video": "b.mp4"})}, "both in the messages and in videos"),
-        ({"problem": user({"type": "video"}), "videos": []}, "the row has no video"),
+        ({"problem": user({"type": "video"}), "videos": []}, "a video part, but the row has no video"),
         ({"settings": {"multimodal": False}}, "is_multimodal is false"),
     ],
 )
