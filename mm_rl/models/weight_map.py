@@ -51,11 +51,11 @@ class Weight:
         return self._first_parts if hf_name == next(iter(self.hf)) else self.hf[hf_name][:1]
 
     def splits_heads(self, tp: int) -> bool:
-        """Whether TP exceeds the key/value heads. A rank then has its queries, and a slice of a key and a value head."""
+        """Whether TP exceeds the key/value heads. A rank then has its queries, and a slice of a key and a value."""
         return 0 < self.head_groups < tp
 
     def parts(self, span: slice) -> Iterator[tuple["Weight", slice, slice]]:
-        """The stored weights in a range of the flattened parameter: each with its own range, and its place in `span`."""
+        """The stored weights in a range of the flattened parameter, each with its own range and its place in `span`."""
         yield self, span, slice(None)
 
     def shard_shape(self, tp: int) -> Shape:

@@ -22,7 +22,7 @@ from mm_rl.platform.upload import upload
 
 
 def _samples(packed: Packed) -> tuple[np.ndarray, np.ndarray]:
-    """[samples, runs], which is 1 for a sample's prompt and response, and the runs' lengths. The last is the padding."""
+    """[samples, runs], which is 1 for a sample's prompt and response, and the runs' lengths, the padding's last."""
     runs, prompt, pairs = list(packed.token_runs()), 0, []
     for number, run in enumerate(runs):
         if run.sample is None:

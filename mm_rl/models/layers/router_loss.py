@@ -52,6 +52,7 @@ class RouterLoss:
             costs = (self.pair_weights @ counts.view(-1, experts)).index_select(0, self.runs)
         else:
             costs = token_weights[:, None] * self.shares[layer]
-        losses = torch.stack([experts * (logits.softmax(1) * costs).sum(), logits.logsumexp(1).square() @ token_weights])
+        balancing, z_loss = experts * (logits.softmax(1) * costs).sum(), logits.logsumexp(1).square() @ token_weights
+        losses = torch.stack([balancing, z_loss])
         self.values[layer] = losses.detach()
         return _Attach.apply(weights, losses, self.coefficients)

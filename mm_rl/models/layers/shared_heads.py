@@ -1,7 +1,7 @@
 """Tensor parallelism above the number of key/value heads, where several ranks attend with a copy of one head.
 
 Each of those ranks holds a slice of the head's weights, and they exchange their slices of its keys and values. The
-backward pass sums the copies' gradients. No weight is held twice, so the optimizer and checkpoints need no special case.
+backward pass sums the copies' gradients. No weight is held twice, so the gradient's norm counts each once.
 """
 
 from typing import Any

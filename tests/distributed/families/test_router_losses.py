@@ -20,7 +20,7 @@ slow = pytest.mark.slow
         pytest.param("seq_aux_loss", EP2 | FULL, id="samples-ep2-dp2-recompute"),
         pytest.param("seq_aux_loss", CP2 | SMALL, id="samples-cp2"),
         pytest.param("global_aux_loss", PP2 | SMALL, id="mini-batch-pp2"),
-        pytest.param("global_aux_loss", TP2 | EP2 | {"num_npus": 4}, id="mini-batch-tp2-ep2-dp2"),
+        pytest.param("global_aux_loss", TP2 | EP2 | {"num_npus": 4}, id="mini-batch-tp2-ep2-dp2", marks=slow),
         # The oracle has no micro-batches, so here one holds the whole mini-batch.
         pytest.param("aux_loss", TP2 | WHOLE, id="micro-batch-tp2"),
         pytest.param("seq_aux_loss", TP2 | PP2 | FULL | {"num_npus": 4}, id="samples-tp2-pp2", marks=slow),

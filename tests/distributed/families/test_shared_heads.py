@@ -9,6 +9,7 @@ from support.updates import assert_same_update, fixed_rollout, run_update, weigh
 from support.weight_files import hf_state, rank_state
 
 TP4 = {"num_npus": 4, "tensor_model_parallel_size": 4}
+TP2_ON_4 = TP4 | {"tensor_model_parallel_size": 2}
 SP = {"sequence_parallel": True}
 slow = pytest.mark.slow
 
@@ -19,8 +20,8 @@ slow = pytest.mark.slow
         pytest.param("qwen3", 2, TP4, id="norms-tp4"),
         pytest.param("qwen2", 2, TP4 | SP | {"recompute_granularity": "full"}, id="biases-tp4-sp-recompute"),
         pytest.param("qwen3", 1, TP4 | SP, id="four-copies", marks=slow),
-        pytest.param("qwen3", 1, TP4 | {"tensor_model_parallel_size": 2}, id="tp2-dp2", marks=slow),
-        pytest.param("qwen3", 1, TP4 | {"tensor_model_parallel_size": 2, "context_parallel_size": 2}, id="tp2-cp2"),
+        pytest.param("qwen3", 1, TP2_ON_4, id="tp2-dp2", marks=slow),
+        pytest.param("qwen3", 1, TP2_ON_4 | {"context_parallel_size": 2}, id="tp2-cp2", marks=slow),
         pytest.param("qwen3_moe", 2, TP4 | SP | {"expert_model_parallel_size": 4}, id="tp4-ep4", marks=slow),
     ],
 )

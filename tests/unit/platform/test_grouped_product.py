@@ -73,7 +73,9 @@ def idle_gradients_unwritten(left, right, ends):
 @pytest.mark.parametrize("fault", [{"product": first_expert_for_all}, {"gradient": idle_gradients_unwritten}])
 def test_the_start_up_check_catches_a_wrong_one(fault):
     wrong = Kernels(experts=PORTABLE_GROUPED._replace(**fault))
-    assert "experts kernel is wrong" in kernel_faults(wrong, torch.device("cpu"), torch.bfloat16, KernelSizes())["experts"]
+    assert (
+        "experts kernel is wrong" in kernel_faults(wrong, torch.device("cpu"), torch.bfloat16, KernelSizes())["experts"]
+    )
 
 
 def test_the_start_up_check_catches_sizes_that_torch_refuses():
