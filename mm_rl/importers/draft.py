@@ -9,14 +9,19 @@ import yaml
 
 from mm_rl.config.loading import as_literal, nest
 from mm_rl.config.schema import SETTING_KEYS
+from mm_rl.config.settings.declaration import CRITIC, DISTILLATION
+from mm_rl.config.settings.validation import VALIDATION
 from mm_rl.importers.foreign import Foreign
 
 NEVER = 1_000_000
 """An interval that no run reaches; the last iteration is still saved and validated."""
+_OWN_SECTIONS = (CRITIC, DISTILLATION, VALIDATION)
+"""These repeat the names of other keys, so theirs are given in full."""
 # `seed` alone is the run's; the other is `sampling_config.seed`.
-_KEYS = {name.partition(".")[2]: name for name in SETTING_KEYS if "." in name}
-_KEYS = {name.rpartition(".")[2]: key for name, key in _KEYS.items()} | _KEYS
-_SECTIONS = ("megatron_training", "actor_config", "rl_config", "generate_config", "agent_config", "stages")
+_KEYS = {name.partition(".")[2]: name for name in SETTING_KEYS if "." in name and not name.startswith(_OWN_SECTIONS)}
+_KEYS = {name.rpartition(".")[2]: key for name, key in _KEYS.items()} | _KEYS | {name: name for name in SETTING_KEYS}
+_SECTIONS: tuple[str, ...] = ("megatron_training", "actor_config", "rl_config", "generate_config", "agent_config")
+_SECTIONS += ("critic_config", "distillation_config", "stages")
 _COMMENT_COLUMN = 44
 
 

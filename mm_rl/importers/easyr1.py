@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mm_rl.config.files import read_mapping, user_path
+from mm_rl.config.settings.declaration import CRITIC
 from mm_rl.errors import InputError
 from mm_rl.importers import hydra
 from mm_rl.importers.draft import Draft
 from mm_rl.importers.foreign import Foreign, Secrets
 from mm_rl.importers.shell import unknowns
-from mm_rl.importers.verl import RunKeys, carry_group_size, translate_run
+from mm_rl.importers.verl import RunKeys, carry_validation, translate_run
 from mm_rl.importers.verl_actor import carry_betas, carry_ranks, excludes_image_encoder
+from mm_rl.importers.verl_algorithm import carry_estimator
 
 _ACTOR, _MODEL, _OPTIM = "worker.actor.", "worker.actor.model.", "worker.actor.optim."
 _ROLLOUT, _REWARD = "worker.rollout.", "worker.reward."
@@ -25,14 +27,14 @@ _RUN = RunKeys(
 )
 _WITHOUT_EFFECT = {
     "layout: replaced by auto_layout": (
-        "worker.actor.strategy worker.actor.ulysses_size worker.ref.strategy worker.*.offload.* "
+        "worker.actor.strategy worker.*.ulysses_size worker.ref.strategy worker.critic.strategy worker.*.offload.* "
         "worker.*.fsdp.enable_* worker.*.fsdp.use_orig_params worker.*.fsdp.fsdp_size"
     ),
     "memory: a token budget limits each pass, and the update does not depend on it": (
-        "worker.actor.micro_batch_size_per_device_* worker.actor.dynamic_batching"
+        "worker.*.micro_batch_size_per_device_* worker.*.dynamic_batching worker.critic.model.enable_*"
     ),
     "kernel: sequences are always packed, and kernels chosen by the platform": (
-        "worker.actor.padding_free worker.actor.use_torch_compile"
+        "worker.*.padding_free worker.actor.use_torch_compile"
     ),
     "engine: mm_rl runs vLLM, sets it up itself and fills it from the trainer": (
         "worker.rollout.name worker.rollout.limit_images worker.rollout.enable_chunked_prefill worker.rollout.disable_*"
@@ -40,7 +42,6 @@ _WITHOUT_EFFECT = {
     "transport: each rank reads its own rows": "data.val_batch_size data.filter_overlong_prompts_workers",
     "checkpoints: they always hold weights, optimizer and position": "trainer.save_model_only",
     "logging: samples and profiles go to the run folder": "trainer.val_generations_to_log trainer.ray_timeline",
-    "feature off: there is no critic": "worker.critic.* algorithm.gamma algorithm.lam",
     "feature off: only the loss `sapo` uses it": "worker.actor.tau_*",
     "feature off: the function's own signature says how it is called": "worker.reward.reward_type",
 }
@@ -57,7 +58,7 @@ def read_launch(
     values = hydra.flatten(read_mapping(config, "EasyR1 config")) if config else {}
     values = hydra.overridden(values, [setting for setting in settings if not setting.startswith("config=")])
     source, draft = Foreign(hydra.resolved(values), secrets, ignored), Draft()
-    for translate in (_data, _batch, _model, _loss, _optimizer, _rollout, _reward, _run):
+    for translate in (_data, _batch, _model, _loss, _optimizer, _critic, _rollout, _reward, _run):
         translate(source, draft)
     for reason, names in _WITHOUT_EFFECT.items():
         source.skip(names, reason)
@@ -82,9 +83,10 @@ def _data(source: Foreign, draft: Draft) -> None:
         source.fault("data.train_files", "is not set. Name the training data")
     draft.set("val_data_path", source.get("data.val_files", str) or None, "data.val_files")
     columns = {part: source.get(f"data.{part}_key", str, part) for part in ("prompt", "answer")}
-    # Text data has no image column, although every config names one.
-    if (images := source.get("data.image_key", str, "images")) != "images":
-        columns["images"] = images
+    # Text data has no image or video column, although every config names one.
+    for part, key in (("images", "data.image_key"), ("videos", "data.video_key")):
+        if (column := source.get(key, str, part)) != part:
+            columns[part] = column
     draft.set("data_columns", columns, "data.*_key")
     draft.carry("prompt_template", source, "data.format_prompt", str)
     draft.carry("max_prompt_length", source, "data.max_prompt_length", int, 512)
@@ -92,13 +94,13 @@ def _data(source: Foreign, draft: Draft) -> None:
     draft.set("truncation", "drop" if dropped else "right", "data.filter_overlong_prompts")
     for name, usual in (("min_pixels", 262144), ("max_pixels", 4194304)):
         draft.carry(name, source, f"data.{name}", int, None if source.is_null(f"data.{name}") else usual)
+        draft.set(f"video_{name}", draft.value(name), f"data.{name}, which bounds frames too")
     draft.carry("seed", source, "data.seed", int, 1)
     if not source.get("data.shuffle", bool, True):
         draft.set("no_shuffle", True, "data.shuffle")
     draft.carry("image_dir", source, "data.image_dir", str)
     source.refuse("data.override_chat_template", "the template is the tokenizer's; put it in a copy of that folder")
-    source.only("data.video_key", ("videos",), "videos are not supported")
-    source.skip("data.video_fps", "feature off: videos are not supported")
+    draft.carry("video_fps", source, "data.video_fps", float)
 
 
 def _batch(source: Foreign, draft: Draft) -> None:
@@ -122,7 +124,7 @@ def _batch(source: Foreign, draft: Draft) -> None:
         source.skip(off, "feature off: online_filtering is false")
     draft.carry("mini_batch_size", source, _ACTOR + "global_batch_size", int, 256)
     draft.carry("epochs", source, _ACTOR + "ppo_epochs", int)
-    carry_group_size(source, draft, _ROLLOUT + "n")
+    draft.carry("n_samples_per_prompt", source, _ROLLOUT + "n", int, 1)
 
 
 def _model(source: Foreign, draft: Draft) -> None:
@@ -154,14 +156,22 @@ def _model(source: Foreign, draft: Draft) -> None:
 
 
 def _loss(source: Foreign, draft: Draft) -> None:
-    source.only("algorithm.adv_estimator", ("grpo",), "only group advantages are supported")
-    by_sample = source.choice(_ACTOR + "loss_type", {"default": False, "gspo": True, "gspo_token": True}, "default")
-    draft.set("algorithm", "gspo" if by_sample else "dapo" if draft.value("filter_groups_enable") else "grpo")
+    carry_estimator(source, draft, {name: name for name in ("grpo", "rloo", "reinforce_plus_plus", "gae")}, "grpo")
+    losses = {"default": None, "gspo": "gspo", "gspo_token": "gspo", "cispo": "cispo", "sapo": "sapo"}
+    loss = source.choice(_ACTOR + "loss_type", losses, "default")
+    draft.set("algorithm", "gspo" if loss == "gspo" else "dapo" if draft.value("filter_groups_enable") else "grpo")
+    draft.set("policy_loss", None if loss == "gspo" else loss, _ACTOR + "loss_type")
     modes = {"token": "token-mean", "seq": "seq-mean-token-mean"}
     draft.set("loss_agg_mode", source.choice(_ACTOR + "loss_avg_mode", modes, "token"), _ACTOR + "loss_avg_mode")
-    draft.carry("clip_ratio_low", source, _ACTOR + "clip_ratio_low", float, 0.2)
-    draft.carry("clip_ratio_high", source, _ACTOR + "clip_ratio_high", float, 0.3)
-    draft.carry("clip_ratio_c", source, _ACTOR + "clip_ratio_dual", float, 3.0)
+    if loss == "sapo":
+        draft.carry("tau_pos", source, _ACTOR + "tau_positive", float)
+        draft.carry("tau_neg", source, _ACTOR + "tau_negative", float)
+    else:
+        draft.carry("clip_ratio_low", source, _ACTOR + "clip_ratio_low", float, 0.2)
+        draft.carry("clip_ratio_high", source, _ACTOR + "clip_ratio_high", float, 0.3)
+    if loss not in ("cispo", "sapo"):
+        draft.carry("clip_ratio_c", source, _ACTOR + "clip_ratio_dual", float, 3.0)
+    source.skip(_ACTOR + "clip_ratio_*", f"feature off: {loss} has no such clip")
     if source.get("algorithm.disable_kl", bool, False):
         source.skip("algorithm.use_kl_loss algorithm.kl_*", "feature off: disable_kl is true")
         return
@@ -173,18 +183,36 @@ def _loss(source: Foreign, draft: Draft) -> None:
     source.skip("algorithm.kl_type algorithm.kl_horizon algorithm.kl_target", "feature off: the KL weight is fixed")
 
 
-def _optimizer(source: Foreign, draft: Draft) -> None:
-    rate = draft.carry("lr", source, _OPTIM + "lr", float, 1e-6)
-    draft.carry("weight_decay", source, _OPTIM + "weight_decay", float, 0.01)
-    draft.carry("clip_grad", source, _ACTOR + "max_grad_norm", float)
-    carry_betas(source, draft, _OPTIM + "betas")
-    if draft.carry("lr_warmup_iters", source, _OPTIM + "lr_warmup_steps", int) is None:
-        draft.carry("lr_warmup_fraction", source, _OPTIM + "lr_warmup_ratio", float)
-    source.skip(_OPTIM + "lr_warmup_ratio", "lr_warmup_steps decides")
-    if source.choice(f"{_OPTIM}lr_scheduler_type {_OPTIM}warmup_style", {"constant": 0, "cosine": 1}, "constant"):
-        draft.set("lr_decay_style", "cosine", "optim.lr_scheduler_type")
-        draft.set("min_lr", rate * source.get(_OPTIM + "min_lr_ratio", float, 0), "optim.min_lr_ratio x lr")
-    source.skip(_OPTIM + "min_lr_ratio", "feature off: the learning rate is constant")
+def _optimizer(source: Foreign, draft: Draft, role: str = _ACTOR, section: str = "") -> None:
+    """`role` is the start of EasyR1's keys for the actor or the critic, and `section` that of ours."""
+    optim = role + "optim."
+    rate = draft.carry(section + "lr", source, optim + "lr", float, 1e-6)
+    draft.carry(section + "weight_decay", source, optim + "weight_decay", float, 0.01)
+    draft.carry(section + "clip_grad", source, role + "max_grad_norm", float, 1.0 if section else None)
+    carry_betas(source, draft, optim + "betas", section)
+    if draft.carry(section + "lr_warmup_iters", source, optim + "lr_warmup_steps", int) is None:
+        draft.carry(section + "lr_warmup_fraction", source, optim + "lr_warmup_ratio", float)
+    source.skip(optim + "lr_warmup_ratio", "lr_warmup_steps decides")
+    if source.choice(f"{optim}lr_scheduler_type {optim}warmup_style", {"constant": 0, "cosine": 1}, "constant"):
+        draft.set(section + "lr_decay_style", "cosine", "optim.lr_scheduler_type")
+        draft.set(section + "min_lr", rate * source.get(optim + "min_lr_ratio", float, 0), "optim.min_lr_ratio x lr")
+    source.skip(optim + "min_lr_ratio", "feature off: the learning rate is constant")
+
+
+def _critic(source: Foreign, draft: Draft) -> None:
+    role = "worker.critic."
+    if draft.value("adv_estimator") != "gae":
+        source.skip(role + "*", "feature off: only gae has a critic")
+        return
+    draft.carry(CRITIC + "load", source, role + "model.model_path", str)
+    draft.carry(CRITIC + "epochs", source, role + "ppo_epochs", int, 1)
+    draft.carry("cliprange_value", source, role + "cliprange_value", float)
+    for part in ("freeze_vision_tower", "freeze_projector"):
+        draft.carry(CRITIC + part, source, role + "model.freeze_vision_tower", bool, False)
+    _optimizer(source, draft, role, CRITIC)
+    for name, kind, usual in (("global_batch_size", int, 256), ("loss_avg_mode", str, "token")):
+        if source.get(role + name, kind, usual) != source.get(_ACTOR + name, kind, usual):
+            source.fault(role + name, f"must equal {_ACTOR}{name}, since the critic takes the actor's mini-batches")
 
 
 def _rollout(source: Foreign, draft: Draft) -> None:
@@ -196,9 +224,9 @@ def _rollout(source: Foreign, draft: Draft) -> None:
     draft.carry("gpu_memory_utilization", source, _ROLLOUT + "gpu_memory_utilization", float, 0.6)
     draft.carry("infer_tensor_parallel_size", source, _ROLLOUT + "tensor_parallel_size", int)
     draft.set("dtype", source.choice(_ROLLOUT + "dtype", {"bf16": None, "fp32": "float32"}, "bf16"), "rollout.dtype")
-    greedy = "validation answers each row once, greedily; training is the same either way"
-    if source.skip(_ROLLOUT + "val_override_config*", greedy):
-        draft.notes.append("Validation is greedy, whatever val_override_config says. `mm-rl eval --samples K` samples.")
+    # What val_override_config leaves out is as in training, except for n.
+    usual = {"n": 1, "temperature": source.get(_ROLLOUT + "temperature", float, 1.0), "top_p": None, "top_k": None}
+    carry_validation(source, draft, _ROLLOUT + "val_override_config.", usual)
 
 
 def _reward(source: Foreign, draft: Draft) -> None:
@@ -219,5 +247,4 @@ def _run(source: Foreign, draft: Draft) -> None:
     if not source.get("trainer.find_last_checkpoint", bool, True):
         draft.notes.append("find_last_checkpoint is false, but a run found in actor_config.save is always resumed.")
     source.refuse("trainer.load_checkpoint_path", "EasyR1's checkpoints are not read; merge it, and give model_path")
-    source.only("trainer.critic_warmup", (0,), "there is no critic")
     source.only("worker.hybrid_engine", (True,), "EasyR1 itself has no other placement")

@@ -4,7 +4,9 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+from typing import Any
 
+from mm_rl.config.settings.validation import VALIDATION
 from mm_rl.importers.draft import NEVER, Draft
 from mm_rl.importers.foreign import Foreign
 from mm_rl.importers.shell import unknowns
@@ -59,7 +61,7 @@ def _data(source: Foreign, draft: Draft) -> None:
     draft.set("data_path", files[0] if len(files) == 1 else files, "data.train_files")
     validation = source.get("data.val_files", list[str], [])
     draft.set("val_data_path", validation[0] if len(validation) == 1 else _named(validation) or None, "data.val_files")
-    usual = {"prompt": ("prompt_key", "prompt"), "images": ("image_key", "images")}
+    usual = {"prompt": ("prompt_key", "prompt"), "images": ("image_key", "images"), "videos": ("video_key", "videos")}
     columns = {
         part: column
         for part, (key, default) in (usual | {"data_source": ("reward_fn_key", "data_source")}).items()
@@ -115,12 +117,7 @@ def _batch(source: Foreign, draft: Draft, streams: bool) -> None:
         prompts = draft.carry("global_batch_size", source, "data.train_batch_size", int, 1024)
         source.only("data.gen_batch_size", (prompts,), "without the group filter, all that is generated is trained on")
     source.skip("algorithm.filter_groups.*", "feature off: the group filter is off, or refills by itself")
-    carry_group_size(source, draft, f"{ROLLOUT}n rollout.n")
-
-
-def carry_group_size(source: Foreign, draft: Draft, names: str) -> None:
-    if draft.carry("n_samples_per_prompt", source, names, int, 1) < 2:
-        source.fault(names.split()[0], "must be 2 or more (the default is 1): a response is compared with its group")
+    draft.carry("n_samples_per_prompt", source, f"{ROLLOUT}n rollout.n", int, 1)
 
 
 def _rewards(source: Foreign, draft: Draft, usual_manager: str) -> None:
@@ -137,7 +134,7 @@ def _rewards(source: Foreign, draft: Draft, usual_manager: str) -> None:
         if all("gsm8k" in PurePosixPath(file).parts for file in (files if isinstance(files, list) else [files])):
             draft.set("verifier_routes", {"default": "gsm8k"}, "for rows that name no data_source")
     managers = "reward.reward_manager.name reward_manager.name reward_model.reward_manager"
-    penalises = source.choice(managers, {"naive": False, "prime": False, "dapo": True}, usual_manager)
+    penalises = source.choice(managers, {"naive": False, "prime": False, "gdpo": False, "dapo": True}, usual_manager)
     limits = "reward.reward_kwargs.max_resp_len reward_model.reward_kwargs.max_resp_len"
     if penalises and draft.carry("overlong_buffer_enable", source, _spellings(_OVERLONG, "enable"), bool):
         draft.carry("overlong_buffer", source, _spellings(_OVERLONG, "len"), int)
@@ -153,9 +150,17 @@ def _sampling(source: Foreign, draft: Draft) -> None:
     draft.carry("max_tokens", source, f"data.max_response_length {ROLLOUT}response_length", int, 512)
     for name, kind in (("temperature", float), ("top_p", float), ("top_k", int), ("ignore_eos", bool), ("seed", int)):
         draft.carry(f"sampling_config.{name}", source, ROLLOUT + name, kind)
-    validation = ROLLOUT + "val_kwargs."
-    if source.skip(validation + "*", "validation answers each row once, greedily; training is the same either way"):
-        draft.notes.append("Validation is greedy, whatever val_kwargs says. `mm-rl eval --samples K` gives avg@K.")
+    carry_validation(source, draft, ROLLOUT + "val_kwargs.", {"n": 1, "temperature": 0, "top_p": 1.0, "top_k": -1})
+
+
+def carry_validation(source: Foreign, draft: Draft, section: str, usual: dict[str, Any]) -> None:
+    """`usual` is the other trainer's default of each setting."""
+    if source.get(section + "temperature", float, usual["temperature"]):
+        for name, kind in (("n", int), ("temperature", float), ("top_p", float), ("top_k", int)):
+            draft.carry(VALIDATION + name, source, section + name, kind, usual[name])
+        draft.notes.append("val/accuracy is the greedy response's. The sampled ones give avg@n, pass@k and maj@k.")
+    source.skip(" ".join(section + name for name in usual), "feature off: at temperature 0 all responses are alike")
+    source.skip(section + "do_sample", "in verl too, the temperature decides")
 
 
 def _engine(source: Foreign, draft: Draft) -> None:
@@ -186,7 +191,7 @@ def _placement(source: Foreign, draft: Draft, entry: str) -> None:
 
 
 def note_stale_samples(draft: Draft) -> None:
-    corrected = draft.value("importance_weight_cap") or draft.value("use_engine_logprobs")
+    corrected = any(map(draft.value, ("importance_weight_cap", "importance_weight_level", "use_engine_logprobs")))
     if draft.value("max_staleness") and not corrected:
         draft.notes.append("Stale samples get importance weights, capped at 2, which the original does not apply.")
 

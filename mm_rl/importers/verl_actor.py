@@ -1,10 +1,12 @@
-"""verl's model, loss, optimizer and layout. AgentSDK's trainer has the same keys."""
+"""verl's actor and critic: model, optimizer and layout. AgentSDK's trainer has the same keys."""
 
 import re
 
 from mm_rl.config.implied import HF_MODULES
+from mm_rl.config.settings.declaration import CRITIC
 from mm_rl.importers.draft import Draft, short
 from mm_rl.importers.foreign import Foreign
+from mm_rl.importers.verl_algorithm import translate_algorithm
 from mm_rl.importers.verl_tables import ACTOR, MODEL, REFERENCE, ROLLOUT
 
 _MEGATRON = ACTOR + "megatron."
@@ -15,10 +17,10 @@ _IMAGE_ENCODER = re.compile(r"[.*^]*(visual|vision_tower|vision_model)[\\.*$]*")
 def translate_actor(source: Foreign, draft: Draft) -> None:
     """Call this after the batch's keys are read, since the group filter decides which algorithm this is."""
     _model(source, draft)
-    _policy_loss(source, draft)
-    _kl_terms(source, draft)
-    _corrections(source, draft)
-    _optimizer(source, draft)
+    translate_algorithm(source, draft)
+    _optimizer(source, draft, ACTOR, "", 1e-6)
+    _critic(source, draft)
+    _router(source, draft)
     _layout(source, draft)
     _passes(source, draft)
 
@@ -64,7 +66,7 @@ def _model(source: Foreign, draft: Draft) -> None:
             "The weights come from model.path. If dist_checkpointing_path holds other weights than a conversion "
             "of those, export them with verl's model_merger and set actor_config.load to the result."
         )
-    modes = f"{ACTOR}router_replay.mode {_MEGATRON}router_replay.mode"
+    modes = f"{ACTOR}router_replay.mode {_MEGATRON}router_replay.mode {ACTOR}veomni.router_replay.mode"
     replay = source.choice(modes, {"disabled": None, "R2": "trainer", "R3": "engine"}, "disabled")
     draft.set("routing_replay", replay, "router_replay.mode")
 
@@ -76,87 +78,65 @@ def excludes_image_encoder(source: Foreign, key: str) -> bool:
     return bool(patterns)
 
 
-def _policy_loss(source: Foreign, draft: Draft) -> None:
-    if (estimator := source.get("algorithm.adv_estimator", str, "gae")) != "grpo":
-        named = estimator if source.given("algorithm.adv_estimator") else "not set, which means gae"
-        source.fault("algorithm.adv_estimator", f"is {named}, but only group advantages are supported. Set it to grpo")
-    by_sample = source.choice(ACTOR + "policy_loss.loss_mode", {"vanilla": False, "gspo": True}, "vanilla")
-    draft.set("algorithm", "gspo" if by_sample else "dapo" if draft.value("filter_groups_enable") else "grpo")
-    draft.carry("mini_batch_size", source, ACTOR + "ppo_mini_batch_size", int, 256)
-    draft.carry("epochs", source, ACTOR + "ppo_epochs", int)
-    draft.carry("shuffle_mini_batch", source, ACTOR + "shuffle", bool)
-    draft.carry("norm_adv_by_std", source, "algorithm.norm_adv_by_std_in_grpo", bool)
-    for side in ("clip_ratio_low", "clip_ratio_high"):
-        # Only a side that is set to null falls back on clip_ratio.
-        nulled = source.is_null(ACTOR + side)
-        draft.carry(side, source, f"{ACTOR}{side} {ACTOR}clip_ratio" if nulled else ACTOR + side, float, 0.2)
-    source.skip(ACTOR + "clip_ratio", "in verl too, clip_ratio_low and clip_ratio_high decide, even by their defaults")
-    if by_sample:
-        source.skip(ACTOR + "clip_ratio_c", "feature off: GSPO has no dual clip")
-        if source.get(ACTOR + "loss_agg_mode", str, "token-mean") != "seq-mean-token-mean":
-            draft.notes.append("GSPO averages each sample first. Here its KL and entropy terms do too, unlike verl's.")
+def _optimizer(source: Foreign, draft: Draft, role: str, section: str, usual_rate: float) -> None:
+    """`role` is the start of verl's keys for the actor or the critic, and `section` that of ours."""
+    optim = role + "optim."
+    rate = draft.carry(section + "lr", source, optim + "lr", float, usual_rate)
+    draft.carry(section + "weight_decay", source, optim + "weight_decay", float, 0.01)
+    # The critic's would default to the actor's.
+    draft.carry(section + "clip_grad", source, f"{role}grad_clip {optim}clip_grad", float, 1.0 if section else None)
+    carry_betas(source, draft, optim + "betas", section)
+    if source.get(optim + "lr_decay_steps", int, -1) > 0:
+        draft.carry(section + "lr_decay_iters", source, optim + "lr_decay_steps", int)
+    if source.get(optim + "lr_warmup_steps", int, -1) > 0:
+        draft.carry(section + "lr_warmup_iters", source, optim + "lr_warmup_steps", int)
+        source.skip(optim + "lr_warmup_steps_ratio", "lr_warmup_steps decides")
     else:
-        draft.carry("clip_ratio_c", source, ACTOR + "clip_ratio_c", float, 3.0)
-        by_token = source.get(ACTOR + "use_token_level_loss", bool, True)
-        usual = "token-mean" if by_token else "seq-mean-token-mean"
-        draft.carry("loss_agg_mode", source, ACTOR + "loss_agg_mode", str, usual)
-    draft.carry("loss_scale_factor", source, ACTOR + "loss_scale_factor", float)
-    if source.get(ACTOR + "entropy_coeff", float):
-        draft.carry("entropy_coeff", source, ACTOR + "entropy_coeff", float)
+        draft.carry(section + "lr_warmup_fraction", source, optim + "lr_warmup_steps_ratio", float)
+    styles = f"{optim}warmup_style {optim}lr_scheduler_type {optim}lr_decay_style"
+    draft.carry(section + "lr_decay_style", source, styles, str)
+    draft.carry(section + "min_lr", source, optim + "min_lr", float)
+    if ratio := source.get(optim + "min_lr_ratio", float):
+        draft.set(section + "min_lr", ratio * rate, f"{short(optim)}min_lr_ratio x lr")
 
 
-def _kl_terms(source: Foreign, draft: Draft) -> None:
-    if source.get(ACTOR + "use_kl_loss", bool, False):
-        draft.carry("init_kl_coef", source, ACTOR + "kl_loss_coef", float, 0.001)
-        draft.carry("kl_penalty", source, ACTOR + "kl_loss_type", str)
-    source.skip(ACTOR + "kl_loss_*", "feature off: use_kl_loss is false")
-    if source.get("algorithm.use_kl_in_reward", bool, False):
-        draft.carry("reward_kl_coef", source, "algorithm.kl_ctrl.kl_coef", float, 0.001)
-        draft.carry("reward_kl_penalty", source, "algorithm.kl_penalty", str)
-        source.only("algorithm.kl_ctrl.type", ("fixed",), "the KL weight is constant")
-        source.skip("algorithm.kl_ctrl.*", "feature off: the KL weight is fixed")
-    source.skip("algorithm.kl_ctrl.* algorithm.kl_penalty", "feature off: use_kl_in_reward is false")
-
-
-def _corrections(source: Foreign, draft: Draft) -> None:
-    section = "algorithm.rollout_correction."
-    if source.choice(section + "rollout_is", {"token": True, "null": False}, "null"):
-        draft.carry("importance_weight_cap", source, section + "rollout_is_threshold", float, 2.0)
-    elif source.get(ACTOR + "tis_imp_ratio_cap", float, -1) > 0:
-        draft.carry("importance_weight_cap", source, ACTOR + "tis_imp_ratio_cap", float)
-    draft.carry("use_engine_logprobs", source, section + "bypass_mode", bool)
-    source.only(f"{section}rollout_is_batch_normalize", (False,), "importance weights are not rescaled")
-    source.only(f"{section}loss_type", ("ppo_clip",), "the loss is always the clipped one")
-    source.refuse(f"{section}rollout_rs {section}rollout_token_veto_threshold", "no sample is rejected by its weight")
-    source.skip(section + "*threshold*", "feature off: no correction uses it")
-
-
-def _optimizer(source: Foreign, draft: Draft) -> None:
-    section = ACTOR + "optim."
-    rate = draft.carry("lr", source, section + "lr", float, 1e-6)
-    draft.carry("weight_decay", source, section + "weight_decay", float, 0.01)
-    draft.carry("clip_grad", source, f"{ACTOR}grad_clip {section}clip_grad", float)
-    carry_betas(source, draft, section + "betas")
-    if source.get(section + "lr_decay_steps", int, -1) > 0:
-        draft.carry("lr_decay_iters", source, section + "lr_decay_steps", int)
-    if source.get(section + "lr_warmup_steps", int, -1) > 0:
-        draft.carry("lr_warmup_iters", source, section + "lr_warmup_steps", int)
-        source.skip(section + "lr_warmup_steps_ratio", "lr_warmup_steps decides")
-    else:
-        draft.carry("lr_warmup_fraction", source, section + "lr_warmup_steps_ratio", float)
-    styles = f"{section}warmup_style {section}lr_scheduler_type {section}lr_decay_style"
-    draft.carry("lr_decay_style", source, styles, str)
-    draft.carry("min_lr", source, section + "min_lr", float)
-    if ratio := source.get(section + "min_lr_ratio", float):
-        draft.set("min_lr", ratio * rate, "actor.optim.min_lr_ratio x lr")
-
-
-def carry_betas(source: Foreign, draft: Draft, key: str) -> None:
-    if len(betas := source.get(key, list[float], [])) == 2:
-        draft.set("adam_beta1", betas[0], short(key))
-        draft.set("adam_beta2", betas[1])
+def carry_betas(source: Foreign, draft: Draft, key: str, section: str = "") -> None:
+    usual = [0.9, 0.999] if section and draft.value("adam_beta1") is not None else []
+    if len(betas := source.get(key, list[float], usual)) == 2:
+        draft.set(section + "adam_beta1", betas[0], short(key))
+        draft.set(section + "adam_beta2", betas[1])
     elif betas:
         source.fault(key, "must hold two numbers")
+
+
+def _critic(source: Foreign, draft: Draft) -> None:
+    if draft.value("adv_estimator") != "gae":
+        source.skip("critic.*", "feature off: only gae has a critic")
+        return
+    draft.carry(CRITIC + "load", source, "critic.model.path", str)
+    draft.carry(CRITIC + "epochs", source, "critic.ppo_epochs", int)
+    draft.carry("cliprange_value", source, "critic.cliprange_value", float)
+    for part in ("freeze_vision_tower", "freeze_projector"):
+        draft.set(CRITIC + part, False, "verl trains all of the critic")
+    _optimizer(source, draft, "critic.", CRITIC, 1e-5)
+    shared = {
+        "ppo_mini_batch_size": "mini_batch_size",
+        "loss_agg_mode": "loss_agg_mode",
+        "shuffle": "shuffle_mini_batch",
+    }
+    for name, ours in shared.items():
+        source.only(f"critic.{name}", (draft.value(ours) or False,), "the critic takes the actor's mini-batches")
+    source.only("critic.model.lora_rank critic.model.lora.rank", (0,), "all of the critic is trained")
+    source.skip(
+        "critic.fsdp.* critic.megatron.* critic.*micro_batch_size* critic.*_per_gpu critic.checkpoint.* "
+        "critic.use_dynamic_bsz critic.model.enable_* critic.model.trust_remote_code critic.model.tokenizer_path",
+        "layout: the critic runs on the actor's devices, with its layout, token budgets and tokenizer",
+    )
+
+
+def _router(source: Foreign, draft: Draft) -> None:
+    for name, kind in (("aux_loss_coeff", float), ("z_loss_coeff", float), ("router_load_balancing_type", str)):
+        draft.carry(f"moe_{name}", source, f"{_MEGATRON}override_transformer_config.moe_{name}", kind)
 
 
 def carry_ranks(source: Foreign, draft: Draft) -> int:
@@ -182,10 +162,13 @@ def _layout(source: Foreign, draft: Draft) -> None:
     source.only("*.fsdp_config.model_dtype *.fsdp_config.mixed_precision.*", _PRECISIONS, "training is in bf16 or fp32")
     if str(source.raw(ACTOR + "fsdp_config.mixed_precision.param_dtype")) in ("fp32", "float32"):
         draft.set("bf16", False, "actor.fsdp_config.mixed_precision.param_dtype")
-    draft.carry("npu_deterministic", source, ACTOR + "fsdp_config.full_determinism", bool)
+    source.only("*.veomni.mixed_precision", (True,), "for fp32, set megatron_training.bf16 to false")
+    source.refuse("*.veomni.load_checkpoint_path", "VeOmni's checkpoints are not read; export it, and give model.path")
+    determinism = f"{ACTOR}fsdp_config.full_determinism {ACTOR}veomni.full_determinism"
+    draft.carry("npu_deterministic", source, determinism, bool)
     sharding = source.skip(
         "*.strategy model_engine *.fsdp_config.* *.ulysses_sequence_parallel_size *.deepspeed* *.zero_stage "
-        f"{MODEL}enable_activation_offload",
+        f"{MODEL}enable_activation_offload *.model_engine *.veomni.* *.megatron.use_megatron_fsdp",
         "layout: replaced by auto_layout",
     )
     by_megatron = "megatron" in str(source.raw(ACTOR + "strategy")) or draft.value("tensor_model_parallel_size")

@@ -25,8 +25,7 @@ _ONLY: list[tuple[str, tuple[Any, ...], str]] = [
     ("*sandbox_fusion.url", (), "no built-in verifier runs code; name your own in custom_reward_function"),
     ("*reward_kwargs.*", (), "it goes to verl's reward manager; a function takes custom_reward_function.reward_kwargs"),
     ("*reward_manager.module.path *.reward_loop_module_path", (), "rewards are functions, not classes"),
-    ("critic.enable algorithm.use_pf_ppo", (False,), "there is no critic"),
-    ("trainer.critic_warmup", (0,), "there is no critic"),
+    ("algorithm.use_pf_ppo", (False,), "samples are not drawn again by their rewards"),
     ("trainer.default_hdfs_dir", (), "checkpoints go to a folder"),
     ("trainer.v1.trainer_mode", ("sync",), "of the asynchronous trainers, fully_async_main and one-step-off are read"),
     (_under("data.", "custom_cls.path sampler.class_path datagen.path"), (), f"{_NO_CLASSES}; write rows to a file"),
@@ -36,16 +35,16 @@ _ONLY: list[tuple[str, tuple[Any, ...], str]] = [
     (MODEL + "lora.freeze_*", (True,), "with LoRA, only the adapters are trained"),
     (_under(MODEL, "lora.dropout override_config.*drop*") + _TRANSFORMER + "*_dropout", (0.0,), NO_DROPOUT),
     (MODEL + "override_config.*freeze_moe_router", (False,), "the router is always trained"),
-    (_under(_TRANSFORMER, "moe_aux_loss_coeff moe_z_loss_coeff"), (0.0,), "the router has no loss of its own"),
+    (_TRANSFORMER + "moe_router_enable_expert_bias", (False,), "no supported router has a bias"),
+    (MODEL + "lora.lora_A_init_method", ("kaiming",), "A starts as in PEFT"),
+    (MODEL + "lora.lora_B_init_method", ("zero",), "B starts at zero"),
     (_under(MODEL, "mtp.enable*") + "*.qat.enable", (False,), "that kind of training is not supported"),
     (REFERENCE + "model.*path", (), "the reference is the model that training starts from"),
     ("*.router_replay.replay_file", (), "routes are replayed from this iteration, not from a file"),
     ("async_training.compute_prox_log_prob", (False,), "the old log-probs come from one version of the weights"),
-    ("data.video_key", ("videos",), "videos are not supported"),
     ("data.audio_key", ("audios",), "audio is not supported"),
     (ACTOR + "optim.optimizer", ("AdamW", "adam"), "the optimizer is AdamW"),
     (_under(ACTOR, "optim.main_grads_dtype optim.exp_avg*_dtype"), ("fp32",), "gradients and moments are in fp32"),
-    ("distillation.enabled", (False,), "there is no teacher"),
     ("trainer.checkpoint_callback_class trainer.v1.sampler.custom_sampler.path", (), _NO_CLASSES),
     (ACTOR + "optim.num_cycles", (0.5,), "a cosine schedule falls once"),
     (ACTOR + "optim.lr_warmup_init", (0.0,), "the warm-up starts at 0"),
@@ -69,9 +68,8 @@ _WITHOUT_EFFECT = {
         _under("async_training.", "use_trainer_do_validate *dynamic_* concurrent_samples_per_replica")
     ),
     "platform: the devices are detected": "trainer.device",
-    "feature off: there is no critic or reward model": (
-        "critic.* algorithm.gamma algorithm.lam algorithm.pf_ppo.* trainer.max_critic_ckpt_to_keep "
-        + _under("reward_model.", "model.* rollout.* megatron.* *micro_batch* use_dynamic_bsz *_per_gpu max_length")
+    "feature off: there is no reward model": (
+        _under("reward_model.", "model.* rollout.* megatron.* *micro_batch* use_dynamic_bsz *_per_gpu max_length")
         + "reward_model.n* reward_model.enable_resource_pool reward.reward_model.*"
     ),
     "feature off: nothing here uses it": (
@@ -81,15 +79,21 @@ _WITHOUT_EFFECT = {
         + "distillation.* *reward_manager.source *reward_manager.module.name reward_model.reward_loop_* "
         + _under(ROLLOUT, "multi_turn.* skip_dump_dir disaggregation.*")
         + _under("data.", "custom_cls.* sampler.* datagen.*")
-        + f"{MODEL}mtp.* *sandbox_fusion.* skip.*"
+        + f"{MODEL}mtp.* algorithm.pf_ppo.* *sandbox_fusion.* skip.*"
     ),
     "layout: the reference shares the actor's layout, and is offloaded between its passes": REFERENCE + "*",
     "layout: experts are not split by TP, and stages are even and not interleaved": (
         _under(ACTOR, "megatron.expert_tensor_parallel_size megatron.virtual_pipeline_model_parallel_size")
         + _under(_TRANSFORMER, "num_layers_in_*_pipeline_stage account_for_*_in_pipeline_split context_parallel*")
+        + _under(_TRANSFORMER, "pipeline_model_parallel_layout")
+    ),
+    "layout: the same key under actor.megatron decides": _under(
+        _TRANSFORMER, "sequence_parallel use_distributed_optimizer"
     ),
     "layout: the engine's replicas fill the ranks, without pipeline stages": (
-        _under(ROLLOUT, "data_parallel_size pipeline_model_parallel_size nnodes n_gpus_per_node")
+        _under(
+            ROLLOUT, "data_parallel_size pipeline_model_parallel_size moe_tensor_parallel_size nnodes n_gpus_per_node"
+        )
         + "rollout.nnodes rollout.n_gpus_per_node"
     ),
     "memory: trainer and engine always alternate on a shared device": (
@@ -101,7 +105,7 @@ _WITHOUT_EFFECT = {
         "*.use_precision_aware_optimizer *.pad_to_length* "
         + _under(MODEL, "use_liger fused_kernel_options.* tiled_mlp.* override_config.*attn_implementation")
         + _under(ACTOR, "optim.optimizer_impl use_prefix_grouper megatron.override_ddp_config.*")
-        + _under(_TRANSFORMER, "*_fusion use_fused_* use_flash_attn attention_backend persist_layer_norm")
+        + _under(_TRANSFORMER, "*_fusion use_fused_* use_flash_attn attention_backend persist_layer_norm *_l2norm")
         + _under(_TRANSFORMER, "deallocate_pipeline_outputs moe_grouped_gemm moe_token_dispatcher_type")
         + _under(_TRANSFORMER, "moe_enable_deepep moe_router_dtype moe_shared_expert_overlap recompute_modules")
     ),
@@ -115,7 +119,7 @@ _WITHOUT_EFFECT = {
         + _under(MODEL, "lora.merge")
     ),
     "architecture: the model's config.json decides; for samples beyond its context, raise it there": (
-        MODEL + "override_config.*max_position_embeddings"
+        f"{MODEL}override_config.*max_position_embeddings {_TRANSFORMER}normalization {_TRANSFORMER}swiglu"
     ),
     "transport: each rank reads its own rows, and whole groups travel by reference": (
         _under("data.", "return_* dataloader_num_workers filter_overlong_prompts_workers image_patch_size")
@@ -128,7 +132,8 @@ _WITHOUT_EFFECT = {
     "seeds: data.seed seeds the order of rows and mini-batches": f"{ACTOR}data_loader_seed {ACTOR}megatron.seed",
     "checkpoints: they always hold weights, optimizer and position, and the run ends with an HF export": (
         _under(ACTOR, "checkpoint.* megatron.*dist_c* megatron.*mbridge optim.use_checkpoint_opt_param_scheduler")
-        + "trainer.del_local_ckpt_after_load trainer.esi_redundant_time trainer.remove_previous_ckpt_in_save"
+        + "trainer.del_local_ckpt_after_load trainer.esi_redundant_time trainer.remove_previous_ckpt_in_save "
+        + "trainer.max_critic_ckpt_to_keep"
     ),
     "logging: metrics, samples and profiles go to the run folder": (
         _under("trainer.", "log_val_generations val_generations_to_log_to_wandb rollout_data_dir validation_data_dir")
