@@ -15,8 +15,9 @@ def check_algorithm(config: Config) -> list[str]:
 
 def _estimator(config: Config) -> Iterator[str]:
     loss, named = config.loss, f"{_key('estimator')}: {config.loss.estimator}"
-    if config.batch.samples_per_prompt < 2 and (loss.uses_groups or config.filter.enabled):
-        cause = named if loss.uses_groups else config.filter.key_of("enabled")
+    compares = loss.uses_groups and (config.distillation.with_rewards or not config.distillation.teachers)
+    if config.batch.samples_per_prompt < 2 and (compares or config.filter.enabled):
+        cause = named if compares else config.filter.key_of("enabled")
         yield f"{config.batch.key_of('samples_per_prompt')} must be at least 2, since {cause} compares samples."
     if loss.estimator != "gdpo":
         return

@@ -106,7 +106,7 @@ class LossSettings(Settings):
     clip_higher: bool = key(
         RL + "clip_higher_enable", True, "Use `clip_ratio_low` and `clip_ratio_high`, not `clip_ratio`"
     )
-    clip_low: float = key(RL + "clip_ratio_low", 0.2, "The ratio is clipped at 1 minus this", gt=0)
+    clip_low: float = key(RL + "clip_ratio_low", 0.2, "The ratio is clipped at 1 minus this", ge=0)
     clip_high: PositiveFloat = key(RL + "clip_ratio_high", 0.28, "The ratio is clipped at 1 plus this")
     clip: PositiveFloat = key(RL + "clip_ratio", 0.2, "Both clips, without clip-higher")
     dual_clip: float | None = key(

@@ -88,9 +88,23 @@ def test_translations(name, tmp_path):
     assert values_of(launched(tmp_path, settings)[1], wanted) == wanted
 
 
+@pytest.mark.parametrize(
+    ("settings", "wanted"),
+    [
+        (f"{ACTOR}loss_type=cispo", {"policy_loss": "cispo", "clip_ratio_low": 0.2, "clip_ratio_high": 0.3}),
+        (f"{ACTOR}loss_type=sapo {ACTOR}tau_negative=2", {"tau_neg": 2, "loss_agg_mode": "token-mean"}),
+        ("algorithm.adv_estimator=gae worker.critic.optim.lr=3e-5", {"critic_config.lr": 3e-5, "lr": 2e-6}),
+        ("data.video_fps=4 data.max_pixels=500000", {"video_fps": 4, "video_max_pixels": 500000}),
+        ("worker.rollout.val_override_config.n=8", {"generate_config.val_sampling_config.n": 8}),
+    ],
+)
+def test_algorithms_video_and_validation(settings, wanted, tmp_path):
+    assert values_of(launched(tmp_path, settings)[1], wanted) == wanted
+
+
 def test_every_key_that_would_train_another_job_is_named_at_once(tmp_path):
     settings = (
-        f"{ACTOR}loss_type=cispo algorithm.adv_estimator=rloo algorithm.filter_low=0.3 algorithm.kl_type=adaptive "
+        f"{ACTOR}loss_type=other algorithm.adv_estimator=remax algorithm.filter_low=0.3 algorithm.kl_type=adaptive "
         f"data.override_chat_template=t.jinja trainer.load_checkpoint_path=old {ACTOR}model.override_config.layers=2 "
         f"worker.reward.skip_special_tokens=false {ACTOR}fsdp.torch_dtype=fp16 {ACTOR}clip_ratoi=1 data.other=2"
     )

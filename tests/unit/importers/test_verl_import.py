@@ -6,6 +6,9 @@ from mm_rl.errors import InputError
 
 A, M, R = "actor_rollout_ref.actor.", "actor_rollout_ref.model.", "actor_rollout_ref.rollout."
 LEAST = f"python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo {M}path=/m {R}n=4"
+C, D, T = "algorithm.rollout_correction.", "distillation.distillation_loss.", "+distillation.teacher_models."
+V = "generate_config.val_sampling_config."
+TEACHERS = f"distillation.enabled=True {T}a.key=geo {T}a.model_path=/a {T}b.key=gsm {T}b.model_path=/b"
 
 
 def test_the_magistral_script(tmp_path):
@@ -70,8 +73,8 @@ TRANSLATIONS = {
         {"reward_kl_coef": 0.001, "reward_kl_penalty": "abs", "init_kl_coef": 0},
     ),
     "corrections": (
-        "algorithm.rollout_correction.rollout_is=token algorithm.rollout_correction.bypass_mode=true",
-        {"importance_weight_cap": 2, "use_engine_logprobs": True},
+        "algorithm.rollout_correction.rollout_is=token",
+        {"importance_weight_cap": 2, "use_engine_logprobs": False},
     ),
     "schedule": (
         f"{A}optim.lr=1e-5 {A}optim.warmup_style=cosine {A}optim.min_lr_ratio=0.5 {A}optim.betas=[0.8,0.95] "
@@ -114,7 +117,60 @@ TRANSLATIONS = {
         f"+{R}engine_kwargs.vllm={{block_size:32,max_num_seqs:9,swap_space:4}}",
         {"engine_kwargs": {"block_size": 32}, "max_num_seqs": 9},
     ),
-    "sampling": (f"{R}val_kwargs.temperature=0.6 {R}top_k=20", {"temperature": 1, "top_k": 20}),
+    "sampling": (
+        f"{R}val_kwargs.temperature=0.6 {R}val_kwargs.n=4 {R}top_k=20",
+        {"temperature": 1, "top_k": 20, f"{V}n": 4, f"{V}temperature": 0.6, f"{V}top_k": -1},
+    ),
+    "greedy validation": (f"{R}val_kwargs.n=4 {R}val_kwargs.do_sample=True", {f"{V}n": 0}),
+    "video": ("data.video_key=clips", {"data_columns": {"videos": "clips"}}),
+    "RLOO": ("algorithm.adv_estimator=rloo_vectorized algorithm.gamma=0.9", {"adv_estimator": "rloo", "gamma": 1}),
+    "REINFORCE++": (f"algorithm.adv_estimator=reinforce_plus_plus algorithm.gamma=0.9 {R}n=1", {"gamma": 0.9}),
+    "GDPO": (
+        "algorithm.adv_estimator=gdpo +algorithm.gdpo_reward_keys=[a,b] +algorithm.gdpo_reward_weights=[1,2]",
+        {"gdpo_reward_keys": ["a", "b"], "gdpo_reward_weights": [1, 2]},
+    ),
+    "CISPO keeps verl's lower clip": (
+        f"{A}policy_loss.loss_mode=cispo", {"policy_loss": "cispo", "clip_ratio_low": 0.2, "clip_ratio_c": None}
+    ),
+    "SAPO reads the actor's temperatures": (
+        f"{A}policy_loss.loss_mode=sapo {A}tau_neg=2 +{A}policy_loss.tau_pos=3",
+        {"policy_loss": "sapo", "tau_pos": 1, "tau_neg": 2, "loss_agg_mode": "seq-mean-token-mean"},
+    ),
+    "DPPO": (f"{A}policy_loss.loss_mode=dppo_kl", {"clip_ratio_high": 0.2, "clip_ratio_c": 3}),
+    "bounds are no number": (
+        f"{C}rollout_is=sequence {C}rollout_is_threshold=0.5_2 {C}rollout_is_batch_normalize=true",
+        {"importance_weight_level": "sequence", "importance_weight_bounds": [0.5, 2], "importance_weight_cap": None,
+         "importance_weight_normalize": True},
+    ),
+    "masks": (
+        f"\"{C}rollout_rs='token_k1,seq_max_k2'\" \"{C}rollout_rs_threshold='0.6_1.6,2.5'\"",
+        {"rejection_masks": {"token_k1": [0.6, 1.6], "seq_max_k2": [2.5]}},
+    ),
+    "bypass with the clipped loss has no weights": (
+        f"{C}bypass_mode=true {C}rollout_is=token", {"use_engine_logprobs": True, "importance_weight_level": "none"}
+    ),
+    "bypass with REINFORCE": (
+        f"{C}bypass_mode=true {C}rollout_is=sequence {C}loss_type=reinforce",
+        {"policy_loss": "reinforce", "importance_weight_level": "sequence", "importance_weight_cap": 2},
+    ),
+    "PPO, which is verl's default": (
+        f"'~algorithm.adv_estimator' {R}n=1 algorithm.lam=0.9 trainer.critic_warmup=3 critic.model.path=/c "
+        f"{A}optim.lr=2e-6 {A}grad_clip=5 {A}optim.betas=[0.8,0.9] critic.optim.lr_warmup_steps=4",
+        {"adv_estimator": "gae", "lam": 0.9, "critic_warmup": 3, "load": "/m", "lr": 2e-6, "critic_config.load": "/c",
+         "critic_config.lr": 1e-5, "critic_config.clip_grad": 1, "critic_config.adam_beta2": 0.999,
+         "critic_config.lr_warmup_iters": 4, "lr_warmup_iters": 0},
+    ),
+    "a teacher alone": (
+        f"distillation.enabled=True {T}teacher_model.model_path=/t {D}use_task_rewards=False {R}n=1 "
+        f"{D}loss_mode=k1 {D}use_policy_gradient=True",
+        {"distillation_config.load": "/t", "load": "/m", "loss_mode": "k1", "use_task_rewards": False},
+    ),
+    "teachers by data source": (TEACHERS, {"teacher_routes": {"geo": "/a", "gsm": "/b"}}),
+    "the routers' losses, and another back end": (
+        f"+{A}megatron.override_transformer_config.moe_aux_loss_coeff=0.01 {A}veomni.expert_parallel_size=8 "
+        f"{A}veomni.router_replay.mode=R3",
+        {"moe_aux_loss_coeff": 0.01, "routing_replay": "engine", "auto_layout": True},
+    ),
     "one step off": (
         "actor_rollout_ref.hybrid_engine=False rollout.nnodes=2 rollout.n_gpus_per_node=2",
         {"use_integrated_worker": False, "rl_config.rollout_resource.num_npus": 4, "max_staleness": 1},
@@ -155,14 +211,21 @@ def test_the_script_takes_its_arguments_and_environment_and_is_not_run(tmp_path)
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ("algorithm.adv_estimator=gae", "adv_estimator is gae, but only group advantages"),
-        ("'~algorithm.adv_estimator'", "not set, which means gae"),
-        (f"{R}n=1", "must be 2 or more"),
-        (f"{A}policy_loss.loss_mode=clip_cov", "'clip_cov', which is not supported. Use vanilla or gspo"),
+        ("algorithm.adv_estimator=remax", "'remax', which is not supported. Use grpo or rloo"),
+        ("algorithm.adv_estimator=gae critic.ppo_mini_batch_size=8", "the critic takes the actor's mini-batches"),
+        ("algorithm.adv_estimator=gae critic.model.lora_rank=8", "all of the critic is trained"),
+        ("algorithm.adv_estimator=gae critic.optim.other=1", "critic.optim.other is not a key"),
+        ("critic.enable=True", "gae has a critic, and no other"),
+        ("distillation.enabled=True", "teacher_model.model_path is not set"),
+        (f"{TEACHERS} distillation.teacher_key=topic", "must be data_source"),
+        (f"{TEACHERS} {D}new_option=1", "new_option cannot be honoured"),
+        (f"{C}rollout_rs=token_k1,token_k2,token_k3 {C}rollout_rs_threshold=2,3", "one for each of the 3 masks"),
+        (f"{R}n=1", "must be at least 2.*In your file: n_samples_per_prompt: rollout.n"),
+        (f"{A}policy_loss.loss_mode=clip_cov", "'clip_cov', which is not supported. Use vanilla or gspo or cispo"),
         ("reward_model.enable=True", "reward_model.enable cannot be honoured: there is no reward model"),
         (f"{R}multi_turn.enable=True", "multi_turn.enable cannot be honoured"),
         (f"{M}lora_rank=8 {M}exclude_modules=.*mlp.*", "can leave out only the vision tower"),
-        ("algorithm.rollout_correction.rollout_is=sequence", "Use token or null"),
+        (f"{C}rollout_is=geometric", "Use token or sequence or null"),
         ("trainer.resume_mode=resume_path", "Use auto or disable"),
         (f"{R}agent.agent_loop_config_path=loops.yaml", "agent_loop_config_path cannot be honoured"),
         (f"{R}multi_turn.tool_config_path=tools.yaml", "tool_config_path cannot be honoured"),
@@ -170,7 +233,6 @@ def test_the_script_takes_its_arguments_and_environment_and_is_not_run(tmp_path)
         (f"{R}name=sglang +{R}engine_kwargs.sglang.quantization=fp8", "quantization cannot be honoured"),
         (f"+{A}fsdp_config.mixed_precision.param_dtype=fp16", "training is in bf16 or fp32"),
         ("algorithm.filter_groups.enable=True algorithm.filter_groups.metric=style", "only the verifier's score"),
-        ("data.video_key=clips", "videos are not supported"),
         ("trainer.logger=[mlflow]", "names mlflow"),
         (f"+{R}engine_kwargs.vllm.quantization=fp8", "quantization would defeat the verified weight sync"),
         ("data.train_batchsize=8", "Did you mean data.train_batch_size"),
