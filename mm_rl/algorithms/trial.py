@@ -10,6 +10,7 @@ import numpy as np
 
 from mm_rl.algorithms.losses import example_tokens
 from mm_rl.algorithms.user_functions import FunctionFailed, Sources, UserEstimator, UserLoss
+from mm_rl.config.schema import Config
 from mm_rl.config.settings.learning import LossSettings
 from mm_rl.errors import InputError
 from mm_rl.runtime.functions import split_name
@@ -18,9 +19,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def check_user_functions(settings: LossSettings, group_size: int, filters_groups: bool) -> dict[str, str]:
+def check_user_functions(config: Config) -> dict[str, str]:
     """Returns the text of the files that were checked, which the run then uses."""
-    sources = {}
+    settings, teacher, sources = config.loss, config.distillation, {}
     for field in ("estimator", "policy_loss"):
         if target := split_name(name := getattr(settings, field)):
             try:
@@ -33,9 +34,15 @@ def check_user_functions(settings: LossSettings, group_size: int, filters_groups
                 ) from None
     try:
         if settings.estimator in sources:
-            _try_estimator(settings, sources, group_size, filters_groups)
+            _try_estimator(settings, sources, config.batch.samples_per_prompt, config.filter.enabled)
         if settings.policy_loss in sources:
-            _try_loss(UserLoss(settings, sources))
+            loss = UserLoss(settings, sources)
+            if "teacher_logprobs" in loss.needs and (not teacher.teachers or teacher.candidates):
+                raise InputError(
+                    f"{settings.key_of('policy_loss')} takes teacher_logprobs. Set {teacher.key_of('weights')}, "
+                    "with any loss_mode but forward_kl_topk."
+                )
+            _try_loss(loss)
     except FunctionFailed as error:
         raise InputError(f"{error} This was a trial on made-up values.") from None
     return sources
@@ -60,7 +67,7 @@ def _try_loss(loss: UserLoss) -> None:
         """The loss and its gradient, as [2, tokens]."""
         tokens = {name: values[chosen] for name, values in example_tokens().items()}
         if first_step:
-            tokens |= dict.fromkeys(("old_logprobs", "rollout_logprobs", "ref_logprobs"), tokens["logprobs"].clone())
+            tokens |= {name: tokens["logprobs"].clone() for name in tokens if name.endswith("_logprobs")}
         outputs = [tokens[name].requires_grad_() for name in ("logprobs", "entropy")]
         terms, statistics = loss(tokens)
         if not terms.requires_grad:

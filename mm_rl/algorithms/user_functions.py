@@ -24,7 +24,15 @@ Sources = Mapping[str, str]
 NO_SOURCES: Sources = {}
 """With these, each file is read where it is used."""
 ESTIMATOR_FIELDS = ("rewards", "lengths", "parts", "turn_rewards")
-LOSS_FIELDS = ("logprobs", "old_logprobs", "advantages", "entropy", "rollout_logprobs", "ref_logprobs")
+LOSS_FIELDS = (
+    "logprobs",
+    "old_logprobs",
+    "advantages",
+    "entropy",
+    "rollout_logprobs",
+    "ref_logprobs",
+    "teacher_logprobs",
+)
 _REDUCTIONS = {"sample_sum": sample_sum, "sample_mean": sample_mean}
 _TAKEN_METRICS = {"pg_loss", "ppo_kl", "entropy", "kl_loss", "reward_kl", "lr", "grad_norm"}
 

@@ -76,8 +76,7 @@ def check_inputs(config: Config, warn: Callable[[str], None], trains: bool = Tru
             )
     check_verifiers(config.reward)
     if trains:
-        sources = check_user_functions(config.loss, config.batch.samples_per_prompt, config.filter.enabled)
-        config = config.model_copy(update={"user_sources": sources})
+        config = config.model_copy(update={"user_sources": check_user_functions(config)})
     schemas = check_tools(config.agent)
     if config.placement.rollout and (config.servers.addresses or config.servers.controlled):
         from mm_rl.rollout.served.checks import check_servers

@@ -256,7 +256,7 @@ def sources(series: Series) -> list[tuple[str, list[float | None]]]:
 
 def validation_scores(lines: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, float]]:
     """The latest validation's scores by name, for all rows and for each set and source."""
-    latest = next((line for line in reversed(lines) if "val/accuracy" in line), {})
+    latest: Mapping[str, Any] = next((line for line in reversed(lines) if "val/accuracy" in line), {})
     parts: dict[str, dict[str, float]] = defaultdict(dict)
     for name, value in latest.items():
         if (match := _SCORE.fullmatch(name)) and type(value) in (float, int) and 0 <= value <= 1:

@@ -7,11 +7,13 @@ import torch
 from support.material import recipe
 
 from mm_rl import InputError
+from mm_rl.algorithms.distillation import DistillationLoss
 from mm_rl.algorithms.losses import build_loss, example_tokens
 from mm_rl.algorithms.trial import check_user_functions
 from mm_rl.config.inert import keys_without_effect
 from mm_rl.config.loading import build_config
 from mm_rl.config.resuming import check_resumable
+from mm_rl.config.settings.distillation import DistillationSettings
 from mm_rl.rewards.verifier import Reward, parts_of
 
 LOSS = "def own(logprobs, old_logprobs, advantages): return "
@@ -20,8 +22,8 @@ ESTIMATOR = "def own(rewards): return "
 
 def checked(tmp_path, key, source, **keys):
     (tmp_path / "mine.py").write_text("import torch\n" + source)
-    settings = recipe(load="unused", **{key: f"{tmp_path}/mine.py:own"}, **keys).loss
-    return settings, check_user_functions(settings, 4, filters_groups=False)
+    config = recipe(load="unused", filter_groups_enable=False, **{key: f"{tmp_path}/mine.py:own"}, **keys)
+    return config, check_user_functions(config)
 
 
 @pytest.mark.parametrize(
@@ -42,6 +44,7 @@ def checked(tmp_path, key, source, **keys):
         (LOSS + "missing", r"raised NameError.*\(mine.py, line 2\)"),
         ("def own(log_prob): ...", "missing a required argument: 'log_prob'.*from logprobs, old_logprobs"),
         ("def own(logprobs, ref_logprobs): ...", "Set rl_config.use_reference_model to true"),
+        ("def own(logprobs, teacher_logprobs): ...", "takes teacher_logprobs. Set distillation"),
         ("async def own(logprobs): ...", "is `async`"),
         ("def onw(logprobs): ...", "has no function 'own'.*onw"),
         ("def own(", "fails when imported: SyntaxError"),
@@ -69,20 +72,32 @@ def test_a_wrong_estimator(tmp_path, source, keys, message):
 
 def test_a_missing_file(tmp_path):
     with pytest.raises(InputError, match=r"policy_loss: cannot read .*nowhere\.py"):
-        check_user_functions(recipe(load="unused", policy_loss=f"{tmp_path}/nowhere.py:own").loss, 4, True)
+        check_user_functions(recipe(load="unused", policy_loss=f"{tmp_path}/nowhere.py:own"))
 
 
 def test_a_loss_runs_without_its_file_and_cannot_change_the_fields(tmp_path):
     source = (
         "def own(logprobs, ref_logprobs, advantages, k): advantages *= k; return advantages * (logprobs - ref_logprobs)"
     )
-    settings, sources = checked(tmp_path, "policy_loss", source, use_reference_model=True, policy_loss_kwargs={"k": 3})
+    config, sources = checked(tmp_path, "policy_loss", source, use_reference_model=True, policy_loss_kwargs={"k": 3})
     (tmp_path / "mine.py").unlink()
-    loss, tokens = build_loss(settings, sources={name: text + "\n" for name, text in sources.items()}), example_tokens()
+    loss, tokens = (
+        build_loss(config.loss, sources={name: text + "\n" for name, text in sources.items()}),
+        example_tokens(),
+    )
     wanted = 3 * tokens["advantages"] * (tokens["logprobs"] - tokens["ref_logprobs"])
     torch.testing.assert_close(loss(tokens)[0], wanted)
     torch.testing.assert_close(tokens, example_tokens())
-    assert "ref_logprobs" in loss.needs and settings.needs_reference
+    assert "ref_logprobs" in loss.needs and config.builds_reference
+
+
+def test_a_loss_may_take_the_place_of_the_teachers_term(tmp_path):
+    keys = {DistillationSettings.key_of("weights"): "teacher", "distillation_loss_coef": 0}
+    source = "def own(logprobs, teacher_logprobs): return logprobs * teacher_logprobs.exp()"
+    config, sources = checked(tmp_path, "policy_loss", source, **keys)
+    loss = DistillationLoss(config.distillation, build_loss(config.loss, sources=sources), config.loss, stale=False)
+    tokens = {name: example_tokens()[name] for name in ("logprobs", "entropy", *loss.needs)}
+    torch.testing.assert_close(loss(tokens)[0], tokens["logprobs"] * tokens["teacher_logprobs"].exp())
 
 
 @pytest.mark.parametrize(
