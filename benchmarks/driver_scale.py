@@ -32,6 +32,7 @@ from mm_rl.driver.run import Run, open_logger
 from mm_rl.driver.scheduler import RolloutScheduler, start_pools
 from mm_rl.driver.starting_point import StartingPoint
 from mm_rl.driver.startup import Workers
+from mm_rl.driver.time_budget import TimeBudget
 from mm_rl.reporting.console import RunDisplay
 from mm_rl.rewards.verifier import RewardInput
 from mm_rl.rollout.messages import GroupRequest, Sampled, StepInput, StepOutput
@@ -138,7 +139,8 @@ def measure(config: Config) -> dict[str, Any]:
     ):
         start = StartingPoint(Progress(), None, False)
         # Stops before the last iteration, which would save.
-        run = Run(context, folder, logger, start, Workers(workers, actor, rollout, sync, 1.0), lambda: False, thread)
+        groups = Workers(workers, actor, rollout, sync, 1.0)
+        run = Run(context, folder, logger, start, groups, lambda: False, thread, TimeBudget())
         run.interrupted = lambda: run.progress.iteration == config.run.iterations - 1
         manager = Manager(run, RolloutScheduler(context, rollout, pools, lambda _: None))
         other_threads = time.process_time() - time.thread_time()

@@ -31,17 +31,19 @@ def train_command(recipe: Recipe, overrides: Overrides = None) -> None:
 def run_on_this_node(config: "Config", prepare: Callable[[], None] = lambda: None) -> None:
     check_installed()
     prepare()
-    from mm_rl.cluster.ray_cluster import Launch, join_cluster
+    from mm_rl.cluster.nodes import Launch
+    from mm_rl.cluster.ray_cluster import join_cluster
 
     launch = Launch.from_environment()
     if launch.node_rank:
         print(f"Node {launch.node_rank} is joining {launch.host}:{launch.port}. Node 0 shows the run.", flush=True)
-        join_cluster(launch)
-        return
-    from mm_rl.driver.job import train
+        stopped = join_cluster(launch)
+    else:
+        from mm_rl.driver.job import train
 
-    if train(config).ending == "interrupted":
-        # Not 0, so that a script does not go on as if the run were complete.
+        stopped = train(config).ending == "interrupted"
+    if stopped:
+        # Not 0, so that a script does not go on as if the run were complete, and a scheduler starts it again.
         raise typer.Exit(130)
 
 

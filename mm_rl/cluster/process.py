@@ -21,6 +21,7 @@ import torch.distributed as dist
 from mm_rl.metrics import seconds_without_progress
 from mm_rl.platform.detect import current_platform
 from mm_rl.platform.memory_tracker import MemoryTracker
+from mm_rl.platform.patches.ray_signals import ignore_sigterm_in_worker
 
 Address = tuple[str, int]
 W = TypeVar("W")
@@ -45,6 +46,7 @@ class Status:
 
 class WorkerProcess:
     def __init__(self) -> None:
+        ignore_sigterm_in_worker()
         self.workers: dict[type, Any] = {}
         self.memory = MemoryTracker()
         self._thread = 0

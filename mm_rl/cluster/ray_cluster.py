@@ -4,8 +4,6 @@ import contextlib
 import logging
 import os
 import secrets
-import signal
-import socket
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,54 +16,39 @@ from ray._private.authentication.authentication_token_setup import ensure_token_
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.exceptions import AuthenticationError, GetTimeoutError, RpcError
+from ray.experimental.internal_kv import _internal_kv_get
 
+from mm_rl.cluster.nodes import Launch
+from mm_rl.cluster.stop_signals import StopSignals
 from mm_rl.config.addresses import is_loopback
 from mm_rl.errors import InputError, RunError
 from mm_rl.platform.patches.ray_dashboard import no_dashboard_process
+from mm_rl.platform.patches.ray_signals import ray_outlives_sigterm, reclaim_sigterm_in_driver
 
 _JOIN_SECONDS = 900
-_SAVE_SECONDS = 600
 _SILENCE_SECONDS = 60
-_ENDING = b"mm_rl_ending"
+_ENDING, _STOP = b"mm_rl_ending", b"mm_rl_stop"
 _TOKEN_CURE = "Set RAY_AUTH_TOKEN to the same text on every node, such as the output of `openssl rand -hex 32`."
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
-@dataclass(frozen=True)
-class Launch:
-    nodes: int
-    node_rank: int
-    host: str
-    port: int
+@dataclass
+class Cluster:
+    stopped: bool = False
+    """Whether the run stopped before its end. The other nodes then exit as node 0 does."""
 
-    @classmethod
-    def from_environment(cls) -> "Launch":
-        numbers = {}
-        for name, default in (("NNODES", "1"), ("NODE_RANK", "0"), ("MASTER_PORT", "6766")):
-            if not (text := os.environ.get(name) or default).isdecimal():
-                raise InputError(f"{name} is {text!r}, but must be a whole number.")
-            numbers[name] = int(text)
-        nodes, host = numbers["NNODES"], os.environ.get("MASTER_ADDR")
-        if numbers["NODE_RANK"] >= nodes:
-            raise InputError(f"NODE_RANK ({numbers['NODE_RANK']}) must be below NNODES ({nodes}).")
-        if nodes > 1 and not (host and os.environ.get("NODE_RANK")):
-            raise InputError(
-                "With NNODES above 1, set NODE_RANK on each node, and MASTER_ADDR to the address of node 0."
-            )
-        try:
-            return cls(
-                nodes,
-                numbers["NODE_RANK"],
-                socket.gethostbyname(host) if host and nodes > 1 else "127.0.0.1",
-                numbers["MASTER_PORT"],
-            )
-        except OSError as error:
-            raise InputError(f"MASTER_ADDR ({host}) cannot be resolved: {error.strerror}.") from None
 
-    def head_listens(self) -> bool:
-        with contextlib.suppress(OSError), socket.create_connection((self.host, self.port), timeout=5):
-            return True
-        return False
+class StopRequests:
+    """Whether another node's command has got a signal. Asks Ray at most once a second."""
+
+    def __init__(self) -> None:
+        self._alone, self._next, self._requested = Launch.from_environment().nodes == 1, 0.0, False
+
+    def __call__(self) -> bool:
+        if not (self._alone or self._requested) and ray.is_initialized() and time.monotonic() > self._next:
+            self._next = time.monotonic() + 1
+            self._requested = bool(_internal_kv_get(_STOP))
+        return self._requested
 
 
 def _prepare(host: str, private: bool) -> None:
@@ -80,6 +63,7 @@ def _prepare(host: str, private: bool) -> None:
         # Ray would write a token into the home folder.
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     no_dashboard_process()
+    ray_outlives_sigterm()
     if is_loopback(host):
         # Without this switch Ray replaces a loopback address by the machine's outside one.
         os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
@@ -99,7 +83,7 @@ def _own_node(launch: Launch) -> Iterator[Any]:
     try:
         yield node
     finally:
-        node.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
+        node.kill_all_processes(check_alive=False, wait=True)
 
 
 def _wait(condition: Any, failure: str) -> None:
@@ -112,33 +96,42 @@ def _wait(condition: Any, failure: str) -> None:
         time.sleep(0.5)
 
 
-def join_cluster(launch: Launch) -> None:
-    """What a node other than the first does. Returns when the run has ended normally, and raises otherwise."""
+def join_cluster(launch: Launch) -> bool:
+    """What a node other than the first does. Returns whether the run stopped early, and raises if it failed."""
     _prepare(launch.host, private=False)
-    _wait(launch.head_listens, f"Node 0 did not answer at {launch.host}:{launch.port}")
-    deadlines: list[float] = []
+    with StopSignals() as signals:
+        try:
+            # The name is looked up each time, since Kubernetes gives a restarted node 0 a new address.
+            silence = f"Node 0 did not answer at {launch.host}:{launch.port}"
+            _wait(lambda: Launch.from_environment().head_listens(), silence)
+            return _follow_head(Launch.from_environment(), signals)
+        except KeyboardInterrupt:
+            return True
+
+
+def _follow_head(launch: Launch, signals: StopSignals) -> bool:
     with _own_node(launch) as node:
-        # Node 0 has most likely got it too, and needs this node's workers for its save.
-        signal.signal(signal.SIGTERM, lambda *_: deadlines.append(time.monotonic() + _SAVE_SECONDS))
+        # Node 0 needs this node's workers for its save.
+        signals.deferred = True
 
         def ask_head() -> bytes | None:
-            if deadlines and time.monotonic() > deadlines[0]:
-                raise RunError("Leaving the run, because this node was told to stop.")
             if not node.remaining_processes_alive():
                 raise RunError("Leaving the run, because Ray's processes on this node have ended.")
             with contextlib.suppress(RpcError, GetTimeoutError):
                 if launch.head_listens():
+                    if signals():
+                        node.get_gcs_client().internal_kv_put(_STOP, b"yes", True, None, timeout=5)
                     return node.get_gcs_client().internal_kv_get(_ENDING, None, timeout=5) or b""
             return None
 
-        wait_for_ending(ask_head)
+        return wait_for_ending(ask_head) == b"stopped"
 
 
 def wait_for_ending(
     ask_head: Callable[[], bytes | None],
     clock: Callable[[], float] = time.monotonic,
     sleep: Callable[[float], None] = time.sleep,
-) -> None:
+) -> bytes:
     """`ask_head` gives how the run ended, nothing while it goes on, and None if node 0 does not answer."""
     last_answer = clock()
     while not (ending := ask_head()):
@@ -147,17 +140,21 @@ def wait_for_ending(
         elif clock() - last_answer > _SILENCE_SECONDS:
             raise RunError(f"Leaving the run, because node 0 has not answered for {_SILENCE_SECONDS} s.")
         sleep(0.5)
-    if ending != b"normal":
+    if ending == b"failed":
         raise RunError("The run failed. Node 0 shows why.")
+    return ending
 
 
 @contextlib.contextmanager
-def _announcing_the_end(node: Any) -> Iterator[None]:
+def _announcing_the_end(node: Any, cluster: Cluster) -> Iterator[None]:
     """Tells the other nodes how the run ended, and gives them a moment to leave."""
     ending = b"failed"
     try:
         yield
-        ending = b"normal"
+        ending = b"stopped" if cluster.stopped else b"normal"
+    except KeyboardInterrupt:
+        ending = b"stopped"
+        raise
     finally:
         with contextlib.suppress(RpcError, GetTimeoutError):
             node.get_gcs_client().internal_kv_put(_ENDING, ending, True, None, timeout=5)
@@ -167,10 +164,11 @@ def _announcing_the_end(node: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def ray_cluster() -> Iterator[None]:
+def ray_cluster() -> Iterator[Cluster]:
     """Connects to Ray, starting it if necessary. On exit, stops only what it started."""
+    cluster = Cluster()
     if ray.is_initialized():
-        yield
+        yield cluster
         return
     launch, address, head = Launch.from_environment(), os.environ.get("RAY_ADDRESS"), None
     with contextlib.ExitStack() as stack:
@@ -193,10 +191,11 @@ def ray_cluster() -> Iterator[None]:
                 ) from None
             except Exception as error:  # Ray raises the bare Exception when its start times out.
                 raise RunError(f"Ray did not start: {str(error).splitlines()[0]} Is the machine overloaded?") from None
+        reclaim_sigterm_in_driver()
         if head:
-            stack.enter_context(_announcing_the_end(head))
+            stack.enter_context(_announcing_the_end(head, cluster))
         wait_for_nodes()
-        yield
+        yield cluster
 
 
 def wait_for_nodes() -> None:

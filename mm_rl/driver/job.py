@@ -2,16 +2,15 @@
 
 import functools
 import signal
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
 
 from mm_rl.checkpoint.run_folder import ASSETS, RunFolder, checkpoints_in, claim_run_folder
 from mm_rl.checkpoint.run_format import read_manifest
-from mm_rl.cluster.ray_cluster import ray_cluster, wait_for_nodes
+from mm_rl.cluster.ray_cluster import StopRequests, ray_cluster, wait_for_nodes
+from mm_rl.cluster.stop_signals import StopSignals
 from mm_rl.cluster.worker_group import WorkerLost
 from mm_rl.config.evaluating import for_scoring
 from mm_rl.config.loading import recipe_yaml
@@ -26,6 +25,7 @@ from mm_rl.driver.scheduler import Pools, RolloutScheduler, start_pools
 from mm_rl.driver.sft import train_sft
 from mm_rl.driver.starting_point import StartingPoint, find_starting_point, with_kept_assets
 from mm_rl.driver.startup import build_workers, launch, with_fallbacks
+from mm_rl.driver.time_budget import TimeBudget
 from mm_rl.errors import InputError, RunError
 from mm_rl.files import write_text
 from mm_rl.planning.defaults import repeat_choice
@@ -34,29 +34,16 @@ from mm_rl.reporting.console import RunDisplay
 from mm_rl.reporting.trackers import check_trackers
 
 
-class StopSignals:
-    """SIGTERM and Ctrl-C ask the loop to save and stop. A second Ctrl-C does not wait."""
+@dataclass(frozen=True)
+class Stop:
+    """Whether the run should save and stop before its end."""
 
-    def __init__(self) -> None:
-        self.received: signal.Signals | None = None
-        self._previous: dict[signal.Signals, Any] = {}
-
-    def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
+    signals: StopSignals
+    budget: TimeBudget = field(default_factory=TimeBudget)
+    other_nodes: StopRequests = field(default_factory=StopRequests)
 
     def __call__(self) -> bool:
-        return self.received is not None
-
-    def _note(self, number: int, _: object) -> None:
-        if self.received == number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.received = signal.Signals(number)
+        return self.signals() or self.budget.spent() or self.other_nodes()
 
 
 @dataclass(frozen=True)
@@ -64,7 +51,7 @@ class RunResult:
     folder: Path
     iteration: int
     ending: Ending
-    """`finished`; `interrupted` by a signal; or `starved`, when a pass over the data kept no group."""
+    """`finished`; `interrupted` by a signal or the time budget; `starved` if a pass over the data kept no group."""
 
 
 def check_stage(config: Config, warn: Callable[[str], None]) -> RunContext:
@@ -76,8 +63,9 @@ def check_stage(config: Config, warn: Callable[[str], None]) -> RunContext:
     return check_inputs(with_kept_assets(config), warn)
 
 
-def run_stage(config: Config, signals: StopSignals, checked: tuple[RunContext, list[str]] | None = None) -> RunResult:
+def run_stage(config: Config, stop: Stop, checked: tuple[RunContext, list[str]] | None = None) -> RunResult:
     """Runs one stage. `checked` is the result of a `check_stage` that has just run, with its warnings."""
+    stop.signals.deferred, stop.budget.minutes = False, config.run.time_budget
     if config.run.stage == "eval":
         return RunResult(evaluate_as_stage(for_scoring(config)), 0, "finished")
     with RunDisplay(config.run.iterations) as display:
@@ -99,10 +87,11 @@ def run_stage(config: Config, signals: StopSignals, checked: tuple[RunContext, l
                     context = _with_recorded_choice(context, start)
                     _write_recipe(context.config, folder)
                     folder.keep_assets(context.assets)
-                    iteration, ending = _train_with_restarts(context, folder, start, display, signals)
+                    iteration, ending = _train_with_restarts(context, folder, start, display, stop)
                 if ending == "interrupted":
                     display.note(f"Stopped and saved at iteration {iteration}. The same command resumes.")
                 else:
+                    stop.signals.deferred = True
                     display.status("exporting")
                     display.note(f"Done at iteration {iteration}. The model is in {folder.export(iteration)}.")
             except OSError as error:
@@ -125,18 +114,26 @@ def _write_recipe(config: Config, folder: RunFolder) -> None:
 
 
 def _train_with_restarts(
-    context: RunContext, folder: RunFolder, start: StartingPoint, display: RunDisplay, signals: StopSignals
+    context: RunContext, folder: RunFolder, start: StartingPoint, display: RunDisplay, stop: Stop
 ) -> tuple[int, Ending]:
     limit, restarts = context.config.run.max_restarts, 0
-    with start_pools(context.config, display.warn) as pools, ray_cluster():
+    with start_pools(context.config, display.warn) as pools, ray_cluster() as cluster:
         while True:
             resumed_from = start.own_checkpoint
             try:
                 wait_for_nodes()
-                train = functools.partial(_train_once, folder, start, display, pools, signals)
-                return with_fallbacks(context, train, display.warn)
+                train = functools.partial(_train_once, folder, start, display, pools, stop)
+                iteration, ending = with_fallbacks(context, train, display.warn)
+                cluster.stopped = ending == "interrupted"
+                if cluster.stopped and stop.budget.spent() and not stop.budget.iterations:
+                    raise RunError(
+                        f"No iteration ended within the {stop.budget.minutes:g} minutes of "
+                        f"{context.config.run.key_of('time_budget')}, so starting again would not help. Raise it."
+                    )
+                return iteration, ending
             except WorkerLost as fault:
-                if signals():
+                stop.signals.deferred = False
+                if stop.signals():
                     raise RunError(f"{fault} Stopping as asked, without a new checkpoint.") from None
                 # A new checkpoint shows that the run gets on between its faults.
                 restarts = 1 + restarts * (folder.latest() == resumed_from)
@@ -154,7 +151,7 @@ def _train_once(
     start: StartingPoint,
     display: RunDisplay,
     pools: Pools,
-    signals: StopSignals,
+    stop: Stop,
     context: RunContext,
 ) -> tuple[int, Ending]:
     config, resume_after = context.config, start.progress.iteration if start.own_checkpoint else None
@@ -166,8 +163,9 @@ def _train_once(
         workers = build_workers(context, processes, start, folder.path, display)
         # Again, since a default may have fallen back.
         _write_recipe(config, folder)
-        with open_logger(config, folder, display, resume_after) as logger, signals as interrupted:
-            run = Run(context, folder, logger, start, workers, interrupted, save_thread)
+        with open_logger(config, folder, display, resume_after) as logger:
+            stop.signals.deferred = True
+            run = Run(context, folder, logger, start, workers, stop, save_thread, stop.budget)
             with run.saving_at_the_end():
                 if workers.rollout and workers.sync:
                     scheduler = RolloutScheduler(
@@ -182,11 +180,21 @@ def _train_once(
 
 def train(config: Config) -> RunResult:
     """Train, or resume the run found in the recipe's `save` folder. Raises `InputError` or `RunError`."""
-    check_installed()
-    return _train_chain(config) if config.stages else run_stage(config, StopSignals())
+    with StopSignals() as signals:
+        stop = Stop(signals)
+        try:
+            check_installed()
+            return _train_chain(config, stop) if config.stages else run_stage(config, stop)
+        except KeyboardInterrupt:
+            if signals.received != signal.SIGTERM:
+                raise
+    print("Stopped with nothing new to save. The same command resumes.", flush=True)
+    folders = [Path(stage.run.folder).expanduser() for stage in config.stages.values() or [config]]
+    folder = next(filter(checkpoints_in, reversed(folders)), folders[0])
+    return RunResult(folder, max(checkpoints_in(folder), default=0), "interrupted")
 
 
-def _train_chain(config: Config) -> RunResult:
+def _train_chain(config: Config, stop: Stop) -> RunResult:
     """Runs the stages in order. The result is the last training stage's, unless one is cut short."""
     first = None
     for name, stage in config.stages.items():
@@ -198,17 +206,17 @@ def _train_chain(config: Config) -> RunResult:
         first = first or (context, warnings)
     result, trained = None, [stage for stage in config.stages.values() if stage.run.stage != "eval"]
     begun = [number for number, stage in enumerate(trained) if checkpoints_in(Path(stage.run.folder).expanduser())]
-    signals = StopSignals()
-    with ray_cluster():
+    with ray_cluster() as cluster:
         for number, (name, stage) in enumerate(config.stages.items(), start=1):
             print(f"Stage {number} of {len(config.stages)}: {name}", flush=True)
             if stage in trained[: max(begun, default=0)] and Path(stage.run.folder, "hf").expanduser().is_dir():
                 print("It is left as it is, since a later stage has begun from its weights.")
                 continue
             # A later stage is checked again, since its weights did not exist at first.
-            own = run_stage(stage, signals, first if number == 1 else None)
+            own = run_stage(stage, stop, first if number == 1 else None)
             # A signal in a stage's last iteration lets that stage finish.
-            if own.ending == "interrupted" or (signals() and number < len(config.stages)):
+            if own.ending == "interrupted" or (number < len(config.stages) and stop()):
+                cluster.stopped = True
                 return replace(own, ending="interrupted")
             result = result if result and stage.run.stage == "eval" else own
     assert result is not None

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from mm_rl.algorithms.trial import check_user_functions
-from mm_rl.cluster.ray_cluster import Launch
+from mm_rl.cluster.nodes import Launch
 from mm_rl.config.files import read_mapping
 from mm_rl.config.model_file import read_model_file
 from mm_rl.config.roles import RolloutConfig

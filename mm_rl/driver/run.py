@@ -24,6 +24,7 @@ from mm_rl.driver.preflight import RunContext
 from mm_rl.driver.starting_point import StartingPoint
 from mm_rl.driver.startup import Workers
 from mm_rl.driver.statistics import RewardsFailed, batch_metrics, check_rewards, logged_groups, speed_metrics
+from mm_rl.driver.time_budget import TimeBudget
 from mm_rl.errors import InputError, RunError
 from mm_rl.metrics import Metrics, timed
 from mm_rl.planning.flops import AuxiliaryFlops, Flops
@@ -100,11 +101,12 @@ class Run:
         workers: Workers,
         interrupted: Callable[[], bool],
         save_thread: Executor,
+        budget: TimeBudget,
     ) -> None:
         self.context, self.config, self.progress, self.display = context, context.config, start.progress, logger.display
         self._folder, self._logger, self._workers, self.interrupted = folder, logger, workers, interrupted
         self._checkpoints = Checkpoints(context, folder, start, workers, logger.display, logger.flush, save_thread)
-        self._starved = False
+        self._budget, self._starved = budget, False
         settings, rows, warn = context.config.data, context.dataset.training, logger.display.warn
         self.skips = SkipTracker(len(rows), settings, warn)
         self.validation_skips = SkipTracker(len(context.dataset.validation), settings, warn)
@@ -137,12 +139,13 @@ class Run:
             raise RunError(f"The last checkpoint could not be written. Make room in {self._folder.path} and run again.")
 
     def iterations(self, validate: Callable[[], Metrics]) -> Iterator[Metrics]:
-        """Yields each iteration's metrics, until the run is complete or a signal stops it."""
+        """Yields each iteration's metrics, until the run is complete, or a signal or the time budget stops it."""
         self._score, settings = validate, self.config.run
         if settings.validate_first and self._folder.latest() is None and (baseline := self._validate()):
             self._logger.record({"iteration": self.progress.iteration} | baseline)
         with _fewer_collections():
             while self.progress.iteration < settings.iterations and not self.interrupted():
+                self._began = time.monotonic()
                 if self.progress.iteration + 1 in settings.profiled_iterations:
                     self._workers.processes.call(WorkerProcess.start_profile).result()
                 yield {"iteration": self.progress.iteration + 1}
@@ -193,6 +196,7 @@ class Run:
         finally:
             self._logger.record(metrics, groups)
         self._checkpoints.save_if_due(metrics.get("val/accuracy"))
+        self._budget.note_iteration(time.monotonic() - self._began, metrics.get("timing/save", 0.0))
 
     def keep_responses(self, metrics: Metrics, rows: Iterable[LoggedRow]) -> None:
         """Writes a validation's responses, before the iteration's checkpoint. A failure only warns."""

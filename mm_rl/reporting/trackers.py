@@ -60,6 +60,8 @@ class _TensorBoard:
 class _WandB:
     def __init__(self, run: _Run) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        # Finishing otherwise waits until all is uploaded, which without a network is for ever.
+        os.environ.setdefault("WANDB_FINISH_TIMEOUT", "60")
         import wandb
 
         self._run = wandb.init(

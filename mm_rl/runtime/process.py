@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from mm_rl.errors import InputError, RunError
+from mm_rl.signals import blocked_sigterm
 
 _LOAD_SECONDS = 300
 _SEND_SECONDS = 60
@@ -41,7 +42,7 @@ class ChildProcess:
         program = _PROGRAM.format(module=module)
         self._channel, theirs = socket.socketpair()
         self._received = bytearray()
-        with theirs:
+        with theirs, blocked_sigterm():
             theirs.setblocking(True)
             self._process = subprocess.Popen(
                 [sys.executable, "-c", program, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)],
@@ -120,6 +121,7 @@ def connect(descriptor: int, parent: int) -> tuple[BinaryIO, Send]:
     # Unlike SIG_IGN, a handler is not inherited by programs that a user's function starts.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
     requests = channel.makefile("rb")

@@ -31,6 +31,9 @@ class RunSettings(Settings):
     seed: NonNegativeInt = key(MEGATRON + "seed", 1234, "Seed of the data order and the mini-batch order")
     save_interval: PositiveInt = key(MEGATRON + "save_interval", 50, "Iterations between checkpoints")
     background_save: bool = key(MEGATRON + "async_save", True, "Write a checkpoint while the next iterations run")
+    time_budget: PositiveFloat | None = key(
+        MEGATRON + "exit_duration_in_mins", None, "Minutes within which the command saves and exits with 130"
+    )
     keep_last: NonNegativeInt = key(MEGATRON + "keep_last_checkpoints", 3, "Newest checkpoints to keep; 0 keeps all")
     keep_best: bool = key(MEGATRON + "keep_best_checkpoint", True, "Also save and keep the best by `val/accuracy`")
     validation_interval: PositiveInt = key(MEGATRON + "eval_interval", 10, "Iterations between validations")

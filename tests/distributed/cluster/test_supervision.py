@@ -77,12 +77,13 @@ def test_an_error_beside_a_silent_rank_is_no_death_and_keeps_its_traceback(impat
 def follow(answers):
     """The answers of node 0, one each half second."""
     now = [0.0]
-    wait_for_ending(iter(answers).__next__, lambda: now[0], lambda seconds: now.append(now.pop() + seconds))
+    return wait_for_ending(iter(answers).__next__, lambda: now[0], lambda seconds: now.append(now.pop() + seconds))
 
 
 def test_a_node_outlasts_stalls_of_under_a_minute_and_says_why_it_leaves():
     stall = [None] * 110
-    follow([b"", *stall, b"", *stall, b"normal"])
+    assert follow([b"", *stall, b"", *stall, b"normal"]) == b"normal"
+    assert follow([b"", b"stopped"]) == b"stopped"
     with pytest.raises(RunError, match="node 0 has not answered for 60 s"):
         follow([b"", *stall, *stall])
     with pytest.raises(RunError, match="The run failed"):

@@ -12,7 +12,7 @@ import torch
 from support.material import recipe
 from support.runs import assert_same_run, column, exported, metrics_of
 
-from mm_rl import InputError
+from mm_rl import InputError, RunError
 from mm_rl.checkpoint.formats import open_weights
 from mm_rl.checkpoint.run_folder import checkpoints_in
 from mm_rl.checkpoint.run_format import read_manifest
@@ -67,6 +67,24 @@ def test_resume_exactly_at_the_end_of_a_pass_over_the_data(train, tmp_path, sign
     signal_after[1] = signal.SIGTERM
     assert read_manifest(train(**run).folder / "iter_0000001").progress.data_position == 6
     assert_same_run(train(**run).folder, unbroken)
+
+
+def test_a_time_budget_that_no_iteration_fits_is_an_error_and_not_a_requeue(train):
+    with pytest.raises(RunError, match=r"No iteration ended within the 0.0001 minutes of .*exit_duration_in_mins"):
+        train(exit_duration_in_mins=0.0001)
+
+
+def test_sigterm_during_start_up_ends_as_interrupted(train, workers):
+    def signal_at_the_build(method, *_):
+        if method is ActorWorker.kernel_report:
+            signal.raise_signal(signal.SIGTERM)
+
+    workers.watchers.append(signal_at_the_build)
+    try:
+        result = train()
+    finally:
+        workers.watchers.clear()
+    assert (result.ending, result.iteration, checkpoints_in(result.folder)) == ("interrupted", 0, {})
 
 
 def optimizer_state(checkpoint):

@@ -1,5 +1,6 @@
 """Real processes are killed, frozen and signalled, and the run still reaches the weights of an unbroken one."""
 
+import contextlib
 import os
 import random
 import secrets
@@ -9,6 +10,7 @@ import socket
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import ray
 from support.commands import RUN_DAPO, Command, write_recipe
@@ -16,6 +18,8 @@ from support.material import COIN
 from support.runs import assert_same_run, column
 from support.workers import TESTS
 
+import mm_rl
+from mm_rl.checkpoint.run_folder import checkpoints_in
 from mm_rl.platform.detect import current_platform
 
 RUN = {
@@ -59,15 +63,32 @@ def strike(command, run, moment, chance):
         time.sleep(chance.uniform(0, 8))
         return
     command.until(lambda: len(iterations_done(command)) > seen)
-    if moment == "save":
-        command.until(lambda: any(run.glob("iter_*.partial/rank_*")), pause=0.001)
-    else:
-        time.sleep(chance.uniform(0, 0.7))
+    if moment == "slow save":
+        run.with_name("disk_is_slow").touch()
+        command.until(lambda: files_being_saved(run))
+    elif moment == "save":
+        command.until(lambda: files_being_saved(run), pause=0.001)
+        return
+    time.sleep(chance.uniform(0, 0.7))
 
 
-def survive(faults, recipe, unbroken, chance):
-    run, flag = recipe.with_name("run"), recipe.with_name("disk_is_full")
-    variables = {"PYTHONPATH": Path(TESTS, "support/full_disk"), "FULL_DISK_FLAG": flag}
+def files_being_saved(run):
+    with contextlib.suppress(FileNotFoundError):
+        return list(run.glob("iter_*[0-9].partial/rank_*"))
+    return []
+
+
+def signal_every_process(*commands):
+    """As Slurm does."""
+    for process in [one for command in commands for one in (*command.descendants(), command.process)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
+
+
+def survive(faults, recipe, chance):
+    """Starts the command again until it has met all the faults. Returns its last status and all its output."""
+    run, full, slow = (recipe.with_name(name) for name in ("run", "disk_is_full", "disk_is_slow"))
+    variables = {"PYTHONPATH": Path(TESTS, "support/full_disk"), "FULL_DISK_FLAG": full, "SLOW_DISK_FLAG": slow}
     faults, outputs = list(faults), ""
     while True:
         with Command(*RUN_DAPO, recipe, **variables) as command:
@@ -75,13 +96,17 @@ def survive(faults, recipe, unbroken, chance):
             while faults and victim != "driver":
                 victim, moment = faults.pop(0)
                 if victim == "disk":
-                    flag.touch()
-                    command.until(lambda: not flag.exists())
+                    full.touch()
+                    command.until(lambda: not full.exists())
                     continue
                 strike(command, run, moment, chance)
                 restarts = command.output.count("Restart")
                 command.descendants()
-                (command.process if victim == "driver" else chance.choice(command.workers())).kill()
+                if victim == "all":
+                    signal_every_process(command)
+                else:
+                    (command.process if victim == "driver" else chance.choice(command.workers())).kill()
+                slow.unlink(missing_ok=True)
                 if victim == "worker":
                     command.until(lambda: command.output.count("Restart") > restarts)  # noqa: B023 - used at once
                     time.sleep(1)
@@ -93,32 +118,39 @@ def survive(faults, recipe, unbroken, chance):
                 status = command.finish()
             outputs += command.output
         if victim != "driver":
-            break
-    assert status == 0
-    assert "Traceback" not in outputs
+            assert "Traceback" not in outputs
+            return status, outputs
+
+
+def assert_same_run_and_checkpoints(run, unbroken):
     assert_same_run(run, unbroken)
     assert [path.name for path in run.glob("iter_*")] == [path.name for path in unbroken.glob("iter_*")]
-    return outputs
 
 
-def test_a_few_faults(recipe_and_unbroken):
-    faults = [("disk", None), ("worker", "iteration"), ("driver", "save")]
-    outputs = survive(faults, *recipe_and_unbroken(train_iters=12), random.Random(0))
+def test_a_few_faults_and_then_sigterm_to_every_process(recipe_and_unbroken, train):
+    recipe, unbroken = recipe_and_unbroken(train_iters=14)
+    faults = [("disk", None), ("worker", "iteration"), ("driver", "slow save"), ("all", "slow save")]
+    status, outputs = survive(faults, recipe, random.Random(0))
+    assert status == 130
     assert "No space left on device" in outputs
-    assert "died" in outputs
+    assert outputs.count("died") == 1
+    run = recipe.with_name("run")
+    assert list(checkpoints_in(run)) == column(run, "iteration")[-1:]
+    assert_same_run_and_checkpoints(train(**RUN, train_iters=14).folder, unbroken)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(5400)
 def test_twenty_kills_at_random_moments(recipe_and_unbroken):
     chance = random.Random(0)
-    moments = ["iteration"] * 5 + ["save"] * 4 + ["start"]
+    moments = ["iteration"] * 4 + ["save"] * 2 + ["slow save"] * 3 + ["start"]
     faults = [(victim, moment) for victim in ("worker", "driver") for moment in moments] + [("disk", None)] * 2
     chance.shuffle(faults)
-    recipe, unbroken = recipe_and_unbroken(train_iters=80)
-    outputs = survive(faults, recipe, unbroken, chance)
-    assert outputs.count("Restart") == 10
-    assert column(recipe.with_name("run"), "iteration") == list(range(1, 81))
+    recipe, unbroken = recipe_and_unbroken(train_iters=50)
+    status, outputs = survive(faults, recipe, chance)
+    assert (status, outputs.count("Restart")) == (0, 10)
+    assert_same_run_and_checkpoints(recipe.with_name("run"), unbroken)
+    assert column(recipe.with_name("run"), "iteration") == list(range(1, 51))
 
 
 def test_a_frozen_worker_is_named_and_restarts_are_bounded(qwen, mixed_rows, tmp_path):
@@ -133,9 +165,8 @@ def test_a_frozen_worker_is_named_and_restarts_are_bounded(qwen, mixed_rows, tmp
             if connection.status == "LISTEN"
         }
         assert listening == {"127.0.0.1"}
-        with Command(*RUN_DAPO, recipe) as rival:
-            assert rival.finish() == 2
-            assert "Another run is using" in rival.output
+        with pytest.raises(mm_rl.InputError, match="Another run is using"):
+            mm_rl.train(mm_rl.load_config(recipe))
         (frozen,) = [one for one in command.workers() if any("rank_1.log" in file.path for file in one.open_files())]
         frozen.suspend()
         assert command.finish() == 1
@@ -145,7 +176,7 @@ def test_a_frozen_worker_is_named_and_restarts_are_bounded(qwen, mixed_rows, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", ["SIGTERM", "SIGINT"])
+@pytest.mark.parametrize("stop", ["SIGTERM to node 1", "SIGTERM to all", "SIGINT"])
 def test_two_nodes_with_their_own_disks_stop_and_resume(recipe_and_unbroken, qwen, mixed_rows, tmp_path, stop):
     _, unbroken = recipe_and_unbroken(train_iters=10, tensor_model_parallel_size=1)
     local = {"load": "./model", "data_path": "rows/rows.jsonl", "save": "run", "no_shared_storage": True}
@@ -167,13 +198,12 @@ def test_two_nodes_with_their_own_disks_stop_and_resume(recipe_and_unbroken, qwe
             assert [[worker.cwd() for worker in node.workers()] for node in (first, second)] == [
                 [str(d)] for d in disks
             ]
-            if interrupted and stop == "SIGTERM":
-                for node in (second, first):
-                    node.process.terminate()
+            if interrupted and stop.startswith("SIGTERM"):
+                signal_every_process(second, *[first] * (stop == "SIGTERM to all"))
             elif interrupted:
                 # A terminal signals its whole group.
                 os.killpg(first.process.pid, signal.SIGINT)
-            assert (first.finish(), second.finish()) == (130 if interrupted else 0, 0)
+            assert (first.finish(), second.finish()) == ((130, 130) if interrupted else (0, 0))
             assert ("Stopped and saved" if interrupted else "Resuming") in first.output
     assert_same_run(disks[0] / "run", unbroken)
     assert [path.name for path in (disks[1] / "run").iterdir()] == ["logs"]

@@ -1,7 +1,11 @@
-"""On PYTHONPATH, this makes one write of a tensor file fail each time the file named by FULL_DISK_FLAG appears."""
+"""On PYTHONPATH, this makes one write of a tensor file fail each time the file named by FULL_DISK_FLAG appears.
+
+While the file named by SLOW_DISK_FLAG exists, such a write does not end.
+"""
 
 import errno
 import os
+import time
 from pathlib import Path
 
 _fsync = os.fsync
@@ -9,6 +13,8 @@ _fsync = os.fsync
 
 def fsync(descriptor):
     if Path(f"/proc/self/fd/{descriptor}").readlink().suffix == ".safetensors":
+        while Path(os.environ["SLOW_DISK_FLAG"]).exists():
+            time.sleep(0.05)
         try:
             Path(os.environ["FULL_DISK_FLAG"]).unlink()
         except FileNotFoundError:

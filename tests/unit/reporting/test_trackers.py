@@ -77,6 +77,15 @@ def test_wandb_resumes_by_id_with_the_iteration_as_its_axis(tmp_path, wandb):
     assert os.environ["WANDB_ERROR_REPORTING"] == "false"
 
 
+@pytest.mark.parametrize(("given", "wanted"), [({}, "60"), ({"WANDB_FINISH_TIMEOUT": "5"}, "5")])
+def test_wandb_starts_with_a_time_limit_for_its_finish(tmp_path, wandb, given, wanted):
+    os.environ.update(given)
+    limits = []
+    wandb.init.side_effect = lambda **_: limits.append(os.environ["WANDB_FINISH_TIMEOUT"]) or Mock()
+    with trackers(tmp_path, wandb=True):
+        assert limits == [wanted]
+
+
 def test_swanlab_resumes_by_id(tmp_path, swanlab):
     with trackers(tmp_path, 4, swanlab=True) as run:
         run.log({"iteration": 5, "a": 0.5})
