@@ -13,9 +13,10 @@ class BackgroundWriter:
         self._thread = futures.ThreadPoolExecutor(1, "checkpoint")
         self._writes: list[futures.Future[None]] = []
 
-    def start(self, tensors: dict[str, Tensor], path: Path) -> None:
-        """The tensors are on the host, and must not change until `wait` returns."""
-        self._writes = [*self._writes, self._thread.submit(_write, tensors, path)]
+    def start(self, tensors: dict[str, Tensor], path: Path) -> futures.Future[None]:
+        """The tensors are on the host, and must not change until the write is done."""
+        self._writes.append(write := self._thread.submit(_write, tensors, path))
+        return write
 
     def wait(self) -> None:
         futures.wait(self._writes)

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -165,9 +166,12 @@ def _print_fit(fit: dict[str, Any]) -> None:
         print(f"  {reason}")
     if fit["overrides"]:
         print(f"Nearest layout that fits:\n  {' '.join(fit['overrides'])}")
-    if fit["least_devices"] is None:
+    hosted = any(re.search("optimizer_(cpu_offload|offload_fraction)", one) for one in fit["overrides"] or ())
+    if hosted:
+        print("  That moves optimizer state to the host. Plan with these overrides to see the host's memory.")
+    if fit["least_devices"] is None and not hosted:
         print("No layout fits. Lower max_prompt_length or max_tokens, or take larger devices or a smaller model.")
-    else:
-        print(f"Least devices: {fit['least_devices']}")
+    elif fit["least_devices"]:
+        print(f"Least devices{' without that' if hosted else ''}: {fit['least_devices']}")
         if fit["least_devices_overrides"] not in ([], fit["overrides"]):
             print(f"  {' '.join(fit['least_devices_overrides'])}")

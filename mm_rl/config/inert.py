@@ -172,6 +172,7 @@ def keys_without_effect(config: Config) -> dict[str, str]:
         (config.data.multimodal, MEGATRON, "seq_length", "it cuts prompts only when is_multimodal is false"),
         (config.optimizer.decay == "constant", ACTOR, "min_lr", "lr_decay_style is constant"),
         (flat_schedule, ACTOR, "lr_decay_iters", "lr_decay_style is constant"),
+        (not config.optimizer.on_host, MEGATRON, "optimizer_offload_fraction", "optimizer_cpu_offload is false"),
         (config.layout.tp == 1, MEGATRON, "sequence_parallel", "tensor_model_parallel_size is 1"),
         (config.model.recompute != "full", ACTOR, "recompute_method recompute_num_layers", "recompute is not full"),
     ):

@@ -11,6 +11,7 @@ from mm_rl.errors import InputError
 CHANGEABLE = {
     *(key for group in ("disaggregation", "servers", "data", "layout", "validation") for key in keys_of(group)),
     *keys_of("optimizer", "lr min_lr decay decay_iterations warmup_share warmup_iterations distributed"),
+    *keys_of("optimizer", "on_host host_fraction"),
     *keys_of("lora", "adapter"),
     *keys_of("critic", "weights lr min_lr decay decay_iterations warmup_share warmup_iterations"),
     *keys_of("run", but="seed stage"),
@@ -28,7 +29,7 @@ CHANGEABLE = {
 _MEMORY_KEYS = (
     *keys_of("layout", but="automatic"),
     *keys_of("disaggregation", "colocated"),
-    *keys_of("optimizer", "distributed"),
+    *keys_of("optimizer", "distributed on_host host_fraction"),
     *keys_of("model", "recompute recompute_method recompute_layers"),
     *keys_of("data", "max_prompt_tokens multimodal"),
     *keys_of("batch", "share_prompt"),

@@ -13,7 +13,7 @@ from mm_rl.planning.engine_cache import sample_cache, step_tokens
 from mm_rl.planning.fullest import actors_passes, fullest_micro_batches, passes_of
 from mm_rl.planning.layout import stage_layers
 from mm_rl.planning.state import critic_shards, dense_sizes, largest_weight, layer_experts, shards
-from mm_rl.platform.memory import pinned_size
+from mm_rl.platform.memory import HOST_STEP_ENTRIES, pinned_size
 
 GIB = 2**30
 # Assumed sizes of what lies outside both torch's allocator and the engine's share.
@@ -62,12 +62,12 @@ def engine_width(config: Config) -> int:
 def trainer_state(config: Config, model: Architecture) -> list[Usage]:
     """What each stage holds between passes. The actor and the critic never hold their gradients at once."""
     # Adam's two moments, and in bf16 the masters.
-    optimizer = FP32 * (3 if config.model.bf16 else 2)
+    optimizer = FP32 * (3 if config.model.bf16 else 2) * (1 - config.optimizer.host_share)
     return [
         Usage(
             weights=(actor.held + critic.held) * trainer_width(config),
             gradients=max(actor.trained, critic.trained) * FP32,
-            optimizer=(actor.optimized + critic.optimized) * optimizer,
+            optimizer=round((actor.optimized + critic.optimized) * optimizer),
         )
         for actor, critic in zip(shards(config, model), critic_shards(config, model), strict=True)
     ]
@@ -99,10 +99,10 @@ def tensor_room(config: Config, device: int) -> float:
 
 
 def least_state(config: Config, model: Architecture) -> int:
-    """A lower bound on all ranks' state in any layout: a trained parameter takes 16 bytes."""
+    """A lower bound on all ranks' state in any layout: a trained parameter takes 16 bytes, or 4 beside the host."""
     tower, projector, dense = dense_sizes(model, 1, (model.decoder.layers,), 0)
     decoder = dense - tower - projector + model.decoder.layers * layer_experts(model)
-    return decoder * (trainer_width(config) if config.lora.rank else 16)
+    return round(decoder * (trainer_width(config) if config.lora.rank else 16 - 12 * config.optimizer.host_share))
 
 
 def _passing(
@@ -278,11 +278,22 @@ def pinned_memory(config: Config, model: Architecture, platform: str) -> dict[st
     }
 
 
+def _saved_state(config: Config, model: Architecture) -> dict[str, int]:
+    """The optimizer on the host, which a save reads in place, and the copy of the rest, which lasts until written."""
+    stages, share = zip(shards(config, model), critic_shards(config, model), strict=True), config.optimizer.host_share
+    actor, critic = max(stages, key=lambda both: both[0].optimized + both[1].optimized)
+    state = 3 * FP32 * (actor.optimized + critic.optimized)
+    # One of the ranks that hold the same frozen weights saves them. LoRA's base is not saved.
+    frozen = (actor.held - actor.trained) * (not config.lora.rank) + critic.held - critic.trained
+    frozen //= config.layout.dp * config.layout.cp
+    parts = {"checkpoint": round(state * (1 - share)) + frozen * trainer_width(config)}
+    return parts | ({"host_optimizer": round(state * share) + FP32 * HOST_STEP_ENTRIES} if share else {})
+
+
 def host_memory(config: Config, model: Architecture) -> dict[str, int]:
     """Bytes of tensors on the host for one of the trainer's devices, on the fullest stage."""
     if not config.placement.actor:
         return {}
-    state = fullest_state(config, model)
     prompts = math.ceil(config.groups_per_iteration / config.layout.dp)
     # A video has two frames in each patch, where an image has one.
     frames = 2 if model.video else 1
@@ -291,14 +302,12 @@ def host_memory(config: Config, model: Architecture) -> dict[str, int]:
     widths = (
         one.tower.hidden * (1 + len(one.deepstack)) for own, one in towers if one.tower and own.model.freeze_tower
     )
-    # A checkpoint holds the masters and the moments; in fp32 the masters are the weights.
-    checkpoint = state.optimizer if config.model.bf16 else state.optimizer * 3 // 2
     parts = pinned_memory(config, model, config.platform) | {
         # The pixels are shared by a node's ranks of one DP replica; a frozen tower's output is kept by each.
         "images": patches * frames * 3 * model.patch**2 // config.layout.tp
         + patches * sum(widths) * trainer_width(config),
-        "checkpoint": checkpoint,
     }
+    parts |= _saved_state(config, model)
     if (experts := model.decoder.experts) and config.model.routing_replay != "none":
         tokens = config.data.max_prompt_tokens + config.samples_per_group * config.sampling.max_tokens
         parts["routes"] = prompts * tokens * model.decoder.layers * experts.top_k

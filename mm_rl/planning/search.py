@@ -34,6 +34,7 @@ from mm_rl.planning.memory import (
 # Tensor and context parallelism stay inside a node.
 _NODE_SIZES = (1, 2, 4, 8)
 _STAGES = (1, 2, 3, 4, 6, 8, 16)
+_HOST_SHARES = (0.25, 0.5, 0.75, 1.0)
 ASSUMED_DEVICE = 64 * GIB
 # Few responses reach the limit, and those of a group share their prompt.
 _USUAL_SHARE_OF_LONGEST = 1 / 4
@@ -64,6 +65,15 @@ def switch(config: Config, distance: float, changes: Changes) -> list[Option]:
 def full_recompute(config: Config) -> list[Option]:
     recompute = {"recompute": "full", "recompute_method": "uniform", "recompute_layers": 1}
     return switch(config, 2.5, {("model", field): value for field, value in recompute.items()})
+
+
+def optimizer_on_host(config: Config) -> list[Option]:
+    """Each greater share of the optimizer on the host. These are tried only where nothing else fits."""
+    return [
+        Option(2 * share, {("optimizer", "on_host"): True, ("optimizer", "host_fraction"): share})
+        for share in _HOST_SHARES
+        if share > config.optimizer.host_share
+    ]
 
 
 def _doublings(size: int, present: int) -> float:
@@ -128,19 +138,28 @@ def settle_layout(config: Config, model: Architecture, device_bytes: int | None)
     if not config.layout.automatic:
         return config
     device = round(config.run.device_gib * GIB) if config.run.device_gib else device_bytes or ASSUMED_DEVICE
-    candidates = _trainer_candidates(config, model) if config.placement.actor else [config]
-    for room in (round(device * PREFERRED_SHARE), device):
-        for candidate in candidates:
-            if config.placement.actor and not trainer_fits(candidate, model, room):
-                continue
-            whole = _with_engine(candidate, model, device)
-            if not shortages(whole, model, engine_phases(whole, model, device), device):
-                return whole
+    tried: list[Config] = []
+    for optimizers in ([KEEP], _allowed(config, optimizer_on_host(config))):
+        candidates = _trainer_candidates(config, model, optimizers) if config.placement.actor else [config]
+        if found := _first_fit(candidates, model, device):
+            return found
+        tried = tried or candidates
 
     def peak(candidate: Config) -> int:
         return max((usage.total for usage in training_phases(candidate, model).values()), default=0)
 
-    return _with_engine(min(candidates, key=peak, default=config), model, device)
+    return _with_engine(min(tried, key=peak, default=config), model, device)
+
+
+def _first_fit(candidates: list[Config], model: Architecture, device: int) -> Config | None:
+    for room in (round(device * PREFERRED_SHARE), device):
+        for candidate in candidates:
+            if candidate.placement.actor and not trainer_fits(candidate, model, room):
+                continue
+            whole = _with_engine(candidate, model, device)
+            if not shortages(whole, model, engine_phases(whole, model, device), device):
+                return whole
+    return None
 
 
 def _allowed(config: Config, options: list[Option]) -> list[Option]:
@@ -155,13 +174,13 @@ def _allowed(config: Config, options: list[Option]) -> list[Option]:
     return [option for option in options if all(keeps(*name, value) for name, value in option.changes.items())]
 
 
-def _trainer_candidates(config: Config, model: Architecture) -> list[Config]:
+def _trainer_candidates(config: Config, model: Architecture, optimizers: list[Option]) -> list[Config]:
     layout = config.layout
     if layout.stage_layers and "pp" not in layout.model_fields_set:
         config = config.changed({("layout", "pp"): len(layout.stage_layers)})
     options = _allowed(config, trainer_layouts(config, model, layout.ranks))
     axes = ([_with_idle_ranks(config, sizes) for sizes in options], _allowed(config, full_recompute(config)))
-    return [config.changed(changes) for changes in by_distance(axes)]
+    return [config.changed(changes) for changes in by_distance((*axes, optimizers))]
 
 
 def _with_idle_ranks(config: Config, sizes: Option) -> Option:
@@ -191,8 +210,10 @@ def _with_engine(config: Config, model: Architecture, device: int) -> Config:
 
 def nearest_fit(config: Config, model: Architecture, device: int) -> list[str] | None:
     """Overrides with which the recipe fits, on its own devices if it can; None where no count is enough."""
-    for ranks in (config.layout.ranks, *(count for count in _DEVICE_COUNTS if count > config.layout.ranks)):
-        if (changes := _fit_on(config, model, device, ranks, least=False)) is not None:
+    own = config.layout.ranks
+    more = ((count, [KEEP]) for count in _DEVICE_COUNTS if count > own)
+    for ranks, optimizers in ((own, [KEEP]), (own, optimizer_on_host(config) or [KEEP]), *more):
+        if (changes := _fit_on(config, model, device, ranks, optimizers, least=False)) is not None:
             return _overrides(config, changes)
     return None
 
@@ -200,24 +221,26 @@ def nearest_fit(config: Config, model: Architecture, device: int) -> list[str] |
 def least_devices(config: Config, model: Architecture, device: int) -> tuple[int, list[str]] | None:
     """The least count of devices that fits, including any rollout ranks, and the overrides for it."""
     for ranks in sorted({*_DEVICE_COUNTS, config.layout.ranks}):
-        if (changes := _fit_on(config, model, device, ranks, least=True)) is not None:
+        if (changes := _fit_on(config, model, device, ranks, [KEEP], least=True)) is not None:
             apart = config.changed(changes).placement.rollout_only_ranks
             return ranks + apart, _overrides(config, changes)
     return None
 
 
-def _fit_on(config: Config, model: Architecture, device: int, ranks: int, least: bool) -> Changes | None:
+def _fit_on(
+    config: Config, model: Architecture, device: int, ranks: int, optimizers: list[Option], least: bool
+) -> Changes | None:
     count: Changes = {("layout", "ranks"): ranks}
     if not config.placement.actor:
         own: Changes = {} if config.disaggregation.colocated else {("layout", "rollout_ranks"): ranks}
         return _engine_fit(config, model, device, count | own, [ranks])
-    if least_state(config, model) > ranks * device:
+    if least_state(config.changed(optimizers[-1].changes), model) > ranks * device:
         return None
     engine_counts = [ranks]
     if config.placement.rollout_only_ranks:
         present = config.layout.engine_ranks
         engine_counts = sorted(own for own in {*_DEVICE_COUNTS, present} if least or own >= present)
-    for trainer in by_distance(_trainer_options(config, model, ranks)):
+    for trainer in by_distance((*_trainer_options(config, model, ranks), optimizers)):
         if trainer_fits(config.changed(count | trainer), model, device):
             whole = _engine_fit(config, model, device, count | trainer, engine_counts)
             # On devices of its own, an engine that does not fit is no fault of the trainer's layout.

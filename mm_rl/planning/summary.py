@@ -120,6 +120,7 @@ def _layout(config: Config) -> dict[str, int]:
 def _chosen(given: Config, settled: Config) -> dict[str, Any]:
     """The keys that `auto_layout` moved from their defaults."""
     keys = (*map(given.layout.key_of, type(given.layout).model_fields), given.model.key_of("recompute"))
+    keys += (given.optimizer.key_of("on_host"), given.optimizer.key_of("host_fraction"))
     before, after = given.by_key(), settled.by_key()
     return {key: after[key] for key in keys if after[key] != before[key]}
 

@@ -11,6 +11,8 @@ CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28, "ascend": 2**27}
 """How many logits the trainer computes at once. Each chunk reads the whole head, so a device needs many rows."""
 SLEEP_LEVELS = {"cpu": 1, "cuda": 2, "ascend": 1}
 """vLLM's default sleep level. vllm-ascend 0.23 mishandles experts at level 2."""
+HOST_STEP_ENTRIES = 2**24
+"""How many entries of a gradient the optimizer on the host takes from the device at once."""
 _LARGEST_BLOCK = 2**30
 # A chip's row in npu-smi has its bus id, and ends in used / total MiB.
 _CHIP = r"\| *\w{4}:\w\w:\w\w\.\w *\|.*\b(?P<used>\d+) */ *(?P<total>\d+) *\|"

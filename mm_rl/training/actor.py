@@ -103,7 +103,7 @@ class Actor:
         parameters = [parameter for model, _, _ in self._trained for parameter in model.parameters()]
         states = [owned for _, optimizer, _ in self._trained for owned in optimizer.owned_state()]
         # In fp32 the masters are views of the parameters, and leave with those.
-        optimizer_tensors = (tensor for owned in states for tensor in owned.tensors.values())
+        optimizer_tensors = (tensor for owned in states if not owned.on_host for tensor in owned.tensors.values())
         self._offloaders = {
             "parameters": Offloader(platform, parameters),
             "optimizer": Offloader(platform, optimizer_tensors, except_for=parameters),

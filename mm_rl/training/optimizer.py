@@ -18,6 +18,8 @@ from mm_rl.checkpoint.run_format import MOMENTS, Kind
 from mm_rl.config.roles import ActorConfig
 from mm_rl.errors import SelfCheckError
 from mm_rl.models.layers.model import VisionLanguageModel
+from mm_rl.platform.detect import current_platform
+from mm_rl.training.host_adam import HostAdam
 from mm_rl.training.startup import on_all_ranks
 
 
@@ -114,6 +116,7 @@ class OwnedState:
     span: slice
     tensors: dict[Kind, Tensor]
     """The fp32 master and Adam's moments, flat."""
+    on_host: bool = False
 
 
 class Optimizer:
@@ -134,12 +137,20 @@ class Optimizer:
             params_dtype=model.config.params_dtype,
             use_distributed_optimizer=settings.distributed,
         )
+        platform = current_platform()
+        if settings.host_share:
+            # Megatron makes all masters on the device, so they borrow the gradients' room until they have moved.
+            self.ddp.offload_grad_buffers(synchronize=False, empty_cache=False)
+            platform.release_memory()
         with torch.no_grad():
             self._megatron = get_megatron_optimizer(optimizer_config, [self.ddp])
         # Experts have an optimizer of their own, since fewer ranks hold copies of them.
         self._parts = self._megatron.chained_optimizers
         # The first part's Adam. The other part's is of the same class, and follows the same schedule.
         self._adam = self._parts[0].optimizer
+        self.host = HostAdam(settings, (master for *_, master in self._masters()), platform.pins_host_memory)
+        if settings.host_share:
+            self._lay_masters_over_gradients()
         total_steps = (settings.decay_iterations or config.iterations) * config.steps_per_iteration
         warmup_steps = settings.warmup_iterations * config.steps_per_iteration
         warmup_steps = warmup_steps or int(settings.warmup_share * total_steps)
@@ -159,8 +170,27 @@ class Optimizer:
         # Made now and not at the first step, so that the first iteration needs the memory of all later ones.
         for part in self._parts:
             for master in part.get_parameters():
-                part.optimizer.state[master].update({moment: torch.zeros_like(master) for moment in MOMENTS})
+                if master not in self.host.state:
+                    part.optimizer.state[master].update({moment: torch.zeros_like(master) for moment in MOMENTS})
         self.set_steps(0)
+
+    def _lay_masters_over_gradients(self) -> None:
+        """Makes Megatron's master of each parameter on the host a view of its gradient, so that it takes no memory.
+
+        A step leaves the new values there, from where Megatron copies them. An fp32 parameter is its own master.
+        """
+        moved = [
+            (parameter, span, master)
+            for _, parameter, span, _, master in self._masters()
+            if master in self.host.state and parameter.dtype != master.dtype
+        ]
+        for *_, master in moved:
+            master.data = master.new_empty(0)
+        current_platform().release_memory()
+        self.ddp.restore_grad_buffers(synchronize=False)
+        for parameter, span, master in moved:
+            gradient = vars(parameter)["main_grad"]
+            master.data = gradient.view(-1)[span] if self._settings.distributed else gradient
 
     @property
     def steps(self) -> int:
@@ -194,6 +224,7 @@ class Optimizer:
             gradients = [master.grad for part in self._parts for master in part.get_parameters()]
             if gradients and 0 < (scale := (self._settings.max_grad_norm or 0) / (norm + 1e-6)) < 1:
                 torch._foreach_mul_(gradients, scale)
+            self.host.step(self._megatron.param_groups, self.steps)
             self._megatron.step_with_ready_grads()
             self._schedule.step(1)
         self._megatron.zero_grad()
@@ -208,6 +239,18 @@ class Optimizer:
         return total
 
     def owned_state(self) -> Iterator[OwnedState]:
+        for name, _, span, part, master in self._masters():
+            if master in self.host.state:
+                yield OwnedState(name, span, self.host.state[master], on_host=True)
+                continue
+            tensors: dict[Kind, Tensor] = {
+                "weight": master,
+                **{kind: part.optimizer.state[master][kind] for kind in MOMENTS},
+            }
+            yield OwnedState(name, span, {kind: tensor.detach().view(-1) for kind, tensor in tensors.items()})
+
+    def _masters(self) -> Iterator[tuple[str, nn.Parameter, slice, Any, Tensor]]:
+        """For each parameter that this rank updates: its name, itself, the range, Megatron's optimizer and master."""
         for name, parameter in self._model.named_parameters():
             if not parameter.requires_grad:
                 continue
@@ -219,8 +262,4 @@ class Optimizer:
                 owned = part._get_model_param_range_map(parameter)["param"]
                 group, place = part.model_param_group_index_map[parameter]
                 span, master = slice(owned.start, owned.end), part.optimizer.param_groups[group]["params"][place]
-            tensors: dict[Kind, Tensor] = {
-                "weight": master,
-                **{kind: part.optimizer.state[master][kind] for kind in MOMENTS},
-            }
-            yield OwnedState(name, span, {kind: tensor.detach().view(-1) for kind, tensor in tensors.items()})
+            yield name, parameter, span, part, master

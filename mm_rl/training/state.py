@@ -1,6 +1,7 @@
 """A rank's part of reading and writing checkpoints."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -66,7 +67,8 @@ def _by_stored_weight(model: VisionLanguageModel, states: Iterable[OwnedState]) 
     """The states with stacked experts apart, as checkpoints name them."""
     for state in states:
         for weight, span, place in model.weight_of[state.name].parts(state.span):
-            yield weight, OwnedState(state.name, span, {kind: tensor[place] for kind, tensor in state.tensors.items()})
+            tensors = {kind: tensor[place] for kind, tensor in state.tensors.items()}
+            yield weight, replace(state, span=span, tensors=tensors)
 
 
 def save_rank(
@@ -91,7 +93,9 @@ def save_rank(
         if weight.axis is None and weight.expert is None and tp_rank:
             continue
         name = prefix + (OUTPUT_LAYER if state.name == OUTPUT_LAYER else weight.name)
-        tensors |= {f"{kind}/{name}": tensor.to("cpu", copy=True) for kind, tensor in state.tensors.items()}
+        tensors |= {
+            f"{kind}/{name}": tensor.to("cpu", copy=not state.on_host) for kind, tensor in state.tensors.items()
+        }
         slices.append(
             Slice(
                 name=name,
@@ -104,5 +108,6 @@ def save_rank(
             )
         )
     if tensors:
-        writer.start(tensors, folder / file)
+        # State that is on the host already is not copied, which halves the host memory of a large model.
+        optimizer.host.readers.append(writer.start(tensors, folder / file))
     return slices

@@ -275,3 +275,17 @@ class OptimizerSettings(Settings):
     beta2: float = key(ACTOR + "adam_beta2", 0.999, "Adam's second moment decay", ge=0, lt=1)
     eps: PositiveFloat = key(ACTOR + "adam_eps", 1e-8, "Adam's epsilon")
     distributed: bool = key(MEGATRON + "use_distributed_optimizer", True, "Shard optimizer state over the DP ranks")
+    on_host: bool = key(
+        MEGATRON + "optimizer_cpu_offload", False, "Keep the optimizer's state on the host, and step there"
+    )
+    host_fraction: float = key(
+        MEGATRON + "optimizer_offload_fraction",
+        1.0,
+        "With `optimizer_cpu_offload`: the share of the parameters",
+        ge=0,
+        le=1,
+    )
+
+    @property
+    def host_share(self) -> float:
+        return self.host_fraction * self.on_host

@@ -94,9 +94,37 @@ def test_a_proposal_fits_when_pasted(written, size, values, device, wanted):
     fit = plan(path, option)["fit"]
     assert not fit["fits"]
     assert fit["overrides"] == (wanted or fit["overrides"])
-    assert any("num_npus" in override for override in fit["overrides"]) == (size == "32b")
+    assert not any("num_npus" in override for override in fit["overrides"])
+    assert ("megatron_training.optimizer_cpu_offload=true" in fit["overrides"]) == (size == "32b")
     for overrides in (fit["overrides"], fit["least_devices_overrides"]):
         assert plan(path, option, *overrides)["fit"]["fits"]
+
+
+@pytest.mark.parametrize("share", [0.25, 1])
+def test_the_optimizer_on_the_host_moves_its_bytes_and_a_save_copies_the_rest(written, share):
+    found = plan(written(optimizer_cpu_offload=True, optimizer_offload_fraction=share))
+    state, host = 12 * (PARAMETERS - VISION) // 8, found["host_memory"]
+    assert found["memory_parts"]["update"]["optimizer"] == host["optimizer"] == state * (1 - share)
+    assert host["host_optimizer"] == state * share + 64 * 2**20
+    assert host["checkpoint"] == state * (1 - share) + 2 * VISION // 8
+
+
+def test_more_devices_are_proposed_where_the_host_does_not_help(written):
+    overrides = plan(written("32b", num_npus=2), "--device-memory=64")["fit"]["overrides"]
+    assert "rl_config.actor_resource.num_npus=16" in overrides
+    assert not any("optimizer" in override for override in overrides)
+
+
+def test_an_automatic_layout_takes_the_host_only_if_it_must_and_may(models, tmp_path):
+    def chosen(size, **values):
+        keys = settings(**LARGE, load=models[size], auto_layout=True, **values)
+        (tmp_path / "auto.yaml").write_text(json.dumps(keys))
+        found = plan(tmp_path / "auto.yaml", "--device-memory=64")
+        return found["fit"]["fits"], "megatron_training.optimizer_cpu_offload" in found["automatic"]
+
+    assert chosen("7b") == (True, False)
+    assert chosen("32b") == (True, True)
+    assert chosen("32b", optimizer_cpu_offload=False) == (False, False)
 
 
 def test_least_devices_and_no_layout_at_all(written):
