@@ -133,7 +133,7 @@ def test_a_few_faults_and_then_sigterm_to_every_process(recipe_and_unbroken, tra
     status, outputs = survive(faults, recipe, random.Random(0))
     assert status == 130
     assert "No space left on device" in outputs
-    assert outputs.count("died") == 1
+    assert (outputs.count("Restart"), "died" in outputs) == (1, True)
     run = recipe.with_name("run")
     assert list(checkpoints_in(run)) == column(run, "iteration")[-1:]
     assert_same_run_and_checkpoints(train(**RUN, train_iters=14).folder, unbroken)

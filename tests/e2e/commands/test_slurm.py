@@ -23,7 +23,7 @@ def reward(response):
 def test_a_job_at_its_time_limit_is_requeued_and_ends_on_the_unbroken_weights(train, qwen, mixed_rows, tmp_path):
     (tmp_path / "coin.py").write_text(SLOW_COIN)
     keys = {"load": qwen(), "data_path": mixed_rows, "verifier_function": [f"{tmp_path}/coin.py:reward"]}
-    keys |= {"global_batch_size": 2, "n_samples_per_prompt": 8, "lr": 1e-3, "train_iters": 30}
+    keys |= {"global_batch_size": 2, "n_samples_per_prompt": 8, "lr": 1e-3, "train_iters": 44}
     recipe, run = write_recipe(tmp_path / "recipe.yaml", **keys, save=tmp_path / "run"), tmp_path / "run"
     with running_slurm(tmp_path / "slurm") as slurm:
         unbroken = train(**keys, save=tmp_path / "unbroken").folder
@@ -32,7 +32,7 @@ def test_a_job_at_its_time_limit_is_requeued_and_ends_on_the_unbroken_weights(tr
         (tmp_path / "slow").touch()
 
         def submit():
-            return slurm("sbatch", "--parsable", "--time=4", ROOT / "examples/slurm/train.sbatch", recipe, cwd=tmp_path)
+            return slurm("sbatch", "--parsable", "--time=5", ROOT / "examples/slurm/train.sbatch", recipe, cwd=tmp_path)
 
         def output():
             return "".join(path.read_text() for path in tmp_path.glob(f"slurm-{job}.out"))
@@ -54,7 +54,7 @@ def test_a_job_at_its_time_limit_is_requeued_and_ends_on_the_unbroken_weights(tr
         wait_for(lambda: slurm.job(job)["Restarts"] == "2" and slurm.job(job)["JobState"] == "PENDING")
         assert "DUE TO TIME LIMIT" in output()
         assert output().count("Stopped and saved") == 2, output()
-        assert first < max(checkpoints_in(run)) < 30
+        assert first < max(checkpoints_in(run)) < 44
 
         (tmp_path / "slow").unlink()
         slurm("scontrol", "update", f"job={job}", "TimeLimit=15")
