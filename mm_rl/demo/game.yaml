@@ -3,7 +3,7 @@ megatron_training:
   data_path: ${actor_config.save}/demo/train.jsonl
   val_data_path: ${actor_config.save}/demo/val.jsonl
   bf16: false
-  global_batch_size: 16
+  global_batch_size: 32
   train_iters: 60
   eval_interval: 10
 
@@ -13,13 +13,13 @@ actor_config:
   freeze_vision_tower: false
   freeze_projector: false
   micro_batch_size: 64
-  lr: 3e-4
+  lr: 2e-4
   lr_decay_style: cosine
   lr_warmup_fraction: 0.03
 
 rl_config:
   algorithm: grpo
-  n_samples_per_prompt: 8
+  n_samples_per_prompt: 4
   mini_batch_size: 8
   max_prompt_length: 32
   guarantee_order: true

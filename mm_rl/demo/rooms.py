@@ -5,7 +5,7 @@ import random
 from PIL import Image, ImageDraw
 
 MOVES = ("up", "right", "down", "left")
-_SIDE, _WALL, _DOOR = 56, 7, 26
+_SIDE, _WALL, _DOOR = 56, 12, 26
 _FLOORS = ("white", "ivory", "lavender", "mistyrose", "lightcyan", "gainsboro")
 
 
