@@ -20,7 +20,7 @@ class Rooms:
         self._chance, self._passed = random.Random(seed), 0
         return self._next_room()
 
-    def step(self, action: str) -> tuple[Image.Image | None, float, bool, dict[str, float]]:
+    def step(self, action: str) -> tuple[Image.Image | None, float, bool, dict[str, int]]:
         through = action.strip() == self.door
         self._passed += through
         escaped = self._passed == self._rooms

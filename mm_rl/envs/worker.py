@@ -77,7 +77,8 @@ class _Player:
         result = _awaited(self._instance.step(action))
         if not isinstance(result, tuple | list) or len(result) not in (3, 4):
             raise TypeError("step must return (observation, reward, done) or (observation, reward, done, info)")
-        observation, reward, done, info = (*result, {})[:4]
+        observation, reward, done = result[:3]
+        info = result[3] if len(result) == 4 else {}
         if not _is_number(reward):
             raise TypeError(f"step returned the reward {reward!r:.40}, which is not a finite number")
         if not _is_number(done) or not isinstance(info, Mapping):
