@@ -12,7 +12,9 @@ from support.material import recipe
 
 def assert_vllm_loads(workers, folder, rows_file):
     """vLLM reads the files itself and gets no sync. Its samples have the log-probs that transformers gives them."""
-    config = recipe(load=folder, data_path=rows_file, engine_kwargs={"load_format": "safetensors"})
+    config = recipe(load=folder, data_path=rows_file)
+    # A recipe may not ask for this.
+    config = config.changed({("engine", "vllm_arguments"): {"load_format": "safetensors"}})
     encoder, group = load_prompt_encoder(config.model, config.data), workers.of(config)
     group.create(RolloutWorker, RolloutConfig.of(config), ())
     rows = open_dataset(config.data, encoder.tokenizer).training

@@ -98,7 +98,8 @@ def test_sft_and_a_lora_run_in_bf16_on_two_ranks(train, tiny, mixed_rows, tmp_pa
     ],
 )
 def test_the_planned_peaks_are_within_15_percent(workers, tiny, keys):
-    config = measured_recipe(tiny("qwen3_vl", intermediate_size=512), **keys)
+    # With this MLP the budget holds four whole prompts, so that the measured batch is a fullest one.
+    config = measured_recipe(tiny("qwen3_vl", intermediate_size=544), **keys)
     model, measured = find_assets(config.model).architecture, measure_update(workers, config)[0]
     planned = {phase: passes_by_stage(config, model, phase)[0].total for phase in ("logprob", "update")}
     assert planned == pytest.approx({phase: measured[phase] for phase in planned}, rel=0.15)
