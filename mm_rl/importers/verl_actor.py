@@ -151,6 +151,11 @@ def _layout(source: Foreign, draft: Draft) -> None:
         draft.carry(f"{name}_parallel_size", source, f"{_MEGATRON}{name}_parallel_size", int)
     draft.carry("sequence_parallel", source, _MEGATRON + "sequence_parallel", bool)
     draft.carry("use_distributed_optimizer", source, _MEGATRON + "use_distributed_optimizer", bool)
+    host = ACTOR + "optim.override_optimizer_config.optimizer_"
+    # Megatron's fraction defaults to 0, which offloads nothing.
+    if source.get(host + "cpu_offload", bool) and source.get(host + "offload_fraction", float):
+        draft.carry("optimizer_cpu_offload", source, host + "cpu_offload", bool)
+        draft.carry("optimizer_offload_fraction", source, host + "offload_fraction", float)
     if source.get(MODEL + "enable_gradient_checkpointing", bool, False):
         draft.set("recompute_granularity", "full", "model.enable_gradient_checkpointing")
     for name, kind in (("granularity", str), ("method", str), ("num_layers", int)):

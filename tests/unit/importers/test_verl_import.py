@@ -122,6 +122,10 @@ TRANSLATIONS = {
         {"temperature": 1, "top_k": 20, f"{V}n": 4, f"{V}temperature": 0.6, f"{V}top_k": -1},
     ),
     "greedy validation": (f"{R}val_kwargs.n=4 {R}val_kwargs.do_sample=True", {f"{V}n": 0}),
+    "the optimizer on the host": (
+        f"+{A}optim.override_optimizer_config={{optimizer_cpu_offload:true,optimizer_offload_fraction:0.5}}",
+        {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 0.5},
+    ),
     "video": ("data.video_key=clips", {"data_columns": {"videos": "clips"}}),
     "RLOO": ("algorithm.adv_estimator=rloo_vectorized algorithm.gamma=0.9", {"adv_estimator": "rloo", "gamma": 1}),
     "REINFORCE++": (f"algorithm.adv_estimator=reinforce_plus_plus algorithm.gamma=0.9 {R}n=1", {"gamma": 0.9}),
