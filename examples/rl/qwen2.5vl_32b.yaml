@@ -4,6 +4,8 @@
 #   python tools/data/geometry3k.py
 #   bash examples/rl/run_dapo.sh examples/rl/qwen2.5vl_32b.yaml
 # With 8 devices per node, run the second line on both nodes with NNODES, NODE_RANK and MASTER_ADDR set.
+# On one node, add: rl_config.actor_resource.num_npus=8 actor_config.pipeline_model_parallel_size=1
+#   megatron_training.optimizer_cpu_offload=true
 model: configs/model/qwen2.5vl_32b.yaml
 
 megatron_training:
