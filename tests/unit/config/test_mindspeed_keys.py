@@ -71,4 +71,4 @@ def test_each_key_is_read_or_has_no_effect_for_an_allowed_reason(arguments):
 
 def test_the_7b_cannot_be_cut_eight_ways(arguments):
     message = refusal_of("plan", *arguments, "actor_config.tensor_model_parallel_size=8")
-    assert "28 attention heads or 4 key/value heads or 3420 tower MLP units. Choose from [1, 2, 4]" in message
+    assert "28 attention heads or 3420 tower MLP units. Choose from [1, 2, 4]" in message
