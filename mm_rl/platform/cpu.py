@@ -12,7 +12,7 @@ import torch
 from mm_rl.errors import InputError
 from mm_rl.platform.base import Platform
 from mm_rl.platform.cuda import CUDA_KERNELS
-from mm_rl.platform.patches import megatron_on_cpu, torch_on_cpu, vllm_on_cpu
+from mm_rl.platform.patches import megatron_on_cpu, torch_on_cpu, vllm_delta_net, vllm_on_cpu
 
 _HEAD_SIZES = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 
@@ -54,6 +54,9 @@ class CpuPlatform(Platform):
         vllm_on_cpu.no_eager_warm_up()
         vllm_on_cpu.own_shared_memory()
         vllm_on_cpu.plain_cpu_experts()
+        vllm_delta_net.plain_cpu_delta_net()
+        vllm_delta_net.keep_chunked_prefill()
+        vllm_delta_net.copy_states_on_host()
         # Nothing leaves host memory by offloading, so half of it stays with the trainer.
         allowed = int(psutil.virtual_memory().total * memory_share / ranks_on_node / 2)
         return {

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from mm_rl.demo.tiny_model import tiny_processor
 from support.material import roughen, write_qwen
 
-WITH_IMAGES = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "idefics3", "mistral3")
+WITH_IMAGES = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "idefics3", "mistral3")
 TEXT_ONLY = ("llama", "qwen2", "qwen3", "qwen3_moe")
 FAMILIES = WITH_IMAGES + TEXT_ONLY
 WITH_EXPERTS = tuple(name for name in FAMILIES if name.endswith("_moe"))
@@ -47,6 +47,8 @@ def write_family(name, folder, seed=0, vision=None, **config):
             model, processor = _text_model(name, config)
         elif name.startswith("qwen3_vl"):
             model, processor = _qwen3_vl(name, config, vision or {})
+        elif name.startswith("qwen3_5"):
+            model, processor = _qwen3_5(name, config, vision or {})
         else:
             model, processor = {"mistral3": _mistral3, "idefics3": _idefics3}[name](config, vision or {})
     roughen(model, seed)
@@ -57,6 +59,10 @@ def write_family(name, folder, seed=0, vision=None, **config):
         # The published files hold the experts transposed, and vLLM reads no others.
         saved = load_file(path := Path(folder) / "model.safetensors")
         save_file(saved | {key: saved[key].mT.contiguous() for key in saved if ".experts." in key}, path)
+    if name.startswith("qwen3_5"):
+        # The published files also hold a layer for multi-token prediction.
+        saved = load_file(path := Path(folder) / "model.safetensors")
+        save_file(saved | {"mtp.fc.weight": torch.ones(2, 4)}, path)
     if name == "mistral3" and not model.config.tie_word_embeddings:
         # The published config is silent on this, and transformers' default is wrong.
         saved = json.loads((path := Path(folder) / "config.json").read_text())
@@ -127,6 +133,32 @@ def _qwen3_vl(name, config, vision):
     images = hf.Qwen2VLImageProcessor(size=dict(older.image_processor.size), **pixels)
     processor = hf.Qwen3VLProcessor(images, tokenizer, hf.Qwen3VLVideoProcessor(), chat_template=older.chat_template)
     return hf.AutoModelForImageTextToText.from_config(whole), processor
+
+
+def _qwen3_5(name, config, vision):
+    """A pipeline's second stage starts with another kind of layer than its first."""
+    rope = {"rope_theta": 100.0, "mrope_section": [3, 3, 2], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
+    text = {
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "head_dim": 64,
+        "rope_parameters": {"rope_type": "default", **rope},
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 8,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 24,
+        "mamba_ssm_dtype": "float32",
+        # <|endoftext|>, as in the published configs. It is not the token that ends a turn.
+        "eos_token_id": 0,
+        **({"shared_expert_intermediate_size": 80} if name in WITH_EXPERTS else {}),
+    }
+    text |= config
+    text["layer_types"] = list(text["layer_types"])
+    model, processor = _qwen3_vl(name, text, {"depth": 1, "num_heads": 4, "deepstack_visual_indexes": []} | vision)
+    for key, parameter in model.named_parameters():
+        if key.endswith("A_log"):
+            # By default most heads forget within a few tokens, which would hide a lost state.
+            parameter.data.uniform_(-5, -1)
+    return model, processor
 
 
 def _mistral3(config, vision):

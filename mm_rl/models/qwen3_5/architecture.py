@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from mm_rl.models.architecture import TransformerSpec, require, rope_settings
 from mm_rl.models.delta_net import DeltaNet
@@ -31,6 +31,10 @@ def _delta_net(text: Mapping[str, Any]) -> DeltaNet:
 
 
 class Qwen35(Qwen3VL):
+    hf_renames: ClassVar[Mapping[str, str]] = {
+        "model.language_model.visual.": "model.visual.",
+        "model.visual.": "model.visual.",
+    }
     hf_unused = ("mtp.",)
 
     @classmethod

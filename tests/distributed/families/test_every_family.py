@@ -19,7 +19,7 @@ EP2 = {"num_npus": 2, "expert_model_parallel_size": 2}
 EXPERT_LAYOUTS = {"ep2": EP2, "ep2-tp2": TP2 | EP2 | {"num_npus": 4}}
 # Stages cut only the decoder, and other families have these decoders too.
 _SLOW = {(family, "pp2-recompute") for family in ("qwen2_5_vl", "idefics3", "qwen2")}
-_SLOW |= {("qwen3_vl_moe", name) for name in ("one-rank", "tp2-sp", "pp2-recompute", "ep2-tp2")}
+_SLOW |= {(family, name) for family in ("qwen3_vl_moe", "qwen3_5_moe") for name in (*LAYOUTS, "ep2-tp2")}
 
 
 def with_layouts(layouts):
@@ -42,7 +42,7 @@ def test_the_same_update_as_transformers(workers, tiny, rows_for, family, layout
     assert_same_update(updates, case.expected)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "mistral3"])
+@pytest.mark.parametrize("family", ["qwen3", "mistral3", "qwen3_5"])
 def test_the_same_update_at_tp2_without_sequence_parallelism(workers, tiny, rows_for, family):
     case = fixed_rollout(tiny(family), rows_for(family))
     assert_same_update(run_update(workers, case, **TP2 | {"sequence_parallel": False}), case.expected)

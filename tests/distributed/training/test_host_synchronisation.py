@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 from unittest import mock
 
+import pytest
 import torch
 from support.operators import Operators
 from support.updates import fixed_rollout, run_update
@@ -79,6 +80,15 @@ def test_more_layers_and_chunks_make_no_more_transfers(workers, qwen, mixed_rows
     assert transfers(workers, shallow, 2**24, read_in_every_layer)["to"] > least["to"] > 0
     # It also sees Megatron's gradient norm read each parameter's.
     assert transfers(workers, shallow, 2**24, with_megatrons_norm).total() > least.total() + 20
+
+
+@pytest.mark.slow
+def test_more_delta_net_layers_make_no_more_transfers(workers, tiny, mixed_rows):
+    kinds = ("linear_attention",) * 4 + ("full_attention",)
+    deep = fixed_rollout(tiny("qwen3_5", num_hidden_layers=5, layer_types=kinds), mixed_rows)
+    # The first update also makes the masks that the kernel keeps.
+    shallow = [transfers(workers, fixed_rollout(tiny("qwen3_5"), mixed_rows), 2**24) for _ in range(2)]
+    assert transfers(workers, deep, 2**24) == shallow[1]
 
 
 def test_experts_make_no_transfer_but_for_the_sizes_of_the_all_to_all(workers, tiny, rows_for):

@@ -72,6 +72,7 @@ UPDATES = {
     "tp2-pp2-sp-recompute": ("qwen2_5_vl", "all-linear", TP2_PP2 | {"recompute_granularity": "full"}),
     "tp2-pp2-sp-recompute-qwen3-vl": ("qwen3_vl", "all-linear", TP2_PP2 | {"recompute_granularity": "full"}),
     "tp2-mistral3": ("mistral3", "all-linear", TP2),
+    "tp2-qwen3_5": ("qwen3_5", "all-linear", TP2),
     "tp2-idefics3": ("idefics3", "all-linear", TP2),
     "tp4-two-key-value-heads": ("qwen3", "all-linear", {"num_npus": 4, "tensor_model_parallel_size": 4}),
     "tied-named-targets": ("qwen3", ["q_proj", "v_proj", "mlp.up_proj"], TP2_PP2 | {"recompute_granularity": "full"}),

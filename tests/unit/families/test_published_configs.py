@@ -28,6 +28,9 @@ def plan(tmp_path, model, *overrides):
         ("Qwen3-VL-4B-Instruct", "qwen3vl_4b"),
         ("Qwen3-VL-8B-Instruct", "qwen3vl_8b"),
         ("Qwen3-VL-30B-A3B-Instruct", "qwen3vl_30b_a3b"),
+        ("Qwen3.5-0.8B", "qwen3.5_0.8b"),
+        ("Qwen3.5-27B", "qwen3.5_27b"),
+        ("Qwen3.5-35B-A3B", "qwen3.5_35b_a3b"),
         ("Mistral-Small-3.1-24B-Instruct-2503", "magistral_small"),
     ],
 )

@@ -65,3 +65,11 @@ def test_reasoning_that_the_template_opened_and_the_limit_cut_off_is_no_answer(p
     (given,) = sampled.reward_inputs
     assert given.response == text and BUILT_IN["acc_for_dapo_strict"].judge(given).correct
     assert [BUILT_IN[name].judge(given).correct for name in ("acc_for_dapo", "first_number")] == [paid] * 2
+
+
+@pytest.mark.parametrize(("prompt", "paid"), [("2 + 2? <think>\n", True), ("2 + 2? <think>\n\n</think>\n", False)])
+def test_a_format_counts_the_tag_that_the_template_opened(prompt, paid):
+    replica = replica_that_writes("Hm.</think><answer>\\boxed{4}</answer>")
+    ((_, sampled),) = replica.advance(StepInput([request_for(prompt)]), 8).finished
+    for name in ("geo3k", "base_acc", "format", "strict_format"):
+        assert (BUILT_IN[name].judge(sampled.reward_inputs[0]).score == 1) == paid
