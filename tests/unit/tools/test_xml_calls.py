@@ -80,7 +80,9 @@ def test_the_schema_gives_a_value_its_type(annotation, text, value):
     assert (found, type(found)) == (value, type(value))
 
 
-@pytest.mark.parametrize(("annotation", "text"), [(int, "seven"), (list[int], "[" * 10_000), (float, "NaN")], ids=range(3))
+@pytest.mark.parametrize(
+    ("annotation", "text"), [(int, "seven"), (list[int], "[" * 10_000), (float, "NaN")], ids=range(3)
+)
 def test_the_model_is_told_of_a_value_of_another_type(annotation, text):
     with pytest.raises(BadArguments, match="value: Input should be"):
         received(annotation, text)
