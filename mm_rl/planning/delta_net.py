@@ -27,16 +27,18 @@ class DeltaNetBytes:
         channels, outputs = width * tokens * sum(net.convolved), tokens * net.value_heads * value
         self.saved = width * (tokens * sum(net.projected) + outputs)
         """Its two projections' tensors. Everything between them is computed again in the backward pass."""
-        kept, passing = [0.0], [0.0]
+        kept, passing, without_gradients = [0.0], [0.0], [0.0]
         for lengths in calls:
             chunk = min(_CHUNK, 1 << (max(lengths) - 1).bit_length())
             padded = _FP32 * sum(-(-length // chunk) * chunk for length in lengths) / ranks
-            # Each chunk's first state, apart and joined. Each sequence's first and last state.
-            states = 2 * net.state_size * (padded / chunk + _FP32 * len(lengths) / ranks)
+            # Each chunk's first state, apart and joined. Each sequence's first state and its last, twice.
+            states = net.state_size * (2 * padded / chunk + 3 * _FP32 * len(lengths) / ranks)
             per_key_head, per_head = 4 * key + 2 * chunk, 4 * key + 3 * value + 6 * chunk
             kept.append(states + padded * (net.key_heads * per_key_head + net.value_heads * per_head))
             passing.append(padded * net.value_heads * 3 * value)
+            at_once = net.key_heads * 2 * key + net.value_heads * (2 * key + 3 * value + 2 * chunk)
+            without_gradients.append(states + padded * at_once)
         self.recomputed = 3 * channels + sum(kept) + max(*passing, 7 * _FP32 * outputs)
         """The most that its backward pass adds to `saved`."""
-        self.forward = self.saved + channels + max(2 * channels, 0.8 * max(kept) + max(passing))
+        self.forward = self.saved + channels + max(2 * channels, *without_gradients)
         """The most in use at once without gradients."""

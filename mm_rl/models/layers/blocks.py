@@ -74,9 +74,9 @@ def _own_attention_heads(query: Tensor, key: Tensor, value: Tensor, group: Proce
     ranks, kv_heads = group.size(), key.shape[1]
     if (copies := math.lcm(kv_heads, ranks) // kv_heads) > 1:
         key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
-    received = to_own_heads((query, key, value), group)
+    received, heads = to_own_heads((query, key, value), group), [part.shape[1] // ranks for part in (query, key, value)]
     # Copies, or a kernel that keeps the queries alone would keep it all.
-    return tuple(part.contiguous() for part in received.split([part.shape[1] // ranks for part in (query, key, value)], 1))
+    return tuple(part.contiguous() for part in received.split(heads, dim=1))
 
 
 def to_own_tokens(attended: Tensor, group: ProcessGroup) -> Tensor:

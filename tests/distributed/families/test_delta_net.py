@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support import oracle
 from support.callers import assert_logprobs_as_in_transformers, make_caller
+from support.exports import assert_vllm_loads
 from support.families import write_family
 from support.live_tensors import measure_update, measured_recipe
 from support.material import recipe
@@ -114,6 +115,13 @@ def test_the_sft_loss_is_transformers(train, tiny, tmp_path):
     wanted = -oracle.token_logprobs(oracle.load_model(folder), sample)[0].mean().item()
     first, second = column(train(load=folder, stage="sft", data_path=rows, **WHOLE_GROUPS).folder, "train/loss")
     assert first == pytest.approx(wanted, rel=1e-5) and second < first
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_vllm_loads_the_export(train, workers, tiny, mixed_rows, family):
+    run = train(load=tiny(family, tie_word_embeddings=family == "qwen3_5"), train_iters=1, global_batch_size=2).folder
+    assert_vllm_loads(workers, run / "hf", mixed_rows)
 
 
 def prefill_with_amx(worker):

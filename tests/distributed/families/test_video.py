@@ -12,7 +12,7 @@ from support.videos import write_video_rows
 
 from mm_rl.reporting.history import read_rollouts, rollout_files
 
-FAMILIES = ["qwen2_5_vl", "qwen3_vl"]
+FAMILIES = ["qwen2_5_vl", "qwen3_vl", pytest.param("qwen3_5", marks=pytest.mark.slow)]
 TP2 = {"num_npus": 2, "tensor_model_parallel_size": 2, "sequence_parallel": True}
 CP2 = {"num_npus": 2, "context_parallel_size": 2}
 
