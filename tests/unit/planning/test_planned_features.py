@@ -111,9 +111,10 @@ def test_what_the_recipe_gives_stays(dense):
 
 
 def test_where_nothing_fits_the_plan_says_what_would(dense):
-    found = plan(dense, 64, auto_layout=True, num_npus=1)
+    # Weights and gradients alone exceed this device, so the optimizer on the host does not help.
+    found = plan(dense, 32, auto_layout=True, num_npus=1)
     assert found["automatic"] == {"actor_config.recompute_granularity": "full"}
-    assert "rl_config.actor_resource.num_npus=4" in found["fit"]["overrides"]
+    assert "rl_config.actor_resource.num_npus=8" in found["fit"]["overrides"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
