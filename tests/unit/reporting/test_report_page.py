@@ -1,8 +1,10 @@
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -220,3 +222,10 @@ def test_a_resume_forgets_later_validations_and_a_damaged_one_is_named(tmp_path)
     assert list(validation_files(tmp_path)) == [0, 10]
     validation_file(tmp_path, 10).write_text('{"format_version": 2}')
     assert "iter_0000010.jsonl cannot be read" in Page(tmp_path).text
+
+
+def test_released_responses_open(tmp_path):
+    shutil.copy(Path(__file__).parents[2] / "reporting/released/v1/responses.jsonl", tmp_path)
+    page = Page(tmp_path)
+    assert "all rows 100.0% 62.4% 85.3% 97.5% 62.5% 77.0%" in page.text
+    assert len(page.all("image")) == 4 and "4 of 5 right" in page.text
