@@ -35,7 +35,7 @@ def delay_of_saves(lines: list[dict[str, float]], ends: list[float], interval: i
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--mb-per-s", type=float, default=8, help="the disk's speed")
-    parser.add_argument("--interval", type=int, default=12, help="iterations between saves, which must outlast one")
+    parser.add_argument("--interval", type=int, default=24, help="iterations between saves, which must outlast one")
     parser.add_argument("--saves", type=int, default=3, help="timed ones")
     parser.add_argument("overrides", nargs="*", metavar="a.b=c")
     arguments = parser.parse_args()

@@ -74,11 +74,15 @@ def running_slurm(folder):
     munged = ["munged", "--foreground", "--force", *(f"--{flag}={folder}/munge.{end}" for flag, end in files.items())]
     slurm = Slurm(folder)
     try:
-        for command in (munged, ["slurmctld", "-D"], ["slurmd", "-D"]):
+        # In turn, since a node that finds no controller is slow to register again.
+        for command, ready in (
+            (munged, (folder / "munge.socket").exists),
+            (["slurmctld", "-D"], lambda: slurm("sinfo", "--noheader")),
+            (["slurmd", "-D"], lambda: slurm("sinfo", "--noheader", "--format=%T") == "idle"),
+        ):
             with (folder / f"{command[0]}.log").open("w") as log:
                 slurm.daemons.append(psutil.Popen(command, env=slurm.environment, stdout=log, stderr=log))
-            slurm.until((folder / "munge.socket").exists, 30)
-        slurm.until(lambda: slurm("sinfo", "--noheader", "--format=%T") == "idle", 60)
+            slurm.until(ready, 180)
         try:
             yield slurm
         finally:
