@@ -36,7 +36,7 @@ class GatedDeltaNet(nn.Module):
     def forward(self, hidden: Tensor, packed_seq_params: AttentionMetadata, **_: Any) -> tuple[Tensor, None]:
         """[T, 1, hidden] -> the same, and no bias"""
         projected, context = self.in_proj(hidden)[0].squeeze(1), packed_seq_params.context
-        weights = self.conv1d["weight"], self.A_log, self.dt_bias
+        weights: tuple[Tensor, Tensor, Tensor] = self.conv1d["weight"], self.A_log, self.dt_bias
         if context is not None:
             projected, weights = to_own_heads(projected.split(self._sections, 1), context), self._own_weights(context)
         # All heads share it, so its gradient is the sum over the TP ranks.
