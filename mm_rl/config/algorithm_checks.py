@@ -10,6 +10,9 @@ _key = LossSettings.key_of
 
 
 def check_algorithm(config: Config) -> list[str]:
+    # Scoring uses none of these keys, and may inherit only some of them from a chain or a downloaded recipe.
+    if config.run.stage == "eval":
+        return []
     return [*_estimator(config), *_loss(config.loss), *_correction(config.loss)]
 
 

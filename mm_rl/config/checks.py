@@ -96,6 +96,9 @@ def _episodes(config: Config) -> Iterator[str]:
         yield f"{key} needs turns. Set {config.data.key_of('chat_template')} to true."
     if ENVIRONMENT in config.reward.verifiers and not agent.environment and config.run.stage != "sft":
         yield f"{verifiers} lists `{ENVIRONMENT}`, but {agent.key_of('environment')} is not set."
+    if agent.environment and agent.parallel_episodes < config.validation.samples:
+        least = config.validation.key_of("samples")
+        yield f"{agent.key_of('parallel_episodes')} must be at least {least}, for one whole group."
     if agent.environment and config.run.stage != "eval":
         if ENVIRONMENT not in config.reward.verifiers:
             yield f"{verifiers} leaves out the environment's rewards. Add `{ENVIRONMENT}`; a weight of 0 ignores them."

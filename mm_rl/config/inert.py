@@ -118,6 +118,8 @@ def _auxiliary_switches(config: Config) -> Iterator[tuple[bool, str, str, str]]:
     of_rewards = keys_of("loss", "estimator policy_loss divide_by_std clip clip_low clip_high clip_higher")
     of_rewards += keys_of("distillation", "weight")
     yield distillation.alone, "", " ".join(of_rewards), "use_task_rewards is false"
+    weights = keys_of("loss", "importance_cap importance_level importance_bounds importance_normalized")
+    yield distillation.alone and not distillation.as_advantage, "", " ".join(weights), "there is no policy gradient"
     yield not distillation.teachers, "", " ".join(keys_of("distillation")), "there is no teacher"
 
 

@@ -56,11 +56,21 @@ def with_later_keys(saved: Mapping[str, Any], config: Config) -> dict[str, Any]:
     return _DEFAULTS | {name: value for name, value in config.by_key().items() if name in inert} | dict(saved)
 
 
+def _added_teachers(config: Config, saved: Mapping[str, Any]) -> set[str]:
+    """The keys that only add teachers to a run with routes, as rows of another data source need."""
+    settings = config.distillation
+    routes, others = settings.key_of("routes"), settings.key_of("weights")
+    if not (saved[routes] and saved[routes].items() <= settings.routes.items()):
+        return set()
+    return {routes} if saved[others] else {routes, others}
+
+
 def check_resumable(config: Config, saved: Mapping[str, Any]) -> None:
     saved = with_later_keys(saved, config)
     # With a KL term, `load` is read again for the reference model.
     changeable = CHANGEABLE - ({config.model.key_of("weights")} if config.builds_reference else set())
     changeable |= set() if config.loss.needs_critic else set(keys_of("critic"))
+    changeable |= _added_teachers(config, saved)
     changed = [
         f"  {name}: {saved[name]} then, {value} now"
         for name, value in config.by_key().items()

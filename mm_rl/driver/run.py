@@ -15,6 +15,7 @@ from mm_rl.checkpoint.run_folder import RunFolder
 from mm_rl.cluster.process import WorkerProcess
 from mm_rl.config.loading import resolved_recipe
 from mm_rl.config.schema import Config
+from mm_rl.config.settings.distillation import NoTeacher
 from mm_rl.data.left_out import RowWarnings
 from mm_rl.data.sampler import Sampler
 from mm_rl.data.skips import SkipTracker, TooManySkips
@@ -127,7 +128,7 @@ class Run:
         """Saves when the loop ends, also where bad data or a failing verifier or estimator ends it."""
         try:
             yield
-        except (TooManySkips, RewardsFailed):
+        except (TooManySkips, NoTeacher, RewardsFailed):
             self._checkpoints.save()
             raise
         except Exception:

@@ -13,9 +13,13 @@ def translate_algorithm(source: Foreign, draft: Draft) -> None:
     """Call this after the batch's keys are read, since the group filter decides which algorithm this is."""
     _estimator(source, draft)
     _policy_loss(source, draft)
-    _kl_terms(source, draft)
     _corrections(source, draft)
     _distillation(source, draft)
+    if draft.value("distillation_config.use_task_rewards") is False:
+        terms = f"{ACTOR}entropy_coeff {ACTOR}use_kl_loss {ACTOR}kl_loss_* algorithm.use_kl_in_reward algorithm.kl_*"
+        source.skip(terms, "in verl too, use_task_rewards: false leaves the teacher's term alone")
+    else:
+        _entropy_and_kl_terms(source, draft)
 
 
 def carry_estimator(source: Foreign, draft: Draft, names: dict[str, str], default: str) -> str:
@@ -84,11 +88,11 @@ def _policy_loss(source: Foreign, draft: Draft) -> None:
         usual = "token-mean" if by_token else "seq-mean-token-mean"
         draft.carry("loss_agg_mode", source, ACTOR + "loss_agg_mode", str, usual)
     draft.carry("loss_scale_factor", source, ACTOR + "loss_scale_factor", float)
+
+
+def _entropy_and_kl_terms(source: Foreign, draft: Draft) -> None:
     if source.get(ACTOR + "entropy_coeff", float):
         draft.carry("entropy_coeff", source, ACTOR + "entropy_coeff", float)
-
-
-def _kl_terms(source: Foreign, draft: Draft) -> None:
     if source.get(ACTOR + "use_kl_loss", bool, False):
         draft.carry("init_kl_coef", source, ACTOR + "kl_loss_coef", float, 0.001)
         draft.carry("kl_penalty", source, ACTOR + "kl_loss_type", str)

@@ -28,7 +28,9 @@ class Objective:
         self._fields.setdefault("old_logprobs", torch.zeros_like(weights))
         self._compared = torch.full_like(weights, "old_logprobs" in loss.needs, dtype=torch.bool)
         """The tokens whose log-probs the trainer has computed before its first step."""
-        self._latest = torch.zeros_like(weights) if settings.rollout_as_old else None
+        self._corrects = "rollout_logprobs" in loss.needs
+        """False for the critic's loss and for a divergence alone, which take no importance weights."""
+        self._latest = torch.zeros_like(weights) if settings.rollout_as_old and self._corrects else None
         """Each token's log-prob in its last training pass, where no old log-probs are computed."""
         self.weights_unchanged = True
         """Until the first step, a training pass's own log-probs are the old ones."""
@@ -55,8 +57,9 @@ class Objective:
 
     def correction_metrics(self, stale: bool) -> Metrics:
         """What the importance weights and the masks did, over all tokens that were trained on."""
-        settings, samples, weighted = self._settings, self._fields["samples"], self._settings.weighs_tokens(stale)
-        if not (weighted or settings.rejection_masks):
+        settings, samples = self._settings, self._fields["samples"]
+        weighted = self._corrects and settings.weighs_tokens(stale)
+        if not (weighted or "rejected" in self._fields or (self._corrects and settings.rejection_masks)):
             return {}
         actor = self._fields["old_logprobs"] if self._latest is None else self._latest
         log_ratios = actor - self._fields["rollout_logprobs"]

@@ -9,6 +9,10 @@ from mm_rl.config.settings.declaration import DISTILLATION, Settings, key
 from mm_rl.errors import InputError
 
 
+class NoTeacher(InputError):
+    """A row has no teacher. The check before a run reads only some rows, so a run may meet one later."""
+
+
 class DistillationSettings(Settings):
     """Distillation"""
 
@@ -60,7 +64,7 @@ class DistillationSettings(Settings):
         matching = (teacher for pattern, teacher in self.routes.items() if fnmatchcase(data_source, pattern))
         if teacher := self.routes.get(data_source) or next(matching, self.weights):
             return teacher
-        raise InputError(
+        raise NoTeacher(
             f"No teacher is named for the data_source {data_source!r}. Add it to {self.key_of('routes')}, or set "
             f"{self.key_of('weights')} to the teacher of all other rows."
         )

@@ -250,8 +250,8 @@ class LossSettings(Settings):
     @property
     def skips_zero_advantage(self) -> bool:
         """Whether a sample without advantage changes nothing in the update, so that no pass need run on it."""
-        counts_anyway = self.needs_reference or self.entropy_weight or self.whitens or self.needs_old_first
-        return self.skip_zero_advantage and self.policy_loss in LOSS_NAMES and not (counts_anyway or self.needs_critic)
+        counts_anyway = self.needs_reference or self.entropy_weight or self.needs_all_rewards or self.needs_old_first
+        return self.skip_zero_advantage and self.policy_loss in LOSS_NAMES and not counts_anyway
 
 
 class OptimizerSettings(Settings):

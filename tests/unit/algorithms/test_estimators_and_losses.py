@@ -12,6 +12,8 @@ from support.manual import algorithm_example
 from support.material import recipe
 
 from mm_rl.algorithms.advantages import BatchRewards, Estimator
+from mm_rl.algorithms.distillation import DistillationLoss
+from mm_rl.algorithms.gae import ValueLoss
 from mm_rl.algorithms.losses import build_loss
 from mm_rl.algorithms.per_sample import discounted_sums
 from mm_rl.algorithms.user_functions import FunctionFailed
@@ -242,3 +244,27 @@ def test_sequence_weights_are_normalised_over_samples(prepared):
 def test_the_weights_metrics(prepared, keys):
     wanted = {"kl": 0.506, "is_weight_mean": 1.3, "is_bounded_share": 0.5, "is_effective_share": 1.69 / 2.18}
     assert corrected(prepared, **keys)[1] == approx({f"rollout/{name}": v for name, v in wanted.items()}, abs=1e-3)
+
+
+def test_the_critic_learns_in_bypass_mode(prepared):
+    batch, _ = prepared([[1, 0, 0]], GROUP)
+    batch.fields |= {"old_values": torch.zeros(4), "returns": torch.ones(4), "scored": torch.ones(4)}
+    objective = Objective(batch, ValueLoss(0.5), recipe(load="unused", adv_estimator="gae", **BYPASS).loss, True)
+    objective.weights_unchanged = False
+    assert objective(torch.arange(4), {"values": torch.zeros(4)}).item() == approx(0.5)
+
+
+def test_a_divergence_alone_reports_no_importance_weights(prepared):
+    config = recipe(load="unused", use_task_rewards=False, **{"distillation_config.load": "teacher"})
+    batch, objective = prepared([[1, 0, 0]], GROUP)
+    assert objective.correction_metrics(stale=True)["rollout/is_weight_mean"] == approx(1)
+    loss = DistillationLoss(config.distillation, build_loss(config.loss), config.loss, stale=True)
+    assert not Objective(batch, loss, config.loss, True).correction_metrics(stale=True)
+
+
+def test_reinforce_plus_plus_trains_on_an_episode_whose_rewards_sum_to_zero(qwen):
+    config = ActorConfig.of(recipe(load="unused", whiten_advantages=False, **RPP))
+    (plan,) = plan_update(
+        [GroupShape(1, (2, 2), (2, 2))], [np.array([0, 1])], config, read_architecture(qwen()).decoder, 0
+    )
+    assert plan.mini_batches[0][0].samples == (0, 1)

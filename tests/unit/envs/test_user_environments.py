@@ -200,6 +200,7 @@ def test_a_class_that_cannot_be_played_is_refused(tmp_path, monkeypatch, name, s
         ("agent_config.tools=[python]", "only one of them"),
         ("rl_config.verifier_function=[format]", "leaves out the environment's rewards"),
         ("agent_config.max_parallel_episodes=1", "one whole group"),
+        ("generate_config.val_sampling_config.n=2000", "at least generate_config.val_sampling_config.n"),
         ("generate_config.sampling_config.ignore_eos=true", "nothing ends early"),
         ("generate_config.sampling_config.stop=['']", "at least 1 character"),
     ],

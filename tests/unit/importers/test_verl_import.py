@@ -166,8 +166,10 @@ TRANSLATIONS = {
     ),
     "a teacher alone": (
         f"distillation.enabled=True {T}teacher_model.model_path=/t {D}use_task_rewards=False {R}n=1 "
-        f"{D}loss_mode=k1 {D}use_policy_gradient=True",
-        {"distillation_config.load": "/t", "load": "/m", "loss_mode": "k1", "use_task_rewards": False},
+        f"{D}loss_mode=k1 {D}use_policy_gradient=True {A}use_kl_loss=True {A}entropy_coeff=0.1 "
+        "algorithm.use_kl_in_reward=True algorithm.kl_ctrl.kl_coef=0.1",
+        {"distillation_config.load": "/t", "load": "/m", "loss_mode": "k1", "use_task_rewards": False,
+         "init_kl_coef": 0, "entropy_coeff": 0, "reward_kl_coef": 0},
     ),
     "teachers by data source": (TEACHERS, {"teacher_routes": {"geo": "/a", "gsm": "/b"}}),
     "the routers' losses, and another back end": (

@@ -98,6 +98,13 @@ def test_without_gae_the_critics_keys_do_nothing_and_may_change():
         check_resumable(with_critic, recipe(load="unused", stage="ray_ppo", gamma=0.9).by_key())
 
 
+def test_a_resumed_run_may_add_teachers_but_not_replace_one():
+    saved = recipe(load="unused", teacher_routes={"a": "one"}).by_key()
+    check_resumable(recipe(load="unused", teacher_routes={"a": "one", "b": "two"}, **{TEACHER: "three"}), saved)
+    with pytest.raises(InputError, match="teacher_routes"):
+        check_resumable(recipe(load="unused", teacher_routes={"a": "two"}), saved)
+
+
 def swap_two_tokens(tokenizer):
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
