@@ -49,7 +49,7 @@ class Progress(BaseModel):
 
     iteration: int = 0
     optimizer_steps: int = 0
-    critic_steps: int = Field(0, exclude_if=lambda steps: not steps)
+    critic_steps: int = Field(default=0, exclude_if=lambda steps: not steps)
     """The critic's optimizer steps."""
     draws: int = 0
     """How many groups were requested so far. Each request has its own random streams."""

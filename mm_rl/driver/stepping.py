@@ -21,8 +21,9 @@ def steps_per_call(layout: EngineLayout) -> int:
 
 
 class Stepper(Protocol):
-    idle: bool
-    """No replica has work, and none is on its way to one."""
+    @property
+    def idle(self) -> bool:
+        """No replica has work, and none is on its way to one."""
 
     def advance(self, work: StepInput, more: bool) -> list[StepOutput]:
         """Hands out the work, and returns what the next finished calls gave. `more` says that groups are unfinished."""
