@@ -73,6 +73,7 @@ def test_the_manuals_environment_is_trained_on_validated_reported_and_scored(tra
     assert shown["images"] == [[112, 112]] and shown["tokens"] == len(trained[0].prompt.token_ids)
 
 
+@pytest.mark.slow
 def test_with_guaranteed_order_a_resumed_run_is_the_same_whatever_the_environments_delays(train, keys, tmp_path):
     keys |= {"guarantee_order": True, "max_num_seqs": 4, "global_batch_size": 3, "max_parallel_episodes": 9}
     keys |= {"algorithm": "dapo"}
@@ -128,7 +129,7 @@ def test_each_step_reward_counts_from_the_end_of_its_own_turn(train, keys, befor
     assert column(run, "episode/turns")[0] > 1.5 and column(run, "actor/pg_loss") == pytest.approx([wanted], rel=1e-3)
 
 
-@pytest.mark.parametrize("episodes", [False, True])
+@pytest.mark.parametrize("episodes", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_stop_string_ends_a_turn_at_the_token_that_completes_it(train, keys, tmp_path, before_update, episodes):
     """The same seeds without `stop` give the tokens that follow, from which two-token stop strings are taken."""
     tokenizer, trained = AutoTokenizer.from_pretrained(keys["load"]), []
