@@ -11,7 +11,8 @@ from mm_rl.checkpoint.source import WeightSource
 from mm_rl.config.roles import ActorConfig
 from mm_rl.config.schema import Config
 from mm_rl.models.architecture import Architecture
-from mm_rl.models.auxiliary import find_critic, value_head
+from mm_rl.models.auxiliary import find_critic
+from mm_rl.models.critic_weights import value_head
 from mm_rl.models.weight_map import Weight
 
 

@@ -14,7 +14,7 @@ from mm_rl.checkpoint.source import WeightSource, check_names, open_tensors, wro
 from mm_rl.config.settings.run import Planned
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
-from mm_rl.models.auxiliary import critic_weights
+from mm_rl.models.critic_weights import critic_weights
 from mm_rl.models.families import read_json
 from mm_rl.models.lora import adapters_of, factors
 from mm_rl.models.weight_map import OUTPUT_LAYER, Weight

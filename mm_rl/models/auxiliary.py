@@ -13,7 +13,6 @@ from mm_rl.config.settings.model import ModelSettings
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import Assets, find_folder, load_prompt_encoder
-from mm_rl.models.weight_map import OUTPUT_LAYER, Weight
 
 if TYPE_CHECKING:
     from mm_rl.data.prompts import PromptEncoder
@@ -104,16 +103,6 @@ def layout_changes(model: Architecture, actor: Architecture) -> dict[str, Any]:
     """How a model's layout differs from the actor's: another depth is split evenly, and only experts have EP."""
     changes: dict[str, Any] = {} if model.decoder.experts else {"ep": 1}
     return changes if model.decoder.layers == actor.decoder.layers else changes | {"stage_layers": None}
-
-
-def value_head(model: Architecture) -> tuple[Weight, ...]:
-    shapes = {"weight": (1, model.decoder.hidden), "bias": (1,)}
-    return tuple(Weight(f"value_head.{kind}", {f"score.{kind}": shape}, stage="last") for kind, shape in shapes.items())
-
-
-def critic_weights(model: Architecture) -> tuple[Weight, ...]:
-    """A critic is its model with a head of width 1 in the place of the output layer."""
-    return (*(weight for weight in model.weights if weight.name != OUTPUT_LAYER), *value_head(model))
 
 
 def check_same_inputs(config: Config, actor: Architecture, encoder: "PromptEncoder") -> None:

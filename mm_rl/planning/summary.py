@@ -11,7 +11,7 @@ from mm_rl.envs.processes import check_name
 from mm_rl.errors import InputError
 from mm_rl.models.architecture import Architecture
 from mm_rl.models.assets import find_assets
-from mm_rl.models.auxiliary import critic_weights
+from mm_rl.models.critic_weights import critic_weights
 from mm_rl.planning.auxiliary import critic_view, teacher_views
 from mm_rl.planning.defaults import choose_defaults, describe_choice
 from mm_rl.planning.fullest import splitting, whole_group_tokens

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from mm_rl.models.architecture import Architecture
-from mm_rl.models.auxiliary import value_head
+from mm_rl.models.critic_weights import value_head
 from mm_rl.models.layers.model import VisionLanguageModel
 from mm_rl.models.weight_map import OUTPUT_LAYER
 

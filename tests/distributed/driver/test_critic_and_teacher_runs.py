@@ -9,7 +9,7 @@ import torch
 from support.runs import assert_engine_agrees, assert_same_run, column, exported, metrics_of
 
 from mm_rl.checkpoint.run_format import RunCheckpoint, read_manifest
-from mm_rl.models.auxiliary import critic_weights
+from mm_rl.models.critic_weights import critic_weights
 from mm_rl.models.families import read_architecture
 
 PPO = {"adv_estimator": "gae", "lam": 0.9, "critic_config.lr": 1e-3, "global_batch_size": 2, "mini_batch_size": 1}

@@ -10,7 +10,7 @@ from support import oracle, ppo_oracle, rl_oracle
 from support.material import recipe
 from support.updates import _REWARDS, Update, assert_same_update, fixed_rollout, record_steps, train_on
 
-from mm_rl.models.auxiliary import critic_weights
+from mm_rl.models.critic_weights import critic_weights
 from mm_rl.models.families import read_architecture
 from mm_rl.planning.layout import stage_layers
 
