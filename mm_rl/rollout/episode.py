@@ -1,6 +1,7 @@
 """One sample's turns. Sampled ids are kept as they are, and observations are added outside the loss."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -20,10 +21,30 @@ _CORRECT_ABOVE = 0.5
 """As for a reward function."""
 
 
+class RolloutClock:
+    """Seconds without the pauses between rollouts, so that an update does not time out the episodes that carry over."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._left_out = clock, 0.0
+        self._paused_at: float | None = None
+
+    def __call__(self) -> float:
+        return (self._clock() if self._paused_at is None else self._paused_at) - self._left_out
+
+    def pause(self) -> None:
+        self._paused_at = self() + self._left_out
+
+    def resume(self) -> None:
+        if self._paused_at is not None:
+            self._left_out, self._paused_at = self._left_out + self._clock() - self._paused_at, None
+
+
 class Episode:
-    def __init__(self, prompt: Prompt, encoder: PromptEncoder, config: RolloutConfig) -> None:
+    def __init__(
+        self, prompt: Prompt, encoder: PromptEncoder, config: RolloutConfig, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self._prompt, self._encoder, self._settings, self._stop = prompt, encoder, config.agent, config.sampling.stop
-        self._limit, self._began = config.sampling.max_tokens, time.monotonic()
+        self._limit, self._clock, self._began = config.sampling.max_tokens, clock, clock()
         self._turns: list[str | ToolResult | Observation] = []
         self._turn_lengths: list[int] = []
         self._rewards: list[float] = []
@@ -47,7 +68,7 @@ class Episode:
 
     @property
     def age(self) -> float:
-        return time.monotonic() - self._began
+        return self._clock() - self._began
 
     @property
     def transcript(self) -> Transcript:

@@ -22,7 +22,7 @@ from mm_rl.envs.environment import Observation
 from mm_rl.errors import RowError
 from mm_rl.metrics import Metrics, timed
 from mm_rl.rewards.verifier import RewardInput
-from mm_rl.rollout.episode import Episode
+from mm_rl.rollout.episode import Episode, RolloutClock
 from mm_rl.rollout.messages import Action, GroupRequest, Sampled, StepInput, StepOutput
 
 _Loaded = tuple[Row, Prompt] | Skip
@@ -99,7 +99,7 @@ class Replica:
         # Enough to keep the engine full. Later rows are decoded while it works.
         self._max_submitted = 2 * config.engine.max_sequences * max(len(config.servers.addresses), 1)
         self._loader = ThreadPoolExecutor(max(config.data.loader_threads, 1), "loader")
-        self.timings = Metrics()
+        self.timings, self.clock = Metrics(), RolloutClock()
         self._ahead: dict[int, Future[_Loaded]] = {}
         self._waiting: dict[GroupRequest, Future[_Loaded]] = {}
         self._observations: dict[GroupRequest, Observation] = {}
@@ -123,6 +123,7 @@ class Replica:
 
     def advance(self, work: StepInput, steps: int) -> StepOutput:
         output, self._needs = StepOutput(), work.needs
+        self.clock.resume()
         self._abort(work.abort)
         for request in work.submit:
             ready = None if request.validation else self._ahead.pop(request.row, None)
@@ -197,7 +198,7 @@ class Replica:
             self._last_prompt = running.prompt
             if self._config.agent.has_episodes:
                 running.episodes = [
-                    Episode(running.prompt, self._encoder, self._config) for _ in range(request.samples)
+                    Episode(running.prompt, self._encoder, self._config, self.clock) for _ in range(request.samples)
                 ]
                 for sample in range(request.samples):
                     self._continue_episode(request, sample, output)

@@ -93,6 +93,7 @@ class RolloutWorker:
     def end_batch(self, next_rows: Sequence[int], abort: bool) -> Metrics:
         if abort:
             self.replica.abort_all()
+        self.replica.clock.pause()
         self.replica.load_ahead(next_rows)
         seconds = self.replica.timings.pop("timing/generate", 0.0)
         return {"timing/generate": seconds, "memory/rollout": self._platform.take_peak_memory()}

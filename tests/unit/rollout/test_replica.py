@@ -10,6 +10,7 @@ from mm_rl.config.roles import RolloutConfig
 from mm_rl.data.group import Prompt, Response
 from mm_rl.data.row import Row
 from mm_rl.rewards.catalog import BUILT_IN
+from mm_rl.rollout.episode import RolloutClock
 from mm_rl.rollout.messages import GroupRequest, StepInput
 from mm_rl.rollout.replica import Replica
 
@@ -73,3 +74,11 @@ def test_a_format_counts_the_tag_that_the_template_opened(prompt, paid):
     ((_, sampled),) = replica.advance(StepInput([request_for(prompt)]), 8).finished
     for name in ("geo3k", "base_acc", "format", "strict_format"):
         assert (BUILT_IN[name].judge(sampled.reward_inputs[0]).score == 1) == paid
+
+
+def test_the_time_between_rollouts_does_not_age_an_episode():
+    now = SimpleNamespace(seconds=0)
+    clock = RolloutClock(lambda: now.seconds)
+    for now.seconds, call in ((3, clock.pause), (50, clock.pause), (100, clock.resume), (102, clock.resume)):
+        call()
+    assert clock() == 5
