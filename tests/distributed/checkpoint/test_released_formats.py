@@ -18,7 +18,7 @@ RELEASED = Path(__file__).parents[2] / "checkpoint/released"
 @pytest.mark.parametrize("version", [path.name for path in sorted(RELEASED.iterdir())])
 def test_it_opens_whole_and_resumes(version, on_shared_workers, tmp_path, monkeypatch):
     on_shared_workers()
-    # The adapters of v2 have v1's export as their base.
+    # v2, which has adapters, and v3, which has a critic, start from v1's export.
     monkeypatch.chdir(home := shutil.copytree(RELEASED, tmp_path / "released") / version)
     run, model = home / "run", read_architecture(home / "run/hf")
     before = dict(hf_tensors(open_weights(run / "iter_0000001", model), model))
@@ -34,5 +34,6 @@ def test_it_opens_whole_and_resumes(version, on_shared_workers, tmp_path, monkey
     mm_rl.train(mm_rl.load_config(run / "config.yaml", overrides))
     assert column(run, "reward/mean")[:1] == rewards
     assert column(run, "train/optimizer_steps") == [1, 2]
+    assert column(run, "critic/optimizer_steps") == ([1, 2] if version == "v3" else [])
     name = "model.layers.0.mlp.down_proj.weight"
     assert not torch.equal(exported(run)[name], before[name])
