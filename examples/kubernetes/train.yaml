@@ -48,12 +48,21 @@ spec:
           command: [bash, -c]
           args:
             - |
-              if [ "$JOB_COMPLETION_INDEX" = 0 ]; then MASTER_ADDR=$POD_IP; fi
-              until getent ahostsv4 "$MASTER_ADDR" >/dev/null; do sleep 2; done
+              trap 'exit 130' TERM
+              if [ "$JOB_COMPLETION_INDEX" = 0 ]; then
+                MASTER_ADDR=$POD_IP
+              else
+                # While node 0's pod is replaced, its name does not resolve, which the command takes for bad input.
+                until (: <"/dev/tcp/$MASTER_ADDR/$MASTER_PORT") 2>/dev/null; do
+                  ((SECONDS < 900)) || { echo "error: Node 0 did not answer within 15 minutes." >&2; exit 1; }
+                  sleep 2
+                done
+              fi
               NODE_RANK=$JOB_COMPLETION_INDEX exec mm-rl train /recipe/recipe.yaml
           env:
             - {name: NNODES, value: "2"}
             - {name: MASTER_ADDR, value: mm-rl-0.mm-rl}
+            - {name: MASTER_PORT, value: "6766"}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: mm-rl, key: token}}}
             - {name: HF_HOME, value: /data/huggingface}

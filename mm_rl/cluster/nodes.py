@@ -48,6 +48,13 @@ class Launch:
         return False
 
 
+def head_is_up(environment: Mapping[str, str] = os.environ) -> bool:
+    """Looks the name up anew. While Kubernetes replaces node 0, it has no address, and then another."""
+    with contextlib.suppress(InputError):
+        return Launch.from_environment(environment).head_listens()
+    return False
+
+
 def _from_slurm(environment: Mapping[str, str]) -> dict[str, str]:
     """The nodes of the `srun` step, and not of the job: a command in the batch script runs on one node alone."""
     nodes = environment.get("SLURM_STEP_NUM_NODES", "1")

@@ -18,7 +18,7 @@ from ray._private.parameter import RayParams
 from ray.exceptions import AuthenticationError, GetTimeoutError, RpcError
 from ray.experimental.internal_kv import _internal_kv_get
 
-from mm_rl.cluster.nodes import Launch
+from mm_rl.cluster.nodes import Launch, head_is_up
 from mm_rl.cluster.stop_signals import StopSignals
 from mm_rl.config.addresses import is_loopback
 from mm_rl.errors import InputError, RunError
@@ -101,9 +101,7 @@ def join_cluster(launch: Launch) -> bool:
     _prepare(launch.host, private=False)
     with StopSignals() as signals:
         try:
-            # The name is looked up each time, since Kubernetes gives a restarted node 0 a new address.
-            silence = f"Node 0 did not answer at {launch.host}:{launch.port}"
-            _wait(lambda: Launch.from_environment().head_listens(), silence)
+            _wait(head_is_up, f"Node 0 did not answer at {launch.host}:{launch.port}")
             return _follow_head(Launch.from_environment(), signals)
         except KeyboardInterrupt:
             return True

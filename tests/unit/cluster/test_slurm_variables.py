@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from mm_rl.cluster.nodes import Launch
+from mm_rl.cluster.nodes import Launch, head_is_up
 from mm_rl.errors import InputError
 
 STEP = {"SLURM_STEP_NUM_NODES": "3", "SLURM_STEP_NUM_TASKS": "3", "SLURM_NODEID": "2", "SLURM_STEP_NODELIST": "n[1-3]"}
@@ -36,3 +36,14 @@ def test_a_command_that_is_no_part_of_a_step_of_nodes_runs_alone():
 def test_a_task_for_each_device_is_refused():
     with pytest.raises(InputError, match=r"24 tasks on 3 nodes.*--ntasks-per-node=1"):
         Launch.from_environment(STEP | {"SLURM_STEP_NUM_TASKS": "24"})
+
+
+def test_a_node_keeps_waiting_while_the_name_of_node_0_does_not_resolve(monkeypatch):
+    def no_such_name(_):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        node = STEP | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(head.getsockname()[1])}
+        assert head_is_up(node)
+        monkeypatch.setattr(socket, "gethostbyname", no_such_name)
+        assert not head_is_up(node)
