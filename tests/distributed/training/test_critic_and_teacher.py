@@ -96,6 +96,15 @@ def test_ppo(workers, qwen, mixed_rows, larger, layout):
         assert (own["train/optimizer_steps"], own["critic/optimizer_steps"]) == (4, 8)
 
 
+@pytest.mark.slow
+def test_the_critic_learns_each_tokens_return_while_the_actor_waits(workers, qwen, mixed_rows):
+    keys = {"adv_estimator": "gae", "critic_warmup": 100, "critic_config.lr": 1e-3, "critic_config.adam_eps": 1e-8}
+    keys |= {"critic_config.freeze_vision_tower": True, "critic_config.freeze_projector": True, "micro_batch_size": 16}
+    (actor,), _, (metrics,) = run(workers, with_tool_tokens(qwen(), mixed_rows)[0], 20, **keys)
+    assert metrics["critic/vf_explained_var"] > 0.5, metrics
+    assert not actor.gradients
+
+
 MODES = {
     "k3": {"distillation_loss_coef": 0.5},
     "k2": {"use_task_rewards": False},
