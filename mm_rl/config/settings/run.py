@@ -45,8 +45,8 @@ class RunSettings(Settings):
     reproducible: bool = key(
         RL + "guarantee_order",
         True,
-        "Act on rewards and tool results by engine step; false: as they arrive, the default with tools, servers, "
-        "a judge or an `async` reward",
+        "Step all replicas together, and act on rewards and tool results by engine step; false: each at its own pace, "
+        "the default with tools, an environment, servers, a judge or an `async` reward",
     )
     reward_lag: PositiveInt = key(
         RL + "grading_lag_steps", 24, "With `guarantee_order`, engine steps that pass before a reward is waited for"
