@@ -4,6 +4,7 @@ import math
 
 from mm_rl.config.settings.rollout import EngineSettings
 from mm_rl.models.architecture import TransformerSpec
+from mm_rl.platform.detect import platform_name
 
 _FP32 = 4
 # The largest multiple to which a back end rounds its blocks.
@@ -19,8 +20,10 @@ def state_block(decoder: TransformerSpec, tp: int, width: int) -> int:
     """The tokens of a cache block, which vLLM makes large enough to hold a delta net's state instead. 0 without one."""
     if (net := decoder.delta_net) is None:
         return 0
-    state = (_FP32 * net.state_size + width * (net.taps - 1) * sum(net.convolved)) / tp
-    return math.ceil(state / _token_bytes(decoder, tp, width) / _BLOCK_STEP) * _BLOCK_STEP
+    recurrent, convolution = _FP32 * net.state_size, width * (net.taps - 1) * sum(net.convolved)
+    # vllm-ascend makes a block's keys alone as large as the recurrent state, and keeps the convolution's apart.
+    state = 2 * recurrent if platform_name() == "ascend" else recurrent + convolution
+    return math.ceil(state / tp / _token_bytes(decoder, tp, width) / _BLOCK_STEP) * _BLOCK_STEP
 
 
 def sample_cache(decoder: TransformerSpec, length: int, tp: int, width: int) -> int:
