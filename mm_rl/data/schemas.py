@@ -191,8 +191,9 @@ class Schema:
     def _videos(
         self, record: Record, column: str | None, has_images: bool, reader: MessageReader, warn: Warn
     ) -> list[Video]:
-        # Beside images, such a column names the video that they were taken from.
-        if has_images and "videos" not in self._mapped and column in RECOGNISED["videos"][1]:
+        # Beside images, or in a run on text, such a column names the video that the row was made from.
+        may_be_origin = has_images or not self._settings.multimodal
+        if may_be_origin and "videos" not in self._mapped and column in RECOGNISED["videos"][1]:
             column = None
         listed = read_videos(record.get(column), self._folder, warn) if column else []
         if reader.videos and listed and [one.source for one in reader.videos] != [one.source for one in listed]:

@@ -73,6 +73,7 @@ def test_a_named_column_and_folder():
         ({"problem": "<video>Q"}, "the row has no video"),
         ({"clip": "a.mp4"}, "data_columns.videos names"),
         ({"images": ["1.jpg"], "video_path": "a.mp4"}, "in video_path is left out"),
+        ({"settings": {"multimodal": False}, "video_path": "a.mp4"}, "in video_path is left out"),
         ({"videos": [{"video": "a.mp4", "subtitles": "a.srt"}]}, "the entry subtitles of a video is left out"),
     ],
 )
