@@ -99,8 +99,9 @@ class Schema:
             raise CellError("the last assistant message has an image, which the model cannot write. Remove it.")
         image_columns = self._image_columns(record)
         images = self._images(record, image_columns, reader, warn)
-        videos = self._videos(record, columns["videos"], bool(images), reader, warn)
-        if not videos and columns["videos"] and any(marks_video(message["content"]) for message in messages):
+        marked = any(marks_video(message["content"]) for message in messages)
+        videos = self._videos(record, columns["videos"], marked, reader, warn)
+        if not videos and columns["videos"] and marked:
             raise CellError(f"the prompt has {VIDEO_MARKER}, but {columns['videos']} gives no video. Fill it in.")
         columns["videos"] = columns["videos"] if videos else None
         if reply and videos and VIDEO_MARKER in reply:
@@ -189,10 +190,10 @@ class Schema:
         return with_limits(images, lambda key: record.get(key) if key.endswith("pixels") else None)
 
     def _videos(
-        self, record: Record, column: str | None, has_images: bool, reader: MessageReader, warn: Warn
+        self, record: Record, column: str | None, marked: bool, reader: MessageReader, warn: Warn
     ) -> list[Video]:
-        # Beside images, or in a run on text, such a column names the video that the row was made from.
-        may_be_origin = has_images or not self._settings.multimodal
+        # Unless the prompt asks for a video, such a column may only name the one that the row was made from.
+        may_be_origin = not (marked or reader.video_parts) or not self._settings.multimodal
         if may_be_origin and "videos" not in self._mapped and column in RECOGNISED["videos"][1]:
             column = None
         listed = read_videos(record.get(column), self._folder, warn) if column else []

@@ -25,8 +25,8 @@ def train_colocated(
     for metrics in run.iterations(validate):
         with timed(metrics, "all"):
             with generating(actor, rollout, sync, metrics):
-                batch = manager.collect(run.progress, metrics)  # generate, reward, filter
                 probes = rollout.probe() if partial else []
+                batch = manager.collect(run.progress, metrics)  # generate, reward, filter
             if batch is None or not run.accepts(batch):
                 return
             if partial:

@@ -297,6 +297,7 @@ def host_memory(config: Config, model: Architecture) -> dict[str, int]:
     prompts = math.ceil(config.groups_per_iteration / config.layout.dp)
     # A video has two frames in each patch, where an image has one.
     frames = 2 if model.video else 1
+    batches = 1 + config.placement.staleness * config.placement.colocated
     patches = tower_sizes(model)[0] * prompts * config.data.max_prompt_tokens * config.data.multimodal
     towers = [(config, model), *((view.config, view.model) for view in auxiliary_views(config, model))]
     widths = (
@@ -304,7 +305,7 @@ def host_memory(config: Config, model: Architecture) -> dict[str, int]:
     )
     parts = pinned_memory(config, model, config.platform) | {
         # The pixels are shared by a node's ranks of one DP replica; a frozen tower's output is kept by each.
-        "images": patches * frames * 3 * model.patch**2 // config.layout.tp
+        "images": batches * patches * frames * 3 * model.patch**2 // config.layout.tp
         + patches * sum(widths) * trainer_width(config),
     }
     parts |= _saved_state(config, model)

@@ -37,7 +37,7 @@ def check_logprobs(actor: ActorGroup, rollout: RolloutGroup, groups: Sequence[Sa
     """Compares the engines with the actor on the groups of `rollout.probe`, where the batches' samples are stale."""
     if not groups:
         return {}
-    if (gap := actor.logprob_gap(groups)) > (limit := rollout.config.mismatch_limit):
+    if not (gap := actor.logprob_gap(groups)) <= (limit := rollout.config.mismatch_limit):
         raise SelfCheckError(
             f"After the sync of version {actor.weight_version}, engine and trainer disagree: their log-probs differ by "
             f"{gap:.3g} on average, over the limit of {limit:.3g} ({LossSettings.key_of('mismatch_limit')}). "

@@ -22,6 +22,7 @@ def write_published_config(folder, size):
         "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
         "vision_config": {"hidden_size": 1280, "intermediate_size": tower_ffn, "out_hidden_size": decoder[1]},
     }
+    config["vision_config"]["tokens_per_second"] = 2
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     return folder

@@ -88,7 +88,7 @@ def test_colocated_partial_rollout_carries_responses_over_a_sleep(train_like_cud
     assert max(column(run, "rollout/staleness/max")) == 1
     # The weights stay, so a log-prob that was lost or shifted at the sleep would show.
     assert max(column(run, "rollout/stale_logprob_gap_mean")) < 1e-4
-    assert len(gaps := column(run, "rollout/sync_logprob_gap")) == 4 and max(gaps) < 1e-4
+    assert len(gaps := column(run, "rollout/sync_logprob_gap")) == 3 and max(gaps) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def user(*parts, **entries):
     [
         ({"videos": ["a.mp4"]}, [A]),
         ({"Video": " a.mp4 "}, [A]),
-        ({"video_path": "file:///data/a.mp4"}, [A]),
+        ({"problem": "<video>Q", "video_path": "file:///data/a.mp4"}, [A]),
         ({"videos": "['a.mp4' 'b.mp4']"}, [A, B]),
         ({"videos": [["1.jpg", "2.jpg"], "a.mp4"]}, [FRAMES, A]),
         ({"video": ["1.jpg", "2.jpg"]}, [FRAMES]),
@@ -72,7 +72,7 @@ def test_a_named_column_and_folder():
     [
         ({"problem": "<video>Q"}, "the row has no video"),
         ({"clip": "a.mp4"}, "data_columns.videos names"),
-        ({"images": ["1.jpg"], "video_path": "a.mp4"}, "in video_path is left out"),
+        ({"video_path": "a.mp4"}, "in video_path is left out"),
         ({"settings": {"multimodal": False}, "video_path": "a.mp4"}, "in video_path is left out"),
         ({"videos": [{"video": "a.mp4", "subtitles": "a.srt"}]}, "the entry subtitles of a video is left out"),
     ],

@@ -116,7 +116,7 @@ def test_a_failure_scores_like_an_empty_response(name):
 
 
 ANSWERS = {"box_iou": "[0, 0, 9, 9]", "box_iou_1000": "[0, 0, 1000, 1000]", "ocr_edit_distance": "42"}
-READ_NO_ANSWER = {"format", "strict_format", "step", "llm_judge"}
+READ_NO_ANSWER = {"format", "strict_format", "step", "llm_judge", "none"}
 NEED_TAGS = {"base_acc", "math_verify_reward"}
 
 
