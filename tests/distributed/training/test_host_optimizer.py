@@ -102,3 +102,17 @@ def test_a_step_waits_for_the_save_that_reads_the_hosts_state(workers, qwen, mix
     assert group.actors.call(ActorWorker.finish_save).result() == [None, None]
     wanted = {f"{kind}/{name}": tensor for (name, kind), tensor in before.items()}
     torch.testing.assert_close(load_file(tmp_path / "rank_00000.safetensors"), wanted, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [("qwen3_moe", {"expert_model_parallel_size": 2}), ("qwen2_5_vl", {"adv_estimator": "gae"})],
+    ids=["experts", "critic"],
+)
+def test_experts_and_a_critic_resume_on_the_host(train, tiny, rows_for, tmp_path, family, keys):
+    run = keys | {"load": tiny(family), "data_path": rows_for(family), "num_npus": 2, "bf16": True}
+    run |= {"global_batch_size": 2}
+    unbroken = train(**run, save=tmp_path / "unbroken").folder
+    train(**run | HOST, train_iters=1)
+    assert_same_run(train(**run | HOST, optimizer_offload_fraction=0.5).folder, unbroken)
