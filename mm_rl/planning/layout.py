@@ -117,7 +117,8 @@ def heads_of_rank(model: Architecture, tp: int) -> dict[str, int]:
 
 
 def _engine_step(config: Config, model: Architecture) -> Iterator[str]:
-    block = state_block(model.decoder, config.layout.engine_tp, 4 if config.engine_dtype == "float32" else 2)
+    width = 4 if config.engine_dtype == "float32" else 2
+    block = state_block(model.decoder, config.layout.engine_tp, width, config.platform)
     if config.placement.rollout and (tokens := config.engine.max_batched_tokens) and tokens < block:
         yield (
             f"{config.engine.key_of('max_batched_tokens')} is {tokens}, but the engine reads this model's prompts in "

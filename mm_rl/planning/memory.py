@@ -173,7 +173,7 @@ def engine_weights(config: Config, model: Architecture) -> int:
 def cache_per_sample(config: Config, model: Architecture) -> int:
     """The KV cache and recurrent states of one sample of the engine's greatest length."""
     length = config.engine.max_length or config.longest_sample
-    return sample_cache(model.decoder, length, config.layout.engine_tp, engine_width(config))
+    return sample_cache(model.decoder, length, config.layout.engine_tp, engine_width(config), config.platform)
 
 
 def engine_phases(config: Config, model: Architecture, device: int | None) -> dict[str, Usage]:
@@ -205,7 +205,7 @@ def engine_phases(config: Config, model: Architecture, device: int | None) -> di
 def _engine_at_work(config: Config, model: Architecture, device: int | None) -> Usage:
     """Memory during generation. vLLM fills its fraction of a device with cache, or without a size all it can use."""
     settings, tp, width = config.engine, config.layout.engine_tp, engine_width(config)
-    tokens = step_tokens(settings, model.decoder, tp, width)
+    tokens = step_tokens(settings, model.decoder, tp, width, config.platform)
     image_tokens = max(tokens, config.data.max_prompt_tokens)
     decoding = Layer(model.decoder, Tokens.plain(tokens), width, tp).forward()
     activations = round(max(decoding, tower_forward(model, image_tokens, width, tp)))

@@ -25,7 +25,8 @@ def engine_arguments(
     settings, model, decoder = config.engine, assets.architecture, assets.architecture.decoder
     length = settings.max_length or config.longest_sample
     width = 2 if config.dtype == "bfloat16" else 4
-    full_cache = (settings.max_sequences + 1) * sample_cache(decoder, length + 128, config.layout.tp, width)
+    sample_bytes = sample_cache(decoder, length + 128, config.layout.tp, width, platform.name)
+    full_cache = (settings.max_sequences + 1) * sample_bytes
     arguments = {
         "model": str(assets.tokenizer_folder),
         "hf_config_path": str(assets.config_folder),
@@ -43,7 +44,7 @@ def engine_arguments(
         "seed": config.sampling.seed % 2**31,
         "max_model_len": length,
         "max_num_seqs": settings.max_sequences,
-        "max_num_batched_tokens": step_tokens(settings, decoder, config.layout.tp, width),
+        "max_num_batched_tokens": step_tokens(settings, decoder, config.layout.tp, width, platform.name),
         "enforce_eager": config.eager,
         "enable_prefix_caching": True,
         "async_scheduling": settings.async_scheduling,

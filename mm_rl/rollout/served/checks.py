@@ -93,6 +93,7 @@ def _program() -> list[str]:
 
 def _arguments(config: RolloutConfig, assets: Assets, encoder: PromptEncoder) -> list[str]:
     prompt_tokens, width = config.data.max_prompt_tokens, 2 if config.dtype == "bfloat16" else 4
+    step = step_tokens(config.engine, assets.architecture.decoder, config.layout.tp, width, platform_name())
     options: dict[str, Any] = {
         "worker-extension-cls": EXTENSION,
         "load-format": "dummy",
@@ -101,9 +102,7 @@ def _arguments(config: RolloutConfig, assets: Assets, encoder: PromptEncoder) ->
         "max-model-len": context_length(config),
         "max-num-seqs": max(config.engine.max_sequences, config.samples_per_prompt),
         # This also bounds the tokens of one image.
-        "max-num-batched-tokens": max(
-            step_tokens(config.engine, assets.architecture.decoder, config.layout.tp, width), prompt_tokens
-        ),
+        "max-num-batched-tokens": max(step, prompt_tokens),
         "logprobs-mode": "processed_logprobs",
         "generation-config": "vllm",
         # Where the config is silent, transformers may say tied, and vLLM would drop the head.

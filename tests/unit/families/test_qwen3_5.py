@@ -14,7 +14,6 @@ from mm_rl.models.assets import find_assets, load_prompt_encoder
 from mm_rl.models.families import read_architecture
 from mm_rl.planning.engine_cache import sample_cache, state_block
 from mm_rl.planning.layout import check_layout
-from mm_rl.platform.detect import as_platform
 from mm_rl.tools.signature import ToolSignature
 
 QUESTION = [{"role": "user", "content": "Find x."}]
@@ -68,15 +67,14 @@ def test_a_turn_ends_with_the_tokenizers_token_though_the_config_names_another(t
 def test_the_cache_has_keys_for_every_fourth_layer_and_states_for_the_others():
     decoder = read_architecture(reference("data/model-configs/Qwen3.5-35B-A3B")).decoder
     # A state has 32 x 128 x 128 x 4 + 3 x 8192 x 2 bytes. That is 1,048 tokens of 2 x 2 x 256 x 2 bytes.
-    assert state_block(decoder, tp=1, width=2) == 1152
-    assert sample_cache(decoder, 4000, tp=1, width=2) == (10 * 4 + 30 * 2) * 1152 * 2048
+    assert state_block(decoder, tp=1, width=2, platform="cuda") == 1152
+    assert sample_cache(decoder, 4000, tp=1, width=2, platform="cuda") == (10 * 4 + 30 * 2) * 1152 * 2048
 
 
 def test_ascend_has_larger_blocks():
     decoder = read_architecture(reference("data/model-configs/Qwen3.5-35B-A3B")).decoder
     # There the keys alone, of 2 x 256 x 2 bytes a token, hold the 32 x 128 x 128 x 4 bytes. A rank has a whole head.
-    with as_platform("ascend"):
-        assert [state_block(decoder, tp, width=2) for tp in (1, 2, 4)] == [2048, 2048, 1024]
+    assert [state_block(decoder, tp, width=2, platform="ascend") for tp in (1, 2, 4)] == [2048, 2048, 1024]
 
 
 @pytest.mark.parametrize(
