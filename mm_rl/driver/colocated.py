@@ -8,6 +8,7 @@ from mm_rl.driver.run import Run
 from mm_rl.driver.statistics import RewardsFailed
 from mm_rl.errors import InputError
 from mm_rl.metrics import Metrics, timed
+from mm_rl.rollout.messages import Sampled
 from mm_rl.workers.actor import ActorGroup
 from mm_rl.workers.rollout import RolloutGroup
 from mm_rl.workers.weight_sync import WeightSync, check_logprobs
@@ -22,11 +23,17 @@ def train_colocated(
             return manager.validate()
 
     partial = run.config.placement.partial_rollout
+    probes: list[Sampled]
     for metrics in run.iterations(validate):
         with timed(metrics, "all"):
-            with generating(actor, rollout, sync, metrics):
-                probes = rollout.probe() if partial else []
-                batch = manager.collect(run.progress, metrics)  # generate, reward, filter
+            if manager.has_next_batch(run.progress):
+                # Waking would cost a sync, and the KV cache of every unfinished response.
+                metrics |= {"timing/resharding_to_infer": 0.0, "timing/resharding_to_train": 0.0}
+                probes, batch = [], manager.collect(run.progress, metrics)
+            else:
+                with generating(actor, rollout, sync, metrics):
+                    probes = rollout.probe() if partial else []
+                    batch = manager.collect(run.progress, metrics)  # generate, reward, filter
             if batch is None or not run.accepts(batch):
                 return
             if partial:

@@ -73,7 +73,7 @@ class Batch:
 
 
 class _Window:
-    """The requests that are not yet accepted, with consecutive numbers. No step has to scan them."""
+    """The requests that are not yet accepted, with consecutive numbers. No engine step has to scan them."""
 
     def __init__(self) -> None:
         self.requests: deque[GroupRequest] = deque()
@@ -92,6 +92,14 @@ class _Window:
     @property
     def first_is_finished(self) -> bool:
         return bool(self.requests) and self.requests[0].number in self._outcomes
+
+    def has_first(self, kept: int, oldest: int) -> bool:
+        """Whether the first so many kept groups are known, and no request is from before the version `oldest`."""
+        return len(self.to_keep) >= kept and all(
+            request.weight_version >= oldest
+            and (request.number in self._outcomes or request.number > self.to_keep[kept - 1])
+            for request in self.requests
+        )
 
     def finish(self, request: GroupRequest, outcome: Outcome, decision: FilterResult | None) -> None:
         self._outcomes[request.number] = outcome, decision
@@ -143,6 +151,12 @@ class DynamicSampler:
         return GroupRequest(
             number, row, samples, derive_seed(self._config.sampling.seed, number), weight_version=weight_version
         )
+
+    def has_next_batch(self, progress: Progress) -> bool:
+        """Whether partial rollout carried over the whole batch that follows `progress`, so that it needs no engine."""
+        config, placement = self._config, self._config.placement
+        oldest = progress.iteration - placement.staleness
+        return placement.partial_rollout and self._window.has_first(config.groups_per_iteration, oldest)
 
     def collect(
         self,

@@ -16,6 +16,9 @@ class RolloutManager:
         self._run, self._scheduler = run, scheduler
         self._sampler = DynamicSampler(run.config, run.rows, len(run.context.dataset.training), run.skips)
 
+    def has_next_batch(self, progress: Progress) -> bool:
+        return self._sampler.has_next_batch(progress)
+
     def collect(
         self, progress: Progress, metrics: Metrics, between_steps: Callable[[], None] = lambda: None
     ) -> Batch | None:

@@ -88,7 +88,20 @@ def test_colocated_partial_rollout_carries_responses_over_a_sleep(train_like_cud
     assert max(column(run, "rollout/staleness/max")) == 1
     # The weights stay, so a log-prob that was lost or shifted at the sleep would show.
     assert max(column(run, "rollout/stale_logprob_gap_mean")) < 1e-4
-    assert len(gaps := column(run, "rollout/sync_logprob_gap")) == 3 and max(gaps) < 1e-4
+    syncs = sum(seconds > 0 for seconds in column(run, "timing/resharding_to_infer"))
+    assert len(gaps := column(run, "rollout/sync_logprob_gap")) == syncs - 1 and max(gaps) < 1e-4
+
+
+def test_the_engines_stay_asleep_for_a_batch_that_was_carried_over_whole(train_like_cuda):
+    # With equal lengths, each rollout finishes two batches at once.
+    keys = {"partial_rollout": True, "ignore_eos": True, "max_tokens": 4, "max_num_seqs": 32, "init_kl_coef": 0.1}
+    keys |= {"global_batch_size": 2, "train_iters": 4, "filter_groups_enable": False, "skip_zero_advantage": False}
+    run, _ = train_like_cuda(**keys)
+    assert [seconds > 0 for seconds in column(run, "timing/resharding_to_infer")] == [True, False, True, False]
+    assert column(run, "rollout/staleness/max") == [0, 1, 0, 1]
+    assert column(run, "train/prompts_drawn") == [2, 4, 6, 8]
+    # The third batch has the weights of both updates before it.
+    assert max(column(run, "rollout/logprob_gap_mean")) < 1e-4 < min(column(run, "rollout/stale_logprob_gap_mean"))
 
 
 @pytest.mark.parametrize(

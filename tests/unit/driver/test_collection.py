@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest import mock
 
 import pytest
 from support.material import recipe
@@ -118,3 +119,17 @@ def test_colocated_partial_rollout_takes_the_same_groups_in_fewer_steps(bound):
     (whole, slow), (partial, fast) = run(), run(partial_rollout=True, max_staleness=bound)
     assert partial == whole == list(range(192))
     assert fast < slow / {1: 1.3, 3: 2}[bound]
+
+
+@pytest.mark.parametrize("filtered", [False, True])
+def test_a_batch_is_known_to_be_whole_exactly_when_it_needs_no_engine_step(filtered):
+    keys = {"partial_rollout": True, "max_staleness": 3, "filter_groups_enable": filtered}
+    config, recording = recipe(load="unused", global_batch_size=4, train_iters=60, **keys), Recording(0, 0)
+    sampler = DynamicSampler(config, Sampler([ROWS], None, True, 0), ROWS, SkipTracker(ROWS, config.data, print))
+    progress, known, without_steps = Progress(), [], []
+    for _ in range(60):
+        known.append(sampler.has_next_batch(progress))
+        with mock.patch.object(recording, "advance", wraps=recording.advance) as advance:
+            sampler.collect(recording, progress, lambda: False, lambda: progress.iteration).advance(progress)
+        without_steps.append(not advance.called)
+    assert known == without_steps and 5 < sum(known) < 55
