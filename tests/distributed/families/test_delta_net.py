@@ -166,7 +166,9 @@ def test_the_engine_holds_its_samples_and_reads_more_images_than_its_encoder_has
 @pytest.mark.parametrize("keys", [{}, TP2 | {"sequence_parallel": True, "recompute_granularity": "full"}], ids=range(2))
 def test_the_planned_peaks_are_within_15_percent(workers, tiny, keys):
     sizes = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "hidden_size": 256, "intermediate_size": 512}
-    config = measured_recipe(tiny("qwen3_5", **sizes), micro_batch_size=4, **keys)
+    # The plan is for a full micro-batch, so the budgets hold two whole groups of the longest responses, at 446 each.
+    budgets = {"use_dynamic_bsz": True, "update_max_packing_token_size": 892, "actor_max_packing_token_size": 892}
+    config = measured_recipe(tiny("qwen3_5", **sizes), **budgets | keys)
     model, (measured, *_) = find_assets(config.model).architecture, measure_update(workers, config)
     for phase in ("logprob", "update"):
         assert passes_by_stage(config, model, phase)[0].total == pytest.approx(measured[phase], rel=0.15)

@@ -65,8 +65,14 @@ def operators_called(ascend):
 def test_the_update_is_the_oracles(ascend, qwen, mixed_rows, layout):
     case = fixed_rollout(qwen(), mixed_rows)
     assert_same_update(run_update(ascend, case, forget_calls, **FUSED, **layout), case.expected)
-    assert operators_called(ascend) == set(npu_operators.SCHEMAS)
+    assert operators_called(ascend) == {"npu_fusion_attention", *KEYS.values()}
     assert ascend.last.run_on([0], lambda worker: type(worker.actor.optimizer._adam).__module__) == ["mindspeed.adamw"]
+
+
+def test_experts_take_the_grouped_product(ascend, tiny, rows_for):
+    case = fixed_rollout(tiny("qwen3_moe"), rows_for("qwen3_moe"))
+    assert_same_update(run_update(ascend, case, forget_calls, **FUSED, expert_model_parallel_size=2), case.expected)
+    assert operators_called(ascend) == set(npu_operators.SCHEMAS)
 
 
 @pytest.mark.parametrize("key", KEYS)
