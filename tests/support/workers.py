@@ -64,6 +64,8 @@ class Ranks(WorkerGroup):
         return self.call_on(ranks, _with_shortcuts, function, *arguments).result()
 
     def create(self, kind, *arguments):
+        if kind is RolloutWorker:
+            self.call(_inspect_models_in_process).result()
         super().create(kind, *arguments)
         if kind is RolloutWorker and self.after_start:
             self.after_start()
@@ -183,6 +185,12 @@ class SharedWorkers:
     def close(self):
         self.discard()
         self._cluster.close()
+
+
+def _inspect_models_in_process(process):
+    """vLLM starts an interpreter for each new architecture, lest it initialise CUDA. That takes ten seconds."""
+    if registry := sys.modules.get("vllm.model_executor.models.registry"):
+        registry._run_in_subprocess = lambda function: function()
 
 
 def _empty(process):
