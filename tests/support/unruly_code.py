@@ -32,7 +32,7 @@ while time.monotonic() < end:
     pass
 """,
     "allocates": """
-held = [b"x" * 2**20 for _ in range(400)]
+held = b"x" * 400 * 2**20
 """,
     "allocates in many processes": """
 import os, time
