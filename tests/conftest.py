@@ -50,6 +50,16 @@ def pytest_runtest_call(item):
         raise
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    workers = (item.funcargs or {}).get("workers")
+    result = yield
+    # Between files only, since a file's fixtures may hold workers.
+    if workers and nextitem and nextitem.path != item.path:
+        workers.discard_if_grown()
+    return result
+
+
 @pytest.fixture(autouse=True)
 def _free_devices(request):
     """Shared workers hold their devices, which a test that starts its own run would wait for."""

@@ -1,12 +1,14 @@
 """Started worker processes that tests share, since importing the stack takes longer than most tests."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 import ray
 
@@ -25,6 +27,7 @@ from mm_rl.workers.rollout import RolloutGroup, RolloutWorker
 from mm_rl.workers.weight_sync import load_initial_weights
 
 TESTS = str(Path(__file__).parents[1])
+_MOST_RESIDENT_BYTES = 3 * 2**30
 
 
 def skip_without_devices(ranks):
@@ -182,6 +185,13 @@ class SharedWorkers:
         self._started.close()
         self._handles, self._groups = [], {}
 
+    def discard_if_grown(self):
+        """Each engine leaves some memory behind, and the workers of two pytest processes would fill the machine."""
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if child.memory_info().rss > _MOST_RESIDENT_BYTES:
+                    return self.discard()
+
     def close(self):
         self.discard()
         self._cluster.close()
@@ -210,6 +220,8 @@ def _empty(process):
     gc.collect()
     # What is left is mostly the stack's modules, which would take each later collection half a second.
     gc.freeze()
+    # A worker keeps its freed heap, which the next test's smaller model does not need.
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _leave_process_group(process):

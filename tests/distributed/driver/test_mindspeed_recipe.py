@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -20,6 +21,7 @@ def question(row):
     return f"{row['problem']}\n{choices}\nEnd with the line `Answer: <letter>`."
 
 
+@pytest.mark.slow
 def test_it_trains_on_geometry3k(on_shared_workers, tmp_path):
     geometry, published = reference("data/geometry3k"), reference("data/model-configs/Qwen2.5-VL-7B-Instruct")
     rows = [json.loads(line) for line in (geometry / "train.jsonl").read_text().splitlines()]

@@ -97,7 +97,7 @@ def test_a_slow_trainer_holds_rollout_back_at_the_bound(train, learned_from):
     assert max(lag for update in learned_from for *_, lag in update) == 2
 
 
-@pytest.mark.parametrize("filtered", [False, True])
+@pytest.mark.parametrize("filtered", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_partial_rollout_keeps_the_bound_and_resumes_without_losing_a_prompt(
     train, learned_from, mixed_rows, workers, filtered
 ):

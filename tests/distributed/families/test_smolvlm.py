@@ -78,7 +78,7 @@ def ray_put(workers, value):
     return ray.put(value)
 
 
-@pytest.mark.parametrize("pp", [1, 2])
+@pytest.mark.parametrize("pp", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_same_update_as_transformers_at_tp2(workers, narrow, mixed_rows, pp):
     case = fixed_rollout(narrow, mixed_rows)
     layout = {"num_npus": 2 * pp, "tensor_model_parallel_size": 2, "pipeline_model_parallel_size": pp}

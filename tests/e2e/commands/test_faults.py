@@ -209,6 +209,7 @@ def test_two_nodes_with_their_own_disks_stop_and_resume(recipe_and_unbroken, qwe
     assert [path.name for path in (disks[1] / "run").iterdir()] == ["logs"]
 
 
+@pytest.mark.slow
 def test_joining_a_running_cluster_leaves_it_running(workers, qwen, mixed_rows, tmp_path):
     if current_platform().ray_resource:
         workers.discard()
